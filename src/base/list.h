@@ -1,0 +1,49 @@
+/* Intrusive doubly linked list. A zeroed list is empty and a zeroed node is unlinked. */
+#pragma once
+
+#include "base/util.h"
+
+#include <stdbool.h>
+
+struct anyv_node {
+	struct anyv_node *next, *previous;
+	bool linked;
+};
+
+struct anyv_list {
+	struct anyv_node *first, *last;
+};
+
+/* The body may remove `node`, but no other. */
+#define anyv_list_for_each(node, list) \
+	for (struct anyv_node * (node) = (list)->first, *node##_next; \
+	     (node) && (node##_next = (node)->next, true); (node) = node##_next)
+
+/* Does nothing if the node is already linked. */
+static inline void anyv_list_append(struct anyv_list *list, struct anyv_node *node)
+{
+	if (node->linked)
+		return;
+	*node = (struct anyv_node){ .previous = list->last, .linked = true };
+	*(list->last ? &list->last->next : &list->first) = node;
+	list->last = node;
+}
+
+/* Does nothing if the node is unlinked. */
+static inline void anyv_list_remove(struct anyv_list *list, struct anyv_node *node)
+{
+	if (!node->linked)
+		return;
+	*(node->previous ? &node->previous->next : &list->first) = node->next;
+	*(node->next ? &node->next->previous : &list->last) = node->previous;
+	*node = (struct anyv_node){ 0 };
+}
+
+static inline struct anyv_node *anyv_list_pop(struct anyv_list *list)
+{
+	struct anyv_node *node = list->first;
+
+	if (node)
+		anyv_list_remove(list, node);
+	return node;
+}

@@ -1,0 +1,53 @@
+/* The library thread, and the loop lock.
+ *
+ * The loop lock is recursive. It guards every control operation and is held in every callback:
+ * watches, timers and incoming packets. Posting takes only per-object locks. Never sleep with it.
+ * Order: loop, QP, receive queue or lane, CQ. */
+#pragma once
+
+#include "base/list.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+void anyv_loop_lock(void);
+void anyv_loop_unlock(void);
+
+struct anyv_watch {
+	int fd;
+	void (*ready)(struct anyv_watch *watch, uint32_t epoll_events);
+	struct anyv_node node;
+};
+
+/* Level-triggered EPOLLIN. Hold the loop lock. The descriptor stays the caller's, except that a
+ * forked child closes it. `ready` may be called with nothing to read. */
+int anyv_loop_watch(struct anyv_watch *watch);
+void anyv_loop_unwatch(struct anyv_watch *watch);
+
+/* Keeps the watch but stops or resumes waking the thread for it. Any thread. */
+void anyv_loop_mute(struct anyv_watch *watch, bool muted);
+
+struct anyv_loop_hooks {
+	/* Runs first on the thread, while its starter waits. 0 or -errno. */
+	int (*begin)(void);
+	/* Runs before each wait, without the lock. Returns the longest wait in nanoseconds, or -1. */
+	int64_t (*idle)(void);
+};
+
+/* Starts the thread, which then lives as long as the process. Hold the loop lock. */
+int anyv_loop_start(const struct anyv_loop_hooks *hooks);
+void anyv_loop_wake(void);
+
+/* Rises in each forked child, where the parent's objects and thread do not exist. */
+extern uint32_t anyv_fork_generation;
+
+/* fork() holds the loop lock around these, each of which may be NULL. */
+struct anyv_fork_hook {
+	void (*prepare)(void);
+	void (*parent)(void);
+	void (*child)(void);
+	struct anyv_node node;
+};
+
+/* Hold the loop lock. Adding a hook twice adds it once. */
+void anyv_loop_on_fork(struct anyv_fork_hook *hook);

@@ -1,0 +1,31 @@
+/* Small macros that every layer uses. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define ANYV_CACHE_LINE 64
+#define ANYV_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define ANYV_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define ANYV_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ANYV_CONTAINER(pointer, type, member) \
+	((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+#define anyv_likely(condition) __builtin_expect(!!(condition), 1)
+#define anyv_unlikely(condition) __builtin_expect(!!(condition), 0)
+
+/* `unit` is a power of two. */
+static inline uint64_t anyv_align_up(uint64_t value, uint64_t unit)
+{
+	return (value + unit - 1) & ~(unit - 1);
+}
+
+static inline uint32_t anyv_power_of_two_above(uint32_t at_least)
+{
+	return at_least <= 1 ? 1 : 1U << (32 - __builtin_clz(at_least - 1));
+}
+
+/* Verbs carry addresses as integers. */
+static inline void *anyv_pointer(uint64_t address)
+{
+	return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+}

@@ -1,0 +1,28 @@
+/* Makes registered memory mappable by peers. Hold the loop lock for every call. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* For --memory mapped. Moves the whole private anonymous pages of the range onto a memfd, in place,
+ * and counts a reference on them. Whatever cannot move safely stays as it is. The caller has stopped
+ * peers from writing this process's memory. Returns a handle, or NULL if nothing is held. */
+struct anyv_pages *anyv_pages_share(uintptr_t start, size_t length);
+
+/* Drops the references; pages with none left return to anonymous memory. Peers are stopped as for
+ * sharing. `stale_peer` says that a stopped peer may yet write through its old mapping, so those
+ * file offsets must never be used again. */
+void anyv_pages_unshare(struct anyv_pages *pages, bool stale_peer);
+
+struct anyv_extent {
+	int fd; /* the caller closes it */
+	uint64_t file_offset;
+	uintptr_t start; /* whole pages, which may reach past the range that was asked for */
+	size_t length;
+	bool writable;
+};
+
+/* Finds the longest part of the range that is a shared mapping of a memfd which this process has
+ * open: ours or the program's. 0, or -ENOENT. */
+int anyv_pages_find(uintptr_t start, size_t length, struct anyv_extent *extent);

@@ -1,0 +1,26 @@
+/* The addresses on a packet, as its sender wrote them. */
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <stdbool.h>
+
+struct anyv_path {
+	union ibv_gid sgid, dgid;
+	uint32_t flow_label;
+	uint16_t slid, dlid; /* InfiniBand only */
+	uint8_t traffic_class;
+	uint8_t hop_limit;
+	uint8_t sl;
+	bool global; /* it carries a GRH, as every RoCE packet does */
+};
+
+static inline struct anyv_path anyv_path_reversed(const struct anyv_path *path)
+{
+	struct anyv_path reverse = *path;
+
+	reverse.sgid = path->dgid;
+	reverse.dgid = path->sgid;
+	reverse.slid = path->dlid;
+	reverse.dlid = path->slid;
+	return reverse;
+}

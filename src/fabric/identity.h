@@ -1,0 +1,51 @@
+/* What the devices are called and which addresses their one port has. The library and the sysfs
+ * view both answer from here. */
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <net/if.h>
+#include <stdbool.h>
+
+#define ANYV_VENDOR_ID 0x02a17eU /* locally administered: nobody's OUI */
+#define ANYV_MAX_GIDS 64
+#define ANYV_PKEY_COUNT 4
+
+struct anyv_gid {
+	union ibv_gid gid;
+	unsigned ifindex; /* 0 on InfiniBand */
+	char ifname[IF_NAMESIZE];
+};
+
+struct anyv_identity {
+	char name[16];	      /* anyv0 */
+	char uverbs_name[16]; /* uverbs0 */
+	__be64 guid;
+	uint16_t lid; /* 0 on RoCE; the device's index + 1 on InfiniBand */
+	uint16_t pkeys[ANYV_PKEY_COUNT];
+	unsigned pkey_count;
+	enum ibv_mtu active_mtu;
+	/* RoCE: one for each address of the network namespace; with --net, that address first.
+	 * InfiniBand: fe80::guid alone. */
+	struct anyv_gid gids[ANYV_MAX_GIDS];
+	unsigned gid_count;
+};
+
+/* Reads the interfaces afresh. 0 or -errno. */
+int anyv_identity_read(unsigned device, struct anyv_identity *identity);
+
+static inline bool anyv_gid_is_ipv4(const union ibv_gid *gid)
+{
+	static const uint8_t mapped[12] = { [10] = 0xff, [11] = 0xff };
+
+	return memcmp(gid->raw, mapped, sizeof(mapped)) == 0;
+}
+
+static inline bool anyv_gid_is_multicast(const union ibv_gid *gid)
+{
+	return gid->raw[0] == 0xff || (anyv_gid_is_ipv4(gid) && (gid->raw[12] & 0xf0) == 0xe0);
+}
+
+static inline bool anyv_gid_equal(const union ibv_gid *a, const union ibv_gid *b)
+{
+	return memcmp(a, b, sizeof(*a)) == 0;
+}

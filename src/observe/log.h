@@ -1,0 +1,15 @@
+/* Explanations on stderr. A cause is one format string; control characters are escaped. */
+#pragma once
+
+#define ANYV_PRINTF(format_index) __attribute__((cold, format(printf, format_index, (format_index) + 1)))
+
+/* Printed once for each cause; always with --verbose; never with --quiet. Keeps errno. */
+ANYV_PRINTF(1) void anyv_explain(const char *format, ...);
+
+/* Printed only with --verbose. Keeps errno. */
+ANYV_PRINTF(1) void anyv_detail(const char *format, ...);
+
+/* Both log and give -error. anyv_fail is for what a user must hear of; anyv_refuse is for refusals
+ * that correct programs provoke when they probe for a limit or a feature. */
+#define anyv_fail(error, ...) (anyv_explain(__VA_ARGS__), -(error))
+#define anyv_refuse(error, ...) (anyv_detail(__VA_ARGS__), -(error))

@@ -1,0 +1,15 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+file(GLOB unit_tests CONFIGURE_DEPENDS unit/*.c)
+foreach(source ${unit_tests})
+	get_filename_component(name ${source} NAME_WE)
+	add_executable(unit_${name} ${source})
+	target_link_libraries(unit_${name} anyv_core cmocka)
+	add_test(NAME unit.${name} COMMAND unit_${name})
+endforeach()
+
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite ${suites})
+	get_filename_component(directory ${suite} DIRECTORY)
+	add_subdirectory(${directory})
+endforeach()
