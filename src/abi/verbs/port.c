@@ -1,0 +1,162 @@
+/* The port's GID and P_Key tables, and its speed. The GID table has ANYV_MAX_GIDS entries, of which
+ * those past the port's addresses are empty. */
+#include "abi/verbs/exports.h"
+#include "base/util.h"
+#include "device/device.h"
+#include "observe/log.h"
+
+static const struct anyv_identity *identity_of(const struct ibv_context *context)
+{
+	return &ANYV_CONTAINER(context->device, struct anyv_device, verbs)->identity;
+}
+
+static int check_port(const char *verb, uint32_t port_num)
+{
+	if (port_num != ANYV_PORT)
+		return anyv_refuse(EINVAL, "%s: port_num is %u; the only port is %d", verb,
+				   port_num, ANYV_PORT);
+	return 0;
+}
+
+static int check_entry_format(const char *verb, uint32_t flags, size_t entry_size)
+{
+	if (flags)
+		return anyv_fail(EINVAL, "%s: flags is %#x; it must be 0", verb, flags);
+	if (entry_size < sizeof(struct ibv_gid_entry))
+		return anyv_fail(EINVAL, "%s: entry_size is %zu; an entry takes %zu", verb,
+				 entry_size, sizeof(struct ibv_gid_entry));
+	return 0;
+}
+
+/* -ENODATA for an empty entry, which is then all zeros. */
+static int read_gid(const struct ibv_context *context, uint32_t port_num, uint32_t index,
+		    struct ibv_gid_entry *entry)
+{
+	const struct anyv_identity *identity = identity_of(context);
+	int error = check_port("query_gid", port_num);
+
+	*entry = (struct ibv_gid_entry){ 0 };
+	if (error)
+		return error;
+	if (index >= ANYV_MAX_GIDS)
+		return anyv_refuse(EINVAL, "query_gid: index is %d; the table has %d entries",
+				   (int)index, ANYV_MAX_GIDS);
+	if (index >= identity->gid_count)
+		return -ENODATA;
+	entry->gid = identity->gids[index].gid;
+	entry->gid_index = index;
+	entry->port_num = port_num;
+	entry->gid_type = identity->lid ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2;
+	entry->ndev_ifindex = identity->gids[index].ifindex;
+	return 0;
+}
+
+static int minus_one(int error)
+{
+	errno = -error;
+	return -1;
+}
+
+int ibv_query_gid(struct ibv_context *context, uint8_t port_num, int index, union ibv_gid *gid)
+{
+	struct ibv_gid_entry entry;
+	int error = read_gid(context, port_num, (uint32_t)index, &entry);
+
+	if (error && error != -ENODATA)
+		return minus_one(error);
+	*gid = entry.gid;
+	return 0;
+}
+
+int ibv_query_gid_type(struct ibv_context *context, uint8_t port_num, unsigned index,
+		       enum anyv_sysfs_gid_type *type)
+{
+	struct ibv_gid_entry entry;
+	int error = read_gid(context, port_num, index, &entry);
+
+	if (error && error != -ENODATA)
+		return minus_one(error);
+	*type = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? ANYV_SYSFS_GID_ROCE_V2 : ANYV_SYSFS_GID_IB;
+	return 0;
+}
+
+int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port_num, uint32_t gid_index,
+		      struct ibv_gid_entry *entry, uint32_t flags, size_t entry_size)
+{
+	int error = check_entry_format("query_gid_ex", flags, entry_size);
+
+	if (!error) {
+		memset(entry, 0, entry_size);
+		error = read_gid(context, port_num, gid_index, entry);
+	}
+	if (error)
+		errno = -error;
+	return -error;
+}
+
+ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
+			     size_t max_entries, uint32_t flags, size_t entry_size)
+{
+	unsigned count = identity_of(context)->gid_count;
+	int error = check_entry_format("query_gid_table", flags, entry_size);
+
+	if (!error && max_entries < count)
+		error = anyv_refuse(EINVAL,
+				    "query_gid_table: max_entries is %zu; there are %u GIDs",
+				    max_entries, count);
+	if (error) {
+		errno = -error;
+		return error;
+	}
+	memset(entries, 0, count * entry_size);
+	for (unsigned i = 0; i < count; i++)
+		read_gid(context, ANYV_PORT, i, (void *)((char *)entries + i * entry_size));
+	return count;
+}
+
+int ibv_query_pkey(struct ibv_context *context, uint8_t port_num, int index, __be16 *pkey)
+{
+	const struct anyv_identity *identity = identity_of(context);
+	int error = check_port("query_pkey", port_num);
+
+	if (!error && (unsigned)index >= identity->pkey_count)
+		error = anyv_refuse(EINVAL, "query_pkey: index is %d; the table has %u entries",
+				    index, identity->pkey_count);
+	if (error)
+		return minus_one(error);
+	*pkey = htobe16(identity->pkeys[index]);
+	return 0;
+}
+
+int ibv_get_pkey_index(struct ibv_context *context, uint8_t port_num, __be16 pkey)
+{
+	const struct anyv_identity *identity = identity_of(context);
+	int error = check_port("get_pkey_index", port_num);
+
+	if (error)
+		return minus_one(error);
+	for (unsigned i = 0; i < identity->pkey_count; i++)
+		if (identity->pkeys[i] == be16toh(pkey))
+			return (int)i;
+	return minus_one(anyv_refuse(ENOENT, "get_pkey_index: pkey %#06x is not in the table",
+				     be16toh(pkey)));
+}
+
+/* The speed is in units of 100 Mb/s. */
+int anyv_query_port_speed(struct ibv_context *context, uint32_t port_num, uint64_t *speed)
+	ANYV_EXPORT_AS(ibv_query_port_speed);
+int anyv_query_port_speed(struct ibv_context *context, uint32_t port_num, uint64_t *speed)
+{
+	/* active_width and active_speed each have one bit set; these go by its position. */
+	static const uint64_t lanes[8] = { 1, 4, 8, 12, 2 };
+	static const uint64_t lane_speeds[8] = { 25, 50, 100, 100, 140, 250, 500, 1000 };
+	struct ibv_port_attr port;
+	int error = -check_port("query_port_speed", port_num);
+
+	if (!error)
+		error = ibv_query_port(context, ANYV_PORT, &port);
+	if (!error)
+		*speed = lanes[__builtin_ctz(port.active_width)] *
+			 lane_speeds[__builtin_ctz(port.active_speed)];
+	return error;
+}

@@ -1,0 +1,63 @@
+/* The devices of this process. Their addresses are those of the first listing, so that a GID index
+ * keeps its meaning; a forked child, which may enter another network namespace, lists afresh. */
+#include "base/loop.h"
+#include "base/settings.h"
+#include "device/device.h"
+#include "observe/log.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+
+static struct anyv_device devices[ANYV_MAX_DEVICES];
+
+/* One more than the fork generation that described the device. Releases the description. */
+static _Atomic uint32_t described[ANYV_MAX_DEVICES];
+
+static int describe(unsigned index)
+{
+	struct anyv_device *device = &devices[index];
+	struct ibv_device *verbs = &device->verbs;
+	struct anyv_identity identity;
+	int error = anyv_identity_read(index, &identity);
+
+	if (error)
+		return anyv_fail(-error, "cannot read the addresses of device %u: %s", index,
+				 strerror(-error));
+	device->index = index;
+	device->identity = identity;
+	verbs->node_type = IBV_NODE_CA;
+	verbs->transport_type = IBV_TRANSPORT_IB;
+	(void)snprintf(verbs->name, sizeof(verbs->name), "%s", identity.name);
+	(void)snprintf(verbs->dev_name, sizeof(verbs->dev_name), "%s", identity.uverbs_name);
+	(void)snprintf(verbs->dev_path, sizeof(verbs->dev_path), "/sys/class/infiniband_verbs/%s",
+		       identity.uverbs_name);
+	(void)snprintf(verbs->ibdev_path, sizeof(verbs->ibdev_path), "/sys/class/infiniband/%s",
+		       identity.name);
+	atomic_store_explicit(&described[index], anyv_fork_generation + 1, memory_order_release);
+	return 0;
+}
+
+static bool is_described(unsigned index)
+{
+	return atomic_load_explicit(&described[index], memory_order_acquire) ==
+	       anyv_fork_generation + 1;
+}
+
+struct anyv_device *anyv_device_at(unsigned index)
+{
+	const struct anyv_settings *settings = anyv_settings();
+	int error = 0;
+
+	if (settings->error[0] || index >= settings->devices) {
+		error = -ENODEV;
+	} else if (!is_described(index)) {
+		anyv_loop_lock();
+		error = is_described(index) ? 0 : describe(index);
+		anyv_loop_unlock();
+	}
+	if (error) {
+		errno = -error;
+		return NULL;
+	}
+	return &devices[index];
+}
