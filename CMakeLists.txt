@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.18)
 project(anyverbs VERSION 0.1.0 LANGUAGES C)
 
+option(ANYV_WERROR "Treat warnings as errors" ON)
+option(ANYV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(ANYV_FUZZ "Build tests/fuzz with libFuzzer and the sanitizers; needs clang" OFF)
+option(ANYV_TESTS "Build the tests" ON)
+
 if(NOT CMAKE_BUILD_TYPE)
 	set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
 endif()
@@ -11,9 +16,16 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/anyverbs)
 
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Werror)
+add_compile_options(-Wall -Wextra $<$<BOOL:${ANYV_WERROR}>:-Werror>)
+if(ANYV_SANITIZE OR ANYV_FUZZ)
+	add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+		-fno-omit-frame-pointer $<$<BOOL:${ANYV_FUZZ}>:-fsanitize=fuzzer-no-link>)
+	add_link_options(-fsanitize=address,undefined)
+endif()
 include_directories(include src)
 enable_testing()
 
 add_subdirectory(src)
-add_subdirectory(tests)
+if(ANYV_TESTS)
+	add_subdirectory(tests)
+endif()

@@ -1,11 +1,18 @@
 add_compile_options(-Wconversion -fno-semantic-interposition)
 find_package(Threads REQUIRED)
+find_library(ISAL_LIBRARY isal REQUIRED)
+
+# The hot paths span files.
+if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ)
+	set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+add_link_options(LINKER:--as-needed)
 
 # Everything below the ABI. It is static so that each user takes only the files that it calls.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
 	base/*.c observe/*.c fabric/*.c device/*.c transport/*.c link/*.c cm/*.c)
 add_library(anyv_core STATIC ${core_sources})
-target_link_libraries(anyv_core PUBLIC Threads::Threads)
+target_link_libraries(anyv_core PUBLIC Threads::Threads ${ISAL_LIBRARY})
 
 foreach(part abi/verbs abi/rdmacm preload cli)
 	if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 
 #define ANYV_MAX_DEVICES 8
 
@@ -11,6 +12,7 @@ enum anyv_link_layer { ANYV_LINK_ROCE, ANYV_LINK_IB };
 
 struct anyv_settings {
 	char fabric[PATH_MAX]; /* absolute */
+	bool private_fabric;   /* a request to the launcher, which replaces it with a directory */
 	enum anyv_memory_path memory;
 	enum anyv_verbosity verbosity;
 	enum anyv_link_layer link_layer;
@@ -21,3 +23,26 @@ struct anyv_settings {
 
 /* Read from the environment on the first call. Never NULL; any thread. */
 const struct anyv_settings *anyv_settings(void);
+
+struct anyv_setting {
+	const char *flag; /* without its dashes */
+	const char *variable;
+	const char *argument; /* as the help shows it; NULL for a switch */
+	const char *fallback; /* applies when the variable is unset or blank */
+	const char *rival;    /* the variable that this flag overrides, or NULL */
+	const char *help;
+	/* Takes trimmed text. Returns NULL, or the rule that the text breaks. */
+	const char *(*parse)(struct anyv_settings *settings, const char *text);
+};
+
+#define ANYV_SETTING_COUNT 8
+extern const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT];
+
+struct anyv_setting_input {
+	const char *text; /* NULL if unset */
+	bool from_flag;	  /* an error then names the flag, not the variable */
+};
+
+/* Takes one input for each row of the table. On false, settings->error has the first cause. */
+bool anyv_settings_parse(struct anyv_settings *settings,
+			 const struct anyv_setting_input inputs[ANYV_SETTING_COUNT]);

@@ -2,9 +2,13 @@
  * view both answer from here. */
 #pragma once
 
+#include "base/settings.h"
+
+#include <ifaddrs.h>
 #include <infiniband/verbs.h>
 #include <net/if.h>
 #include <stdbool.h>
+#include <string.h>
 
 #define ANYV_VENDOR_ID 0x02a17eU /* locally administered: nobody's OUI */
 #define ANYV_MAX_GIDS 64
@@ -28,10 +32,19 @@ struct anyv_identity {
 	 * InfiniBand: fe80::guid alone. */
 	struct anyv_gid gids[ANYV_MAX_GIDS];
 	unsigned gid_count;
+	unsigned net_gid_count; /* how many of the first GIDs --net names */
+	char error[160];	/* why reading failed */
 };
 
-/* Reads the interfaces afresh. 0 or -errno. */
+/* Reads the interfaces afresh. 0, or -errno with the cause in identity->error. */
 int anyv_identity_read(unsigned device, struct anyv_identity *identity);
+
+/* The same, for given settings and addresses. */
+int anyv_identity_derive(const struct anyv_settings *settings, const struct ifaddrs *addresses,
+			 unsigned device, struct anyv_identity *identity);
+
+/* The largest path MTU whose RoCEv2 packets fit an interface's MTU, or 0 if none does. */
+enum ibv_mtu anyv_mtu_within(int interface_mtu);
 
 static inline bool anyv_gid_is_ipv4(const union ibv_gid *gid)
 {

@@ -1,0 +1,209 @@
+#include "base/settings.h"
+
+#include "base/util.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#define BLANKS " \t\r\n"
+#define QUOTE(number) #number
+#define TEXT_OF(number) QUOTE(number)
+
+/* The position of `text` in a NULL-terminated list, or -1. */
+static int find_word(const char *text, const char *const *words)
+{
+	for (int i = 0; words[i]; i++)
+		if (strcasecmp(text, words[i]) == 0)
+			return i;
+	return -1;
+}
+
+static const char *parse_switch(const char *text, bool *on)
+{
+	static const char *const off_then_on[] = { "0",	   "1",	  "no", "yes", "false",
+						   "true", "off", "on", NULL };
+	int position = find_word(text, off_then_on);
+
+	*on = position % 2 == 1;
+	return position < 0 ? "expected 1, yes, true or on; or 0, no, false or off" : NULL;
+}
+
+static const char *parse_fabric(struct anyv_settings *settings, const char *text)
+{
+	char *path = settings->fabric, directory[PATH_MAX];
+	const char *home = getenv("HOME");
+	int length;
+
+	/* Not $TMPDIR or $XDG_RUNTIME_DIR: they differ between the sessions of one user. */
+	if (!text[0])
+		length = snprintf(path, PATH_MAX, "/tmp/anyverbs-%u", geteuid());
+	else if (text[0] == '/')
+		length = snprintf(path, PATH_MAX, "%s", text);
+	else if (strncmp(text, "~/", 2) == 0 && home && home[0] == '/')
+		length = snprintf(path, PATH_MAX, "%s%s", home, text + 1);
+	else if (getcwd(directory, sizeof(directory)))
+		length = snprintf(path, PATH_MAX, "%s/%s", directory, text);
+	else
+		return "the path is relative, and the working directory is gone";
+	return length < PATH_MAX ? NULL : "the path is too long";
+}
+
+static const char *parse_private(struct anyv_settings *settings, const char *text)
+{
+	return parse_switch(text, &settings->private_fabric);
+}
+
+static const char *parse_memory(struct anyv_settings *settings, const char *text)
+{
+	static const char *const paths[] = { [ANYV_MEMORY_COPY] = "copy",
+					     [ANYV_MEMORY_RING] = "ring",
+					     [ANYV_MEMORY_MAPPED] = "mapped",
+					     NULL };
+	int position = find_word(text, paths);
+
+	if (position < 0)
+		return "expected copy, ring or mapped";
+	settings->memory = (enum anyv_memory_path)position;
+	return NULL;
+}
+
+static const char *parse_verbosity(struct anyv_settings *settings, const char *text,
+				   enum anyv_verbosity verbosity)
+{
+	bool on;
+	const char *rule = parse_switch(text, &on);
+
+	if (on)
+		settings->verbosity = verbosity;
+	return rule;
+}
+
+static const char *parse_quiet(struct anyv_settings *settings, const char *text)
+{
+	return parse_verbosity(settings, text, ANYV_QUIET);
+}
+
+static const char *parse_verbose(struct anyv_settings *settings, const char *text)
+{
+	return parse_verbosity(settings, text, ANYV_VERBOSE);
+}
+
+static const char *parse_link_layer(struct anyv_settings *settings, const char *text)
+{
+	/* ibv_devinfo calls them Ethernet and InfiniBand. */
+	static const char *const roce_then_ib[] = { "roce", "ib", "ethernet", "infiniband", NULL };
+	int position = find_word(text, roce_then_ib);
+
+	if (position < 0)
+		return "expected roce or ib";
+	settings->link_layer = position % 2 ? ANYV_LINK_IB : ANYV_LINK_ROCE;
+	return NULL;
+}
+
+static const char *parse_devices(struct anyv_settings *settings, const char *text)
+{
+	char *end;
+	long count = strtol(text, &end, 10);
+
+	if (*end || count < 1 || count > ANYV_MAX_DEVICES)
+		return "expected a number from 1 to " TEXT_OF(ANYV_MAX_DEVICES);
+	settings->devices = (unsigned)count;
+	return NULL;
+}
+
+static const char *parse_net(struct anyv_settings *settings, const char *text)
+{
+	size_t length = strlen(text);
+
+	if (length && settings->link_layer == ANYV_LINK_IB)
+		return "the network carries RoCEv2, so it cannot go with --link-layer ib";
+	if (length > 2 && text[0] == '[' && text[length - 1] == ']') {
+		text++;
+		length -= 2;
+	}
+	if (length >= sizeof(settings->net) || strpbrk(text, BLANKS ",/"))
+		return "expected one interface name, or one IP address with no prefix length";
+	memcpy(settings->net, text, length);
+	return NULL;
+}
+
+/* Rows are parsed in order: a later one may check or override an earlier one. */
+const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT] = {
+	{ "fabric", "ANYVERBS_FABRIC", "DIR", "", "ANYVERBS_PRIVATE",
+	  "Processes that share DIR see each other (default: /tmp/anyverbs-UID)", parse_fabric },
+	{ "private", "ANYVERBS_PRIVATE", NULL, "no", "ANYVERBS_FABRIC",
+	  "Use a new fabric, and remove it when the program ends", parse_private },
+	{ "memory", "ANYVERBS_MEMORY", "copy|ring|mapped", "copy", NULL,
+	  "How a local peer's memory is reached", parse_memory },
+	{ "link-layer", "ANYVERBS_LINK_LAYER", "roce|ib", "roce", NULL,
+	  "Address the port by IP-based GIDs, or by LIDs", parse_link_layer },
+	{ "devices", "ANYVERBS_DEVICES", "N", "1", NULL,
+	  "Offer N devices, from anyv0 up; at most " TEXT_OF(ANYV_MAX_DEVICES), parse_devices },
+	{ "net", "ANYVERBS_NET", "INTERFACE|ADDRESS", "", NULL,
+	  "Speak RoCEv2 to other machines there, on UDP port 4791 (default: off)", parse_net },
+	{ "quiet", "ANYVERBS_QUIET", NULL, "no", "ANYVERBS_VERBOSE",
+	  "Do not explain failures on stderr", parse_quiet },
+	{ "verbose", "ANYVERBS_VERBOSE", NULL, "no", "ANYVERBS_QUIET",
+	  "Explain every refusal, every time", parse_verbose },
+};
+
+static const char *parse_trimmed(struct anyv_settings *settings, const struct anyv_setting *row,
+				 const char *text)
+{
+	char trimmed[PATH_MAX];
+	size_t length;
+
+	text += strspn(text, BLANKS);
+	length = strlen(text);
+	while (length && strchr(BLANKS, text[length - 1]))
+		length--;
+	if (length >= sizeof(trimmed))
+		return "the value is too long";
+	memcpy(trimmed, text, length);
+	trimmed[length] = '\0';
+	return row->parse(settings, length ? trimmed : row->fallback);
+}
+
+bool anyv_settings_parse(struct anyv_settings *settings,
+			 const struct anyv_setting_input inputs[ANYV_SETTING_COUNT])
+{
+	memset(settings, 0, sizeof(*settings));
+	for (size_t i = 0; i < ANYV_SETTING_COUNT; i++) {
+		const struct anyv_setting *row = &anyv_setting_table[i];
+		const char *text = inputs[i].text ? inputs[i].text : "";
+		const char *rule = parse_trimmed(settings, row, text);
+		bool flag = inputs[i].from_flag;
+
+		/* Go on after an error: --quiet still decides whether it is printed. */
+		if (rule && !settings->error[0])
+			snprintf(settings->error, sizeof(settings->error), "%s%s is \"%.200s\": %s",
+				 flag ? "--" : "", flag ? row->flag : row->variable, text, rule);
+	}
+	return !settings->error[0];
+}
+
+static struct anyv_settings from_environment;
+
+static void read_environment(void)
+{
+	struct anyv_setting_input inputs[ANYV_SETTING_COUNT] = { 0 };
+
+	for (size_t i = 0; i < ANYV_COUNT(inputs); i++)
+		inputs[i].text = getenv(anyv_setting_table[i].variable);
+	if (anyv_settings_parse(&from_environment, inputs) && from_environment.private_fabric)
+		snprintf(
+			from_environment.error, sizeof(from_environment.error),
+			"ANYVERBS_PRIVATE is set, but only `anyverbs run` can make a private fabric");
+}
+
+const struct anyv_settings *anyv_settings(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, read_environment);
+	return &from_environment;
+}

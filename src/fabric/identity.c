@@ -1,0 +1,217 @@
+#include "fabric/identity.h"
+
+#include <arpa/inet.h>
+#include <endian.h>
+#include <errno.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+/* IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC: what Linux allows for, so both ends agree. */
+#define ROCE_OVERHEAD (40 + 8 + 12 + 4 + 28 + 4)
+#define LINK_LOCAL_PREFIX 0xfe80000000000000ULL
+
+/* The order of the GID table, within --net's addresses and then within the rest. Programs take the
+ * first GID or the first IPv4 one, and IPv4 loopback is the address that every local peer has. */
+enum rank { IPV4_LOOPBACK, IPV4, IPV6, IPV6_LINK_LOCAL, RANKS };
+
+static union ibv_gid gid_of_ipv4(in_addr_t address)
+{
+	union ibv_gid gid = { .raw = { [10] = 0xff, [11] = 0xff } };
+
+	memcpy(&gid.raw[12], &address, sizeof(address));
+	return gid;
+}
+
+static bool gid_of_interface(const struct ifaddrs *entry, union ibv_gid *gid)
+{
+	const void *address = entry->ifa_addr;
+	int family = address ? entry->ifa_addr->sa_family : AF_UNSPEC;
+
+	if (family == AF_INET)
+		*gid = gid_of_ipv4(((const struct sockaddr_in *)address)->sin_addr.s_addr);
+	else if (family == AF_INET6)
+		memcpy(gid, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(*gid));
+	return family == AF_INET || family == AF_INET6;
+}
+
+static enum rank rank_of(const union ibv_gid *gid)
+{
+	if (anyv_gid_is_ipv4(gid))
+		return gid->raw[12] == IN_LOOPBACKNET ? IPV4_LOOPBACK : IPV4;
+	return gid->global.subnet_prefix == htobe64(LINK_LOCAL_PREFIX) ? IPV6_LINK_LOCAL : IPV6;
+}
+
+/* An IPv4 address may have a label, "eth0:1", in place of its interface's name. */
+static bool is_on_interface(const char *label, const char *name)
+{
+	size_t length = strlen(name);
+
+	return strncmp(label, name, length) == 0 && (!label[length] || label[length] == ':');
+}
+
+/* `net` is an interface, an address, or address%interface. */
+static bool net_names(const char *net, const char *label, const union ibv_gid *gid)
+{
+	const char *zone = strchrnul(net, '%');
+	char address[INET6_ADDRSTRLEN];
+	union ibv_gid named;
+	struct in_addr ipv4;
+
+	snprintf(address, sizeof(address), "%.*s", (int)(zone - net), net);
+	if (inet_pton(AF_INET, address, &ipv4) == 1)
+		named = gid_of_ipv4(ipv4.s_addr);
+	else if (inet_pton(AF_INET6, address, &named) != 1)
+		return is_on_interface(label, net);
+	return anyv_gid_equal(&named, gid) && (!*zone || is_on_interface(label, zone + 1));
+}
+
+static void add_gid(struct anyv_identity *identity, const union ibv_gid *gid, const char *label)
+{
+	struct anyv_gid entry = { .gid = *gid };
+
+	if (identity->gid_count == ANYV_MAX_GIDS)
+		return;
+	snprintf(entry.ifname, sizeof(entry.ifname), "%.*s", (int)strcspn(label, ":"), label);
+	for (unsigned i = 0; i < identity->gid_count; i++)
+		if (anyv_gid_equal(&identity->gids[i].gid, gid) &&
+		    strcmp(identity->gids[i].ifname, entry.ifname) == 0)
+			return;
+	entry.ifindex = if_nametoindex(entry.ifname);
+	identity->gids[identity->gid_count++] = entry;
+}
+
+/* Adds the addresses that `net` names, or all if it is NULL. */
+static void add_gids(struct anyv_identity *identity, const struct ifaddrs *addresses,
+		     const char *net)
+{
+	union ibv_gid gid;
+
+	for (enum rank rank = 0; rank < RANKS; rank++)
+		for (const struct ifaddrs *entry = addresses; entry; entry = entry->ifa_next)
+			if (gid_of_interface(entry, &gid) && rank_of(&gid) == rank &&
+			    (!net || net_names(net, entry->ifa_name, &gid)))
+				add_gid(identity, &gid, entry->ifa_name);
+}
+
+enum ibv_mtu anyv_mtu_within(int interface_mtu)
+{
+	enum ibv_mtu mtu = IBV_MTU_4096;
+
+	while (mtu && (128 << mtu) + ROCE_OVERHEAD > interface_mtu)
+		mtu--;
+	return mtu;
+}
+
+/* The MTU, or -errno. */
+static int read_interface_mtu(const char name[IF_NAMESIZE])
+{
+	struct ifreq request = { 0 };
+	int result, fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+	if (fd < 0)
+		return -errno;
+	memcpy(request.ifr_name, name, IF_NAMESIZE);
+	result = ioctl(fd, SIOCGIFMTU, &request) ? -errno : request.ifr_mtu;
+	close(fd);
+	return result;
+}
+
+static int refuse_net(struct anyv_identity *identity, int error, const char *net, const char *why)
+{
+	snprintf(identity->error, sizeof(identity->error), "--net is \"%s\": %s", net, why);
+	return -error;
+}
+
+static int attach_net(struct anyv_identity *identity, const struct ifaddrs *addresses,
+		      const char *net)
+{
+	int mtu;
+
+	add_gids(identity, addresses, net);
+	identity->net_gid_count = identity->gid_count;
+	if (!identity->gid_count && if_nametoindex(net))
+		return refuse_net(identity, EADDRNOTAVAIL, net, "that interface has no IP address");
+	if (!identity->gid_count)
+		return refuse_net(identity, ENODEV, net,
+				  "no interface here has that name or address; see `ip address`");
+	mtu = read_interface_mtu(identity->gids[0].ifname);
+	if (mtu < 0)
+		return refuse_net(identity, -mtu, net, strerror(-mtu));
+	identity->active_mtu = anyv_mtu_within(mtu);
+	if (!identity->active_mtu)
+		return refuse_net(identity, EMSGSIZE, net, "RoCEv2 needs an MTU of at least 352");
+	return 0;
+}
+
+/* Connection managers tell machines apart by GUID, so one on a network takes after its address. */
+static __be64 make_guid(const struct anyv_identity *identity, unsigned device)
+{
+	uint32_t machine = 0;
+
+	if (identity->net_gid_count) {
+		uint32_t words[4];
+
+		memcpy(words, &identity->gids[0].gid, sizeof(words));
+		machine = be32toh(words[0] ^ words[1] ^ words[2] ^ words[3]);
+	}
+	return htobe64((uint64_t)ANYV_VENDOR_ID << 40 | (uint64_t)machine << 8 | (device + 1));
+}
+
+static void derive_infiniband(struct anyv_identity *identity, unsigned device)
+{
+	/* Full and limited membership of the default partition, then two other partitions. */
+	static const uint16_t pkeys[ANYV_PKEY_COUNT] = { 0xffff, 0x7fff, 0x8001, 0x8002 };
+
+	memcpy(identity->pkeys, pkeys, sizeof(pkeys));
+	identity->pkey_count = ANYV_PKEY_COUNT;
+	identity->lid = (uint16_t)(device + 1);
+	identity->guid = make_guid(identity, device);
+	identity->gids[0].gid.global.subnet_prefix = htobe64(LINK_LOCAL_PREFIX);
+	identity->gids[0].gid.global.interface_id = identity->guid;
+	identity->gid_count = 1;
+}
+
+int anyv_identity_derive(const struct anyv_settings *settings, const struct ifaddrs *addresses,
+			 unsigned device, struct anyv_identity *identity)
+{
+	union ibv_gid loopback = gid_of_ipv4(htonl(INADDR_LOOPBACK));
+
+	*identity = (struct anyv_identity){ .pkeys = { 0xffff },
+					    .pkey_count = 1,
+					    .active_mtu = IBV_MTU_4096 };
+	snprintf(identity->name, sizeof(identity->name), "anyv%u", device);
+	snprintf(identity->uverbs_name, sizeof(identity->uverbs_name), "uverbs%hhu",
+		 (uint8_t)device);
+	if (settings->link_layer == ANYV_LINK_IB) {
+		derive_infiniband(identity, device);
+		return 0;
+	}
+	if (settings->net[0]) {
+		int error = attach_net(identity, addresses, settings->net);
+
+		if (error)
+			return error;
+	}
+	/* Shared memory needs no interface, so this GID exists even while lo is down. */
+	add_gid(identity, &loopback, "lo");
+	add_gids(identity, addresses, NULL);
+	identity->guid = make_guid(identity, device);
+	return 0;
+}
+
+int anyv_identity_read(unsigned device, struct anyv_identity *identity)
+{
+	struct ifaddrs *addresses;
+	int error;
+
+	if (getifaddrs(&addresses)) {
+		error = errno;
+		snprintf(identity->error, sizeof(identity->error),
+			 "cannot list the network interfaces: %s", strerror(error));
+		return -error;
+	}
+	error = anyv_identity_derive(anyv_settings(), addresses, device, identity);
+	freeifaddrs(addresses);
+	return error;
+}

@@ -1,0 +1,131 @@
+#include "fabric/identity.h"
+#include "base/util.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <stdio.h>
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+/* Label and address. Those on lo stand in for a network's, since --net reads a real MTU. */
+static char *const machine[][2] = {
+	{ "lo", "fe80::1" }, { "test0", "fd00::2" }, { "test0:1", "192.0.2.2" },
+	{ "lo", "fd00::1" }, { "lo", "192.0.2.1" },  { "test1", NULL },
+};
+
+static struct anyv_identity identity;
+
+static int derive(const char *net, enum anyv_link_layer link_layer, unsigned device)
+{
+	struct anyv_settings settings = { .link_layer = link_layer };
+	struct ifaddrs entries[ANYV_COUNT(machine)] = { 0 };
+	union {
+		struct sockaddr any;
+		struct sockaddr_in ipv4;
+		struct sockaddr_in6 ipv6;
+	} addresses[ANYV_COUNT(machine)];
+
+	for (size_t i = 0; i < ANYV_COUNT(machine); i++) {
+		entries[i].ifa_name = machine[i][0];
+		entries[i].ifa_next = i + 1 < ANYV_COUNT(machine) ? &entries[i + 1] : NULL;
+		if (!machine[i][1])
+			continue;
+		entries[i].ifa_addr = &addresses[i].any;
+		if (inet_pton(AF_INET, machine[i][1], &addresses[i].ipv4.sin_addr))
+			addresses[i].any.sa_family = AF_INET;
+		else if (inet_pton(AF_INET6, machine[i][1], &addresses[i].ipv6.sin6_addr))
+			addresses[i].any.sa_family = AF_INET6;
+	}
+	snprintf(settings.net, sizeof(settings.net), "%s", net);
+	return anyv_identity_derive(&settings, entries, device, &identity);
+}
+
+static void expect_gid(unsigned index, const char *address, const char *interface)
+{
+	char text[INET6_ADDRSTRLEN];
+
+	assert_string_equal(inet_ntop(AF_INET6, &identity.gids[index].gid, text, sizeof(text)),
+			    address);
+	assert_string_equal(identity.gids[index].ifname, interface);
+}
+
+static void loopback_comes_first_and_link_local_last(void **state)
+{
+	(void)state;
+	assert_int_equal(derive("", ANYV_LINK_ROCE, 0), 0);
+	assert_int_equal(identity.gid_count, 6);
+	expect_gid(0, "::ffff:127.0.0.1", "lo");
+	expect_gid(1, "::ffff:192.0.2.2", "test0");
+	expect_gid(5, "fe80::1", "lo");
+	assert_int_equal(identity.net_gid_count, 0);
+	assert_int_equal(identity.active_mtu, IBV_MTU_4096);
+	assert_int_equal(identity.lid, 0);
+}
+
+static void net_addresses_come_first(void **state)
+{
+	__be64 guid;
+
+	(void)state;
+	assert_int_equal(derive("lo", ANYV_LINK_ROCE, 0), 0);
+	assert_int_equal(identity.net_gid_count, 3);
+	assert_int_equal(identity.gid_count, 6);
+	expect_gid(0, "::ffff:192.0.2.1", "lo");
+	expect_gid(1, "fd00::1", "lo");
+	expect_gid(3, "::ffff:127.0.0.1", "lo");
+	guid = identity.guid;
+	assert_int_equal(derive("FE80:0::1%lo", ANYV_LINK_ROCE, 0), 0);
+	assert_int_equal(identity.net_gid_count, 1);
+	expect_gid(0, "fe80::1", "lo");
+	assert_int_not_equal(identity.guid, guid);
+}
+
+static void unknown_net_is_refused(void **state)
+{
+	static const char *const unknown[] = { "192.0.2.3", "test", "fe80::1%test0" };
+
+	(void)state;
+	for (size_t i = 0; i < ANYV_COUNT(unknown); i++) {
+		assert_int_equal(derive(unknown[i], ANYV_LINK_ROCE, 0), -ENODEV);
+		assert_non_null(strstr(identity.error, unknown[i]));
+	}
+}
+
+static void infiniband_has_a_lid_and_one_gid(void **state)
+{
+	(void)state;
+	assert_int_equal(derive("", ANYV_LINK_IB, 2), 0);
+	assert_string_equal(identity.name, "anyv2");
+	assert_string_equal(identity.uverbs_name, "uverbs2");
+	assert_int_equal(identity.lid, 3);
+	assert_int_equal(identity.gid_count, 1);
+	expect_gid(0, "fe80::2a1:7e00:0:3", "");
+}
+
+static void mtu_leaves_room_for_headers(void **state)
+{
+	(void)state;
+	assert_int_equal(anyv_mtu_within(9000), IBV_MTU_4096);
+	assert_int_equal(anyv_mtu_within(4191), IBV_MTU_2048);
+	assert_int_equal(anyv_mtu_within(1500), IBV_MTU_1024);
+	assert_int_equal(anyv_mtu_within(352), IBV_MTU_256);
+	assert_int_equal(anyv_mtu_within(351), 0);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(loopback_comes_first_and_link_local_last),
+		cmocka_unit_test(net_addresses_come_first),
+		cmocka_unit_test(unknown_net_is_refused),
+		cmocka_unit_test(infiniband_has_a_lid_and_one_gid),
+		cmocka_unit_test(mtu_leaves_room_for_headers),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
