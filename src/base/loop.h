@@ -13,10 +13,15 @@
 void anyv_loop_lock(void);
 void anyv_loop_unlock(void);
 
+/* For those who will come again soon. Fails too while another thread waits for the lock. */
+bool anyv_loop_try_lock(void);
+
+/* Whether the calling thread has the lock. */
+bool anyv_loop_held(void);
+
 struct anyv_watch {
 	int fd;
 	void (*ready)(struct anyv_watch *watch, uint32_t epoll_events);
-	struct anyv_node node;
 };
 
 /* Level-triggered EPOLLIN. Hold the loop lock. The descriptor stays the caller's, except that a
@@ -30,7 +35,8 @@ void anyv_loop_mute(struct anyv_watch *watch, bool muted);
 struct anyv_loop_hooks {
 	/* Runs first on the thread, while its starter waits. 0 or -errno. */
 	int (*begin)(void);
-	/* Runs before each wait, without the lock. Returns the longest wait in nanoseconds, or -1. */
+	/* Runs before each wait, without the lock. Returns the longest wait in nanoseconds, or -1.
+	 */
 	int64_t (*idle)(void);
 };
 

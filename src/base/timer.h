@@ -24,7 +24,10 @@ void anyv_timer_start(struct anyv_timer *timer, uint64_t deadline);
 /* With the loop lock held, `fire` is not running and will not run. */
 void anyv_timer_cancel(struct anyv_timer *timer);
 
-/* For the loop: a timerfd that is readable when anyv_timers_run() has work, or -errno.
- * Forgets the timers of a forked parent. */
+/* For the loop: a timerfd that is readable when anyv_timers_run() has work, or -errno. */
 int anyv_timers_open(void);
 void anyv_timers_run(void);
+
+/* For the loop, around fork(). In the child every timer becomes idle. */
+void anyv_timers_before_fork(void);
+void anyv_timers_after_fork(bool in_child);

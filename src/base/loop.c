@@ -1,0 +1,274 @@
+#include "base/loop.h"
+
+#include "base/lock.h"
+#include "base/timer.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+uint32_t anyv_fork_generation;
+
+static struct {
+	_Alignas(ANYV_CACHE_LINE) struct anyv_lock lock;
+	atomic_uint waiters;
+} guard;
+
+static _Thread_local __attribute__((tls_model("initial-exec"))) unsigned lock_depth;
+
+static struct {
+	int epoll_fd;
+	bool running;
+	/* By descriptor, so that an event for a watch that has just gone finds nothing. */
+	struct anyv_watch **watches;
+	size_t watch_capacity;
+	struct anyv_watch timers, wake;
+	const struct anyv_loop_hooks *hooks;
+	struct anyv_list fork_hooks;
+} loop = { .epoll_fd = -1, .timers.fd = -1, .wake.fd = -1 };
+
+void anyv_loop_lock(void)
+{
+	if (lock_depth++ || anyv_try_lock(&guard.lock))
+		return;
+	atomic_fetch_add(&guard.waiters, 1);
+	anyv_lock_wait(&guard.lock);
+	atomic_fetch_sub(&guard.waiters, 1);
+}
+
+bool anyv_loop_try_lock(void)
+{
+	if (!lock_depth && (anyv_load(&guard.waiters) || !anyv_try_lock(&guard.lock)))
+		return false;
+	lock_depth++;
+	return true;
+}
+
+void anyv_loop_unlock(void)
+{
+	if (!--lock_depth)
+		anyv_unlock(&guard.lock);
+}
+
+bool anyv_loop_held(void)
+{
+	return lock_depth;
+}
+
+static int control(int operation, int fd, uint32_t events)
+{
+	struct epoll_event event = { .events = events, .data.fd = fd };
+
+	return epoll_ctl(loop.epoll_fd, operation, fd, &event) ? -errno : 0;
+}
+
+int anyv_loop_watch(struct anyv_watch *watch)
+{
+	size_t index = (size_t)watch->fd;
+	int error;
+
+	if (loop.epoll_fd < 0 && (loop.epoll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0)
+		return -errno;
+	if (index >= loop.watch_capacity) {
+		size_t capacity = 2 * index + 64;
+		struct anyv_watch **grown = reallocarray(loop.watches, capacity, sizeof(void *));
+
+		if (!grown)
+			return -ENOMEM;
+		while (loop.watch_capacity < capacity)
+			grown[loop.watch_capacity++] = NULL;
+		loop.watches = grown;
+	}
+	error = control(EPOLL_CTL_ADD, watch->fd, EPOLLIN);
+	if (!error)
+		loop.watches[index] = watch;
+	return error;
+}
+
+static struct anyv_watch *watch_of(int fd)
+{
+	return (size_t)fd < loop.watch_capacity ? loop.watches[fd] : NULL;
+}
+
+void anyv_loop_unwatch(struct anyv_watch *watch)
+{
+	if (watch_of(watch->fd) != watch)
+		return;
+	control(EPOLL_CTL_DEL, watch->fd, 0);
+	loop.watches[watch->fd] = NULL;
+}
+
+void anyv_loop_mute(struct anyv_watch *watch, bool muted)
+{
+	control(EPOLL_CTL_MOD, watch->fd, muted ? 0 : EPOLLIN);
+}
+
+void anyv_loop_wake(void)
+{
+	eventfd_write(loop.wake.fd, 1);
+}
+
+static void woken(struct anyv_watch *watch, uint32_t events)
+{
+	(void)events;
+	eventfd_read(watch->fd, &(eventfd_t){ 0 });
+}
+
+static void alarmed(struct anyv_watch *watch, uint32_t events)
+{
+	(void)watch, (void)events;
+	anyv_timers_run();
+}
+
+static void serve_once(void)
+{
+	struct epoll_event events[64];
+	int64_t wait = loop.hooks->idle();
+	int timeout = wait < 0 ? -1 : (int)(((uint64_t)wait + ANYV_MS - 1) / ANYV_MS);
+	int count = epoll_wait(loop.epoll_fd, events, ANYV_COUNT(events), timeout);
+
+	/* The program has closed our descriptors. Spinning would not bring them back. */
+	if (count < 0 && errno != EINTR)
+		sleep(1);
+	for (int i = 0; i < count; i++) {
+		struct anyv_watch *watch;
+
+		anyv_loop_lock();
+		watch = watch_of(events[i].data.fd);
+		if (watch)
+			watch->ready(watch, events[i].events);
+		anyv_loop_unlock();
+	}
+}
+
+struct start {
+	sem_t done;
+	int error;
+};
+
+static void *run_thread(void *argument)
+{
+	struct start *start = argument;
+	int error;
+
+	pthread_setname_np(pthread_self(), "anyverbs");
+	/* The starter holds the lock on this thread's behalf. */
+	lock_depth++;
+	error = start->error = loop.hooks->begin();
+	lock_depth--;
+	sem_post(&start->done);
+	if (error)
+		return NULL;
+	for (;;)
+		serve_once();
+}
+
+static int open_own_watch(struct anyv_watch *watch, int fd)
+{
+	int error;
+
+	if (fd < 0)
+		return -errno;
+	watch->fd = fd;
+	error = anyv_loop_watch(watch);
+	if (error) {
+		close(fd);
+		watch->fd = -1;
+	}
+	return error;
+}
+
+static int create_thread(struct start *start)
+{
+	sigset_t all, saved;
+	pthread_t thread;
+	int error;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &saved);
+	error = pthread_create(&thread, NULL, run_thread, start);
+	pthread_sigmask(SIG_SETMASK, &saved, NULL);
+	if (!error)
+		pthread_detach(thread);
+	return -error;
+}
+
+int anyv_loop_start(const struct anyv_loop_hooks *hooks)
+{
+	static struct start start;
+	int error = 0;
+
+	if (loop.running)
+		return 0;
+	loop.hooks = hooks;
+	loop.timers.ready = alarmed;
+	loop.wake.ready = woken;
+	if (loop.timers.fd < 0)
+		error = open_own_watch(&loop.timers, anyv_timers_open());
+	if (!error && loop.wake.fd < 0)
+		error = open_own_watch(&loop.wake, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+	sem_init(&start.done, 0, 0);
+	if (!error)
+		error = create_thread(&start);
+	if (error)
+		return error;
+	while (sem_wait(&start.done))
+		continue;
+	loop.running = !start.error;
+	return start.error;
+}
+
+void anyv_loop_on_fork(struct anyv_fork_hook *hook)
+{
+	anyv_list_append(&loop.fork_hooks, &hook->node);
+}
+
+#define RUN_FORK_HOOKS(stage) \
+	anyv_list_for_each (node, &loop.fork_hooks) { \
+		struct anyv_fork_hook *hook = ANYV_CONTAINER(node, struct anyv_fork_hook, node); \
+		if (hook->stage) \
+			hook->stage(); \
+	}
+
+static void before_fork(void)
+{
+	anyv_loop_lock();
+	RUN_FORK_HOOKS(prepare)
+	anyv_timers_before_fork();
+}
+
+static void after_fork_in_parent(void)
+{
+	anyv_timers_after_fork(false);
+	RUN_FORK_HOOKS(parent)
+	anyv_loop_unlock();
+}
+
+static void after_fork_in_child(void)
+{
+	anyv_fork_generation++;
+	anyv_store(&guard.waiters, 0);
+	anyv_timers_after_fork(true);
+	for (size_t fd = 0; fd < loop.watch_capacity; fd++) {
+		if (loop.watches[fd])
+			close((int)fd);
+		loop.watches[fd] = NULL;
+	}
+	if (loop.epoll_fd >= 0)
+		close(loop.epoll_fd);
+	loop.epoll_fd = loop.timers.fd = loop.wake.fd = -1;
+	loop.running = false;
+	RUN_FORK_HOOKS(child)
+	anyv_loop_unlock();
+}
+
+__attribute__((constructor)) static void register_fork_handlers(void)
+{
+	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}

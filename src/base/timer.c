@@ -1,0 +1,159 @@
+/* The timers form a pairing heap, in which `previous` is a first child's parent. */
+#include "base/timer.h"
+
+#include "base/lock.h"
+
+#include <errno.h>
+#include <sys/timerfd.h>
+#include <time.h>
+
+static struct {
+	struct anyv_lock lock;
+	struct anyv_timer *root;
+	uint64_t alarm; /* when the descriptor will turn readable; 0 for never */
+	int fd;
+} timers = { .fd = -1 };
+
+uint64_t anyv_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec * ANYV_SECOND + (uint64_t)now.tv_nsec;
+}
+
+static struct anyv_timer *meld(struct anyv_timer *a, struct anyv_timer *b)
+{
+	struct anyv_timer *early, *late;
+
+	if (!a || !b)
+		return a ? a : b;
+	early = b->deadline < a->deadline ? b : a;
+	late = early == a ? b : a;
+	late->previous = early;
+	late->sibling = early->child;
+	if (early->child)
+		early->child->previous = late;
+	early->child = late;
+	return early;
+}
+
+static struct anyv_timer *take_first(struct anyv_timer **siblings)
+{
+	struct anyv_timer *first = *siblings;
+
+	if (first) {
+		*siblings = first->sibling;
+		first->sibling = first->previous = NULL;
+	}
+	return first;
+}
+
+static struct anyv_timer *meld_siblings(struct anyv_timer *siblings)
+{
+	struct anyv_timer *pairs = NULL, *heap = NULL;
+
+	while (siblings) {
+		struct anyv_timer *first = take_first(&siblings);
+		struct anyv_timer *pair = meld(first, take_first(&siblings));
+
+		pair->sibling = pairs;
+		pairs = pair;
+	}
+	while (pairs)
+		heap = meld(heap, take_first(&pairs));
+	return heap;
+}
+
+static void remove_timer(struct anyv_timer *timer)
+{
+	struct anyv_timer *previous = timer->previous;
+
+	if (!timer->deadline)
+		return;
+	if (previous) {
+		*(previous->child == timer ? &previous->child : &previous->sibling) =
+			timer->sibling;
+		if (timer->sibling)
+			timer->sibling->previous = previous;
+	} else {
+		timers.root = NULL;
+	}
+	timers.root = meld(timers.root, meld_siblings(timer->child));
+	*timer = (struct anyv_timer){ .fire = timer->fire };
+}
+
+/* Setting the descriptor also makes it unreadable. */
+static void set_alarm(uint64_t deadline)
+{
+	struct itimerspec alarm = { .it_value = { (time_t)(deadline / ANYV_SECOND),
+						  (long)(deadline % ANYV_SECOND) } };
+
+	timers.alarm = deadline;
+	timerfd_settime(timers.fd, TFD_TIMER_ABSTIME, &alarm, NULL);
+}
+
+void anyv_timer_start(struct anyv_timer *timer, uint64_t deadline)
+{
+	anyv_lock(&timers.lock);
+	remove_timer(timer);
+	timer->deadline = ANYV_MAX(deadline, 1);
+	timers.root = meld(timers.root, timer);
+	if (timers.fd >= 0 && (!timers.alarm || timer->deadline < timers.alarm))
+		set_alarm(timer->deadline);
+	anyv_unlock(&timers.lock);
+}
+
+void anyv_timer_cancel(struct anyv_timer *timer)
+{
+	anyv_lock(&timers.lock);
+	remove_timer(timer);
+	anyv_unlock(&timers.lock);
+}
+
+int anyv_timers_open(void)
+{
+	int fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+
+	if (fd < 0)
+		return -errno;
+	anyv_lock(&timers.lock);
+	timers.fd = fd;
+	set_alarm(timers.root ? timers.root->deadline : 0);
+	anyv_unlock(&timers.lock);
+	return fd;
+}
+
+void anyv_timers_run(void)
+{
+	/* The budget keeps timers that restart themselves from starving the descriptors. */
+	unsigned budget = 256;
+	uint64_t now = anyv_now();
+
+	anyv_lock(&timers.lock);
+	while (timers.root && timers.root->deadline <= now && budget--) {
+		struct anyv_timer *due = timers.root;
+
+		remove_timer(due);
+		anyv_unlock(&timers.lock);
+		due->fire(due);
+		anyv_lock(&timers.lock);
+	}
+	set_alarm(timers.root ? timers.root->deadline : 0);
+	anyv_unlock(&timers.lock);
+}
+
+void anyv_timers_before_fork(void)
+{
+	anyv_lock(&timers.lock);
+}
+
+void anyv_timers_after_fork(bool in_child)
+{
+	if (in_child) {
+		while (timers.root)
+			remove_timer(timers.root);
+		timers.fd = -1;
+	}
+	anyv_unlock(&timers.lock);
+}

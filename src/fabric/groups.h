@@ -1,0 +1,14 @@
+/* Which members listen to which multicast groups. */
+#pragma once
+
+#include "fabric/member.h"
+
+#define ANYV_MAX_GROUPS 64
+
+/* Announces that entry `index` of this member's groups is `group`, or unused if that is NULL.
+ * Hold the loop lock. */
+void anyv_group_publish(unsigned index, const union ibv_gid *group);
+
+/* The first listener whose slot follows that of `after`, which is 0 to begin; or 0. Any thread.
+ * A member that is just joining or leaving may be counted either way. */
+anyv_member anyv_group_next(const union ibv_gid *group, anyv_member after);

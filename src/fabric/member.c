@@ -1,0 +1,228 @@
+#include "fabric/member.h"
+
+#include "base/loop.h"
+#include "base/random.h"
+#include "base/settings.h"
+#include "fabric/directory.h"
+#include "fabric/table.h"
+#include "observe/log.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static anyv_member self;
+static pid_t self_pid;
+static int directory_fd = -1;
+
+/* Reads the mutex's futex word, which the kernel clears at its holder's death. Trying the lock
+ * instead would make a stopped onlooker seem to be the holder. */
+static bool is_held(const struct anyv_presence *presence)
+{
+	return __atomic_load_n(&presence->life.__data.__lock, __ATOMIC_ACQUIRE) & FUTEX_TID_MASK;
+}
+
+anyv_member anyv_member_self(void)
+{
+	return self;
+}
+
+anyv_member anyv_member_at(unsigned slot)
+{
+	struct anyv_presence *presence = &anyv_table->presence[slot % ANYV_SLOTS];
+
+	return is_held(presence) ? anyv_acquire(&presence->member) : 0;
+}
+
+bool anyv_member_alive(anyv_member member)
+{
+	return member && anyv_member_at(anyv_member_slot(member)) == member;
+}
+
+bool anyv_member_has_gid(anyv_member member, const union ibv_gid *gid)
+{
+	struct anyv_addresses *addresses = &anyv_table->addresses[anyv_member_slot(member)];
+	unsigned count = anyv_acquire(&addresses->gid_count);
+
+	for (unsigned i = 0; i < ANYV_MIN(count, ANYV_MAX_GIDS); i++)
+		if (anyv_gid_equal(&addresses->gids[i], gid))
+			return true;
+	return false;
+}
+
+void anyv_member_add_gids(const struct anyv_identity *identity)
+{
+	struct anyv_addresses *addresses = &anyv_table->addresses[anyv_member_slot(self)];
+
+	for (unsigned i = 0; i < identity->gid_count; i++) {
+		unsigned count = anyv_load(&addresses->gid_count);
+
+		if (count >= ANYV_MAX_GIDS || anyv_member_has_gid(self, &identity->gids[i].gid))
+			continue;
+		addresses->gids[count] = identity->gids[i].gid;
+		anyv_release(&addresses->gid_count, count + 1);
+	}
+}
+
+uint64_t anyv_member_netns(anyv_member member)
+{
+	return anyv_table->addresses[anyv_member_slot(member)].netns;
+}
+
+int anyv_fabric_fd(void)
+{
+	return directory_fd;
+}
+
+void anyv_member_file(anyv_member member, const char *suffix, char name[ANYV_MEMBER_FILE_SIZE])
+{
+	(void)snprintf(name, ANYV_MEMBER_FILE_SIZE, "m%u.%s", member, suffix);
+}
+
+static void remove_files(bool own_too)
+{
+	int fd = openat(directory_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	DIR *directory = fd < 0 ? NULL : fdopendir(fd);
+
+	if (!directory)
+		return;
+	for (struct dirent *entry; (entry = readdir(directory));) {
+		char *end;
+		anyv_member owner = (anyv_member)strtoul(entry->d_name + 1, &end, 10);
+
+		/* A fabric may be a directory where the user keeps files too. */
+		if (entry->d_name[0] != 'm' || *end != '.' || owner < ANYV_SLOTS ||
+		    (owner >> ANYV_SLOT_BITS) >
+			    anyv_table->presence[anyv_member_slot(owner)].holders)
+			continue;
+		if (owner == self ? own_too : !anyv_member_alive(owner))
+			unlinkat(directory_fd, entry->d_name, 0);
+	}
+	closedir(directory);
+}
+
+void anyv_member_sweep(void)
+{
+	remove_files(false);
+}
+
+/* The pid tells a child of vfork() or of a raw clone, in which no fork handler ran. */
+__attribute__((destructor)) static void remove_own_files(void)
+{
+	if (self && self_pid == getpid())
+		remove_files(true);
+}
+
+static bool take_slot(struct anyv_presence *presence)
+{
+	anyv_member previous = anyv_acquire(&presence->member);
+	int error;
+
+	/* The last holder's name goes first, or locking would seem to revive it. */
+	if (is_held(presence) || !atomic_compare_exchange_strong(&presence->member, &previous, 0))
+		return false;
+	error = pthread_mutex_trylock(&presence->life);
+	if (error == EOWNERDEAD)
+		error = pthread_mutex_consistent(&presence->life);
+	return !error;
+}
+
+static void occupy(unsigned slot)
+{
+	struct anyv_presence *presence = &anyv_table->presence[slot];
+	struct anyv_identity identity;
+	struct stat netns = { 0 };
+
+	anyv_store(&presence->member, 0);
+	presence->holders = presence->holders % (UINT32_MAX >> ANYV_SLOT_BITS) + 1;
+	presence->version = ANYV_FABRIC_VERSION;
+	self = presence->holders << ANYV_SLOT_BITS | slot;
+	self_pid = getpid();
+	stat("/proc/thread-self/ns/net", &netns);
+	anyv_store(&anyv_table->group_count[slot], 0);
+	memset(&anyv_table->addresses[slot], 0, sizeof(anyv_table->addresses[slot]));
+	anyv_table->addresses[slot].netns = netns.st_ino;
+	for (unsigned device = 0; device < anyv_settings()->devices; device++)
+		if (!anyv_identity_read(device, &identity))
+			anyv_member_add_gids(&identity);
+	anyv_release(&presence->member, self);
+}
+
+static int check_versions(void)
+{
+	for (unsigned slot = 0; slot < ANYV_SLOTS; slot++) {
+		uint32_t version = anyv_member_at(slot) ? anyv_table->presence[slot].version
+							: ANYV_FABRIC_VERSION;
+
+		if (version != ANYV_FABRIC_VERSION)
+			return anyv_fail(
+				EPROTO,
+				"the fabric %s is in use with format %u, and this anyverbs has format %u; end those programs, or pick another --fabric",
+				anyv_settings()->fabric, version, ANYV_FABRIC_VERSION);
+	}
+	return 0;
+}
+
+static int take_any_slot(void)
+{
+	const unsigned usable = ANYV_SLOTS - 2;
+	unsigned first = anyv_random() % usable;
+
+	for (unsigned i = 0; i < usable; i++) {
+		unsigned slot = 1 + (first + i) % usable;
+
+		if (take_slot(&anyv_table->presence[slot])) {
+			occupy(slot);
+			return 0;
+		}
+	}
+	return anyv_fail(EUSERS, "the fabric %s is full: it holds %u processes",
+			 anyv_settings()->fabric, usable);
+}
+
+static void forget_fabric(void)
+{
+	anyv_table_close();
+	if (directory_fd >= 0)
+		close(directory_fd);
+	directory_fd = -1;
+	self = 0;
+}
+
+void anyv_member_leave(void)
+{
+	struct anyv_presence *presence = &anyv_table->presence[anyv_member_slot(self)];
+
+	remove_files(true);
+	anyv_store(&presence->member, 0);
+	pthread_mutex_unlock(&presence->life);
+	forget_fabric();
+}
+
+int anyv_member_join(void)
+{
+	static struct anyv_fork_hook hook = { .child = forget_fabric };
+	char why[PATH_MAX + 256];
+	int error;
+
+	anyv_loop_on_fork(&hook);
+	error = anyv_directory_open(anyv_settings()->fabric, why, sizeof(why));
+	if (error < 0)
+		return anyv_fail(-error, "%s", why);
+	directory_fd = error;
+	error = anyv_table_open(directory_fd);
+	if (!error)
+		error = check_versions();
+	if (!error)
+		error = take_any_slot();
+	if (error)
+		forget_fabric();
+	else
+		anyv_member_sweep();
+	return error;
+}

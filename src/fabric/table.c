@@ -1,0 +1,110 @@
+#include "fabric/table.h"
+
+#include "base/random.h"
+#include "base/settings.h"
+#include "observe/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MAGIC "anyverbs fabric"
+
+struct anyv_table *anyv_table;
+
+/* Nothing releases the mutexes of a machine that crashed, so each boot has a table of its own. */
+static void name_table(char *name, size_t size)
+{
+	char boot[9] = "";
+	int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+
+	if (fd >= 0) {
+		(void)!read(fd, boot, sizeof(boot) - 1);
+		close(fd);
+	}
+	(void)snprintf(name, size, "table.%s", boot);
+}
+
+/* Blocks are allocated now: a store into a hole on a full disk would be SIGBUS. */
+static int map_table(int fd)
+{
+	int error = posix_fallocate(fd, 0, sizeof(*anyv_table));
+	void *mapping;
+
+	if (error)
+		return -error;
+	mapping = mmap(NULL, sizeof(*anyv_table), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (mapping == MAP_FAILED)
+		return -errno;
+	anyv_table = mapping;
+	return 0;
+}
+
+void anyv_table_close(void)
+{
+	if (anyv_table)
+		munmap(anyv_table, sizeof(*anyv_table));
+	anyv_table = NULL;
+}
+
+static void format_table(void)
+{
+	pthread_mutexattr_t robust;
+
+	pthread_mutexattr_init(&robust);
+	pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
+	pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
+	for (unsigned slot = 0; slot < ANYV_SLOTS; slot++)
+		pthread_mutex_init(&anyv_table->presence[slot].life, &robust);
+	memcpy(anyv_table->magic, MAGIC, sizeof(MAGIC));
+}
+
+/* The table gets its name only when it is whole. Losing the race to name it is no failure. */
+static int create_table(int directory_fd, const char *name)
+{
+	char draft[32];
+	int fd, error;
+
+	(void)snprintf(draft, sizeof(draft), "draft.%08x", anyv_random());
+	fd = openat(directory_fd, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+	if (fd < 0)
+		return -errno;
+	error = map_table(fd);
+	if (!error) {
+		format_table();
+		anyv_table_close();
+		if (linkat(directory_fd, draft, directory_fd, name, 0) && errno != EEXIST)
+			error = -errno;
+	}
+	unlinkat(directory_fd, draft, 0);
+	close(fd);
+	return error;
+}
+
+int anyv_table_open(int directory_fd)
+{
+	const char *fabric = anyv_settings()->fabric;
+	char name[32], magic[sizeof(MAGIC)] = "";
+	int fd, error = 0;
+
+	name_table(name, sizeof(name));
+	if (faccessat(directory_fd, name, F_OK, 0))
+		error = create_table(directory_fd, name);
+	if (error)
+		return anyv_fail(-error, "cannot create %s/%s: %s", fabric, name, strerror(-error));
+	fd = openat(directory_fd, name, O_RDWR | O_CLOEXEC);
+	if (fd < 0)
+		return anyv_fail(errno, "cannot open %s/%s: %s", fabric, name, strerror(errno));
+	if (read(fd, magic, sizeof(magic)) < 0 || memcmp(magic, MAGIC, sizeof(MAGIC)) != 0)
+		error = anyv_fail(
+			EPROTO,
+			"%s/%s is not a fabric's table; remove it, or pick another --fabric",
+			fabric, name);
+	else if ((error = map_table(fd)))
+		anyv_explain("cannot map %s/%s: %s", fabric, name, strerror(-error));
+	close(fd);
+	return error;
+}

@@ -1,0 +1,40 @@
+/* The file that all members of a fabric map. Each writes only its own slot. */
+#pragma once
+
+#include "base/lock.h"
+#include "fabric/groups.h"
+#include "fabric/identity.h"
+#include "fabric/member.h"
+
+#include <pthread.h>
+
+/* Its layout never changes, so that members of any two versions can tell each other apart. */
+struct anyv_presence {
+	/* Robust, and held by the library thread: the kernel releases it at death or exec, and a
+	 * forked child does not inherit it. */
+	_Alignas(ANYV_CACHE_LINE) pthread_mutex_t life;
+	_Atomic anyv_member member; /* released once the rest of the slot is written */
+	uint32_t version;
+	uint32_t holders;
+};
+
+struct anyv_addresses {
+	uint64_t netns;
+	atomic_uint gid_count;
+	union ibv_gid gids[ANYV_MAX_GIDS];
+	union ibv_gid groups[ANYV_MAX_GROUPS]; /* zero where unused */
+};
+
+struct anyv_table {
+	char magic[ANYV_CACHE_LINE];
+	struct anyv_presence presence[ANYV_SLOTS];
+	atomic_uint group_count[ANYV_SLOTS]; /* no group lies at or past this index */
+	struct anyv_addresses addresses[ANYV_SLOTS];
+};
+
+/* NULL until the process joins. */
+extern struct anyv_table *anyv_table;
+
+/* Maps the table of the directory, and makes it if need be. 0 or -errno. */
+int anyv_table_open(int directory_fd);
+void anyv_table_close(void);

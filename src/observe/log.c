@@ -1,0 +1,71 @@
+#include "observe/log.h"
+
+#include "base/lock.h"
+#include "base/settings.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { MAX_CAUSES = 1024, MAX_TEXT = 768 };
+
+static bool is_first_time(const char *format)
+{
+	static _Atomic(const char *) seen[MAX_CAUSES];
+
+	for (size_t probe = 0; probe < MAX_CAUSES; probe++) {
+		const char *found = NULL;
+
+		if (atomic_compare_exchange_strong(&seen[((uintptr_t)format + probe) % MAX_CAUSES],
+						   &found, format))
+			return true;
+		if (found == format)
+			break;
+	}
+	return false;
+}
+
+__attribute__((format(printf, 1, 0))) static void print(const char *format, va_list arguments)
+{
+	char text[MAX_TEXT], line[4 * MAX_TEXT + 32];
+	int saved_errno = errno;
+	size_t length;
+
+	(void)vsnprintf(text, sizeof(text), format, arguments);
+	length = (size_t)sprintf(line, "anyverbs[%d]: ", getpid());
+	for (const unsigned char *byte = (const unsigned char *)text; *byte; byte++) {
+		if (*byte < ' ' || *byte == 0x7f)
+			length += (size_t)sprintf(line + length, "\\x%02x", *byte);
+		else
+			line[length++] = (char)*byte;
+	}
+	line[length++] = '\n';
+	/* Callers hold locks, and write() is a cancellation point. */
+	syscall(SYS_write, STDERR_FILENO, line, length);
+	errno = saved_errno;
+}
+
+void anyv_explain(const char *format, ...)
+{
+	enum anyv_verbosity verbosity = anyv_settings()->verbosity;
+	va_list arguments;
+
+	if (verbosity == ANYV_QUIET || (verbosity == ANYV_NORMAL && !is_first_time(format)))
+		return;
+	va_start(arguments, format);
+	print(format, arguments);
+	va_end(arguments);
+}
+
+void anyv_detail(const char *format, ...)
+{
+	va_list arguments;
+
+	if (anyv_settings()->verbosity != ANYV_VERBOSE)
+		return;
+	va_start(arguments, format);
+	print(format, arguments);
+	va_end(arguments);
+}
