@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -56,4 +57,19 @@ int anyv_directory_open(const char *path, char *why, size_t why_size)
 		return error;
 	}
 	return fd;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
+{
+	(void)status;
+	(void)type;
+	(void)walk;
+	return remove(path) && errno != ENOENT ? -1 : 0;
+}
+
+int anyv_directory_remove(const char *path)
+{
+	const int open_directories = 8;
+
+	return nftw(path, remove_entry, open_directories, FTW_DEPTH | FTW_PHYS) ? -errno : 0;
 }
