@@ -7,25 +7,30 @@
 
 #include <sys/uio.h>
 
-/* Binds the --net addresses, once this process is a member. Hold the loop lock. 0 or -errno. */
+/* Binds the --net addresses, once this process is a member. Hold the loop lock. 0 or -errno.
+ * Without --net it succeeds, and every call here does nothing. A forked child starts closed. */
 int anyv_wire_open(void);
 
 /* Adds a packet to the batch that anyv_wire_flush() sends. The payload must stay as it is until
- * then. Any thread. What cannot be sent is lost, as on any network. */
+ * then, but for a READ response's, which is copied at once. Its pieces add up to `packet->length`.
+ * Any thread, with any lock: packets leave in the order of these calls, whoever flushes them.
+ * What cannot be sent is lost, as on any network. RC and XRC are sent as ECN-capable. */
 void anyv_wire_send(const struct anyv_path *path, const struct anyv_packet *packet,
 		    const struct iovec *payload, unsigned pieces);
 void anyv_wire_flush(void);
 
 /* Receives one batch without blocking, and returns how many packets it held. Hold the loop lock.
- * The library thread calls this by itself unless the wire is muted. */
+ * The library thread calls this by itself unless the wire is muted. What the two callbacks below
+ * send is flushed before it returns. */
 unsigned anyv_wire_poll(void);
 
 /* While the program polls, the library thread need not wake for packets. Any thread. */
 void anyv_wire_mute(bool muted);
 
-/* Counted: a group is left with its last user. Hold the loop lock. */
-int anyv_wire_join_group(const union ibv_gid *group);
-void anyv_wire_leave_group(const union ibv_gid *group);
+/* Counted: a group is left with its last user. Hold the loop lock. Every member that has joined
+ * gets a copy of a group's packets, for its own QPs alone, unless a member sent them. */
+int anyv_wire_join_group(const union ibv_gid *gid);
+void anyv_wire_leave_group(const union ibv_gid *gid);
 
 /* The link layer defines these: a well-formed packet with a good ICRC, for any member's QP; and
  * the end of a batch, when coalesced acknowledgements go out. Both run with the loop lock. */

@@ -1,0 +1,119 @@
+#include "link/roce/endpoint.h"
+
+#include "link/roce/codec.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <linux/in6.h>
+#include <netinet/ip.h>
+#include <netinet/udp.h>
+#include <unistd.h>
+
+/* The kernel lowers this to net.core.rmem_max and wmem_max. */
+#define BUFFER_SIZE (16 << 20)
+
+/* A sender waits this long for a full interface queue before it calls its packets lost. */
+#define SEND_WAIT_US 5000
+
+struct anyv_endpoint anyv_endpoint;
+
+static const struct socket_option {
+	int level, name, value;
+	bool ipv6_only;
+} socket_options[] = {
+	{ SOL_SOCKET, SO_RCVBUF, BUFFER_SIZE, false },
+	{ SOL_SOCKET, SO_SNDBUF, BUFFER_SIZE, false },
+	/* On an unconnected socket this makes the IPv4 identification known, as the ICRC needs. */
+	{ SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO, false },
+	/* A new IPv6 address cannot be bound otherwise while it is checked for duplicates. */
+	{ SOL_IP, IP_FREEBIND, 1, false },
+	{ SOL_IP, IP_PKTINFO, 1, false },
+	{ SOL_IP, IP_RECVTOS, 1, false },
+	{ SOL_IP, IP_RECVTTL, 1, false },
+	{ SOL_IP, IP_MULTICAST_ALL, 0, false },
+	{ SOL_IP, IP_MULTICAST_LOOP, 0, false },
+	{ SOL_IP, IP_MULTICAST_TTL, IPDEFTTL, false },
+	{ SOL_UDP, UDP_GRO, 1, false },
+	/* RoCE senders leave the UDP checksum out, which IPv6 does not accept unless asked. */
+	{ SOL_UDP, UDP_NO_CHECK6_RX, 1, true },
+	{ SOL_IPV6, IPV6_V6ONLY, 0, true },
+	{ SOL_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO, true },
+	{ SOL_IPV6, IPV6_AUTOFLOWLABEL, 0, true },
+	{ SOL_IPV6, IPV6_RECVPKTINFO, 1, true },
+	{ SOL_IPV6, IPV6_FLOWINFO, 1, true },
+	{ SOL_IPV6, IPV6_RECVHOPLIMIT, 1, true },
+	{ SOL_IPV6, IPV6_MULTICAST_ALL, 0, true },
+	{ SOL_IPV6, IPV6_MULTICAST_LOOP, 0, true },
+	{ SOL_IPV6, IPV6_MULTICAST_HOPS, IPDEFTTL, true },
+};
+
+int anyv_socket_set(int fd, int level, int option, int value)
+{
+	return setsockopt(fd, level, option, &value, sizeof(value)) ? -errno : 0;
+}
+
+int anyv_endpoint_socket(int family)
+{
+	const struct timeval wait = { .tv_usec = SEND_WAIT_US };
+	int fd = socket(family, SOCK_DGRAM | SOCK_CLOEXEC, IPPROTO_UDP);
+
+	if (fd < 0)
+		return -errno;
+
+	int error = anyv_socket_set(fd, SOL_SOCKET, SO_BINDTOIFINDEX, (int)anyv_endpoint.ifindex);
+
+	for (size_t i = 0; i < ANYV_COUNT(socket_options) && !error; i++) {
+		const struct socket_option *option = &socket_options[i];
+
+		if (family == AF_INET6 || !option->ipv6_only)
+			error = anyv_socket_set(fd, option->level, option->name, option->value);
+	}
+	if (!error && setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof(wait)))
+		error = -errno;
+	if (error)
+		close(fd);
+	return error ? error : fd;
+}
+
+bool anyv_endpoint_has(const union ibv_gid *address)
+{
+	for (unsigned i = 0; i < anyv_endpoint.address_count; i++)
+		if (anyv_gid_equal(&anyv_endpoint.addresses[i], address))
+			return true;
+	return false;
+}
+
+socklen_t anyv_sockaddr_of(const union ibv_gid *address, union anyv_sockaddr *name)
+{
+	if (anyv_gid_is_ipv4(address)) {
+		name->ipv4 = (struct sockaddr_in){ .sin_family = AF_INET,
+						   .sin_port = htons(ANYV_ROCE_PORT) };
+		memcpy(&name->ipv4.sin_addr, address->raw + 12, 4);
+		return sizeof(name->ipv4);
+	}
+	name->ipv6 = (struct sockaddr_in6){ .sin6_family = AF_INET6,
+					    .sin6_port = htons(ANYV_ROCE_PORT),
+					    .sin6_scope_id = anyv_endpoint.ifindex };
+	memcpy(&name->ipv6.sin6_addr, address, sizeof(*address));
+	return sizeof(name->ipv6);
+}
+
+union ibv_gid anyv_address_of_gid(const union ibv_gid *gid)
+{
+	static const uint8_t prefix[12] = { 0xff, 0x0e, [10] = 0xff, [11] = 0xff };
+
+	if (memcmp(gid->raw, prefix, sizeof(prefix)) == 0 && (gid->raw[12] & 0xf0) == 0xe0)
+		return anyv_address_of_ipv4(gid->raw + 12);
+	return *gid;
+}
+
+struct anyv_address_text anyv_address_text(const union ibv_gid *address)
+{
+	struct anyv_address_text result = { "" };
+
+	if (anyv_gid_is_ipv4(address))
+		inet_ntop(AF_INET, address->raw + 12, result.text, sizeof(result.text));
+	else
+		inet_ntop(AF_INET6, address->raw, result.text, sizeof(result.text));
+	return result;
+}

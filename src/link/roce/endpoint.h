@@ -1,0 +1,59 @@
+/* This process's end of the wire: its addresses, and the one socket that serves them all.
+ * Addresses are GIDs, with IPv4 mapped into IPv6. */
+#pragma once
+
+#include "base/loop.h"
+#include "fabric/identity.h"
+
+#include <netinet/in.h>
+#include <stdatomic.h>
+
+struct anyv_endpoint {
+	_Atomic bool open; /* set last, with release order; the rest is then constant */
+	struct anyv_watch watch;
+	unsigned ifindex;
+	unsigned address_count;
+	union ibv_gid addresses[ANYV_MAX_GIDS];
+};
+
+extern struct anyv_endpoint anyv_endpoint;
+
+static inline bool anyv_endpoint_is_open(void)
+{
+	return atomic_load_explicit(&anyv_endpoint.open, memory_order_acquire);
+}
+
+bool anyv_endpoint_has(const union ibv_gid *address);
+
+union anyv_sockaddr {
+	struct sockaddr any;
+	struct sockaddr_in ipv4;
+	struct sockaddr_in6 ipv6;
+};
+
+/* RoCE's port at `address`. Returns the size of `name`. */
+socklen_t anyv_sockaddr_of(const union ibv_gid *address, union anyv_sockaddr *name);
+
+/* An unbound socket on the endpoint's interface, set up for RoCEv2, or -errno. AF_INET6 carries
+ * IPv4 too. */
+int anyv_endpoint_socket(int family);
+
+/* 0 or -errno. */
+int anyv_socket_set(int fd, int level, int option, int value);
+
+static inline union ibv_gid anyv_address_of_ipv4(const void *ipv4)
+{
+	union ibv_gid address = { .raw = { [10] = 0xff, [11] = 0xff } };
+
+	memcpy(address.raw + 12, ipv4, 4);
+	return address;
+}
+
+/* The IP destination for a GID: itself, but for ff0e::ffff:a.b.c.d, which is an IPv4 group. */
+union ibv_gid anyv_address_of_gid(const union ibv_gid *gid);
+
+struct anyv_address_text {
+	char text[INET6_ADDRSTRLEN];
+};
+
+struct anyv_address_text anyv_address_text(const union ibv_gid *address);

@@ -1,0 +1,120 @@
+/* Multicast groups. Each has a socket of its own, since Linux allows one socket only 20 IPv4
+ * groups. The library thread serves them, muted or not. */
+#include "link/roce/endpoint.h"
+#include "link/roce/receive.h"
+#include "link/roce/wire.h"
+#include "observe/log.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+struct group {
+	union ibv_gid gid;
+	unsigned users;
+	struct anyv_watch watch;
+	struct anyv_node node;
+};
+
+static struct anyv_list groups;
+
+static void forget_parent(void)
+{
+	/* The loop has closed the sockets. */
+	for (struct anyv_node *node; (node = anyv_list_pop(&groups));)
+		free(ANYV_CONTAINER(node, struct group, node));
+}
+
+static struct group *find_group(const union ibv_gid *gid)
+{
+	anyv_list_for_each (node, &groups) {
+		struct group *group = ANYV_CONTAINER(node, struct group, node);
+
+		if (anyv_gid_equal(&group->gid, gid))
+			return group;
+	}
+	return NULL;
+}
+
+static void group_ready(struct anyv_watch *watch, uint32_t epoll_events)
+{
+	(void)epoll_events;
+	anyv_receive_group(watch->fd, ANYV_CONTAINER(watch, struct group, watch)->gid);
+}
+
+/* The socket, or -errno. */
+static int subscribe(const union ibv_gid *address)
+{
+	struct group_req request = { .gr_interface = anyv_endpoint.ifindex };
+	union anyv_sockaddr name;
+	socklen_t size = anyv_sockaddr_of(address, &name);
+	int level = name.any.sa_family == AF_INET ? SOL_IP : SOL_IPV6;
+	int fd = anyv_endpoint_socket(name.any.sa_family);
+
+	if (fd < 0)
+		return fd;
+	memcpy(&request.gr_group, &name, size);
+	/* The port is shared with our own wildcard socket, and with other users' groups. */
+	if (anyv_socket_set(fd, SOL_SOCKET, SO_REUSEPORT, 1) ||
+	    anyv_socket_set(fd, SOL_SOCKET, SO_REUSEADDR, 1) || bind(fd, &name.any, size) ||
+	    setsockopt(fd, level, MCAST_JOIN_GROUP, &request, sizeof(request))) {
+		int error = errno;
+
+		close(fd);
+		return -error;
+	}
+	return fd;
+}
+
+static bool endpoint_has_family_of(const union ibv_gid *address)
+{
+	for (unsigned i = 0; i < anyv_endpoint.address_count; i++)
+		if (anyv_gid_is_ipv4(&anyv_endpoint.addresses[i]) == anyv_gid_is_ipv4(address))
+			return true;
+	return false;
+}
+
+int anyv_wire_join_group(const union ibv_gid *gid)
+{
+	static struct anyv_fork_hook fork_hook = { .child = forget_parent };
+	union ibv_gid address = anyv_address_of_gid(gid);
+	struct group *group = find_group(gid);
+
+	if (!anyv_endpoint_is_open() || !endpoint_has_family_of(&address))
+		return 0;
+	if (group) {
+		group->users++;
+		return 0;
+	}
+	group = calloc(1, sizeof(*group));
+	if (!group)
+		return -ENOMEM;
+	group->gid = *gid;
+	group->users = 1;
+	group->watch = (struct anyv_watch){ .fd = subscribe(&address), .ready = group_ready };
+
+	int error = group->watch.fd < 0 ? group->watch.fd : anyv_loop_watch(&group->watch);
+
+	if (error) {
+		if (group->watch.fd >= 0)
+			close(group->watch.fd);
+		free(group);
+		return anyv_fail(-error, "cannot join multicast group %s on the network: %s",
+				 anyv_address_text(&address).text, strerror(-error));
+	}
+	anyv_list_append(&groups, &group->node);
+	anyv_loop_on_fork(&fork_hook);
+	return 0;
+}
+
+void anyv_wire_leave_group(const union ibv_gid *gid)
+{
+	struct group *group = find_group(gid);
+
+	if (!group || --group->users)
+		return;
+	anyv_list_remove(&groups, &group->node);
+	anyv_loop_unwatch(&group->watch);
+	close(group->watch.fd);
+	free(group);
+}

@@ -1,0 +1,211 @@
+/* A reuseport filter picks a socket by its position in the kernel's array, which cannot be read.
+ * So the members keep a model of it: a new socket goes last, and the last one fills a hole. Deaths
+ * and simultaneous joins can leave the model in the wrong order. A member that gets a packet meant
+ * for position n then knows that it is itself at n, and each such lesson puts one member right. */
+#include "link/roce/steering.h"
+
+#include "fabric/member.h"
+#include "link/roce/codec.h"
+#include "link/roce/endpoint.h"
+#include "observe/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/filter.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* A file in the fabric's directory. */
+struct record {
+	_Atomic anyv_member enrolled[ANYV_SLOTS]; /* each is written by its member alone */
+	_Atomic uint32_t version;
+	_Atomic anyv_member editor; /* a lock on the rest that is never waited for */
+	uint32_t count;
+	anyv_member order[ANYV_SLOTS];
+};
+
+static struct record *record;
+
+int anyv_steering_open(const union ibv_gid *address)
+{
+	char name[128];
+	void *mapping = MAP_FAILED;
+
+	snprintf(name, sizeof(name), "wire.%" PRIu64 ".%u.%s",
+		 anyv_member_netns(anyv_member_self()), anyv_endpoint.ifindex,
+		 anyv_address_text(address).text);
+
+	int fd = openat(anyv_fabric_fd(), name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+
+	if (fd < 0)
+		return -errno;
+
+	/* Not ftruncate: a full disk is an error here, rather than SIGBUS later. */
+	int error = posix_fallocate(fd, 0, sizeof(*record));
+
+	if (!error) {
+		mapping = mmap(NULL, sizeof(*record), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+		error = mapping == MAP_FAILED ? errno : 0;
+	}
+	close(fd);
+	if (!error)
+		record = mapping;
+	return -error;
+}
+
+void anyv_steering_close(void)
+{
+	if (record)
+		munmap(record, sizeof(*record));
+	record = NULL;
+}
+
+static anyv_member living_at(unsigned slot)
+{
+	anyv_member member = atomic_load(&record->enrolled[slot]);
+
+	return member && anyv_member_alive(member) ? member : 0;
+}
+
+bool anyv_steering_has_members(void)
+{
+	for (unsigned slot = 0; slot < ANYV_SLOTS; slot++)
+		if (living_at(slot))
+			return true;
+	return false;
+}
+
+uint32_t anyv_steering_version(void)
+{
+	return atomic_load_explicit(&record->version, memory_order_acquire);
+}
+
+static bool begin_edit(void)
+{
+	anyv_member editor = atomic_load(&record->editor);
+
+	return (!editor || !anyv_member_alive(editor)) &&
+	       atomic_compare_exchange_strong(&record->editor, &editor, anyv_member_self());
+}
+
+/* Drops the dead and adds the new. Returns whether anything changed. It also repairs whatever an
+ * editor left when it died. */
+static bool reconcile(void)
+{
+	bool listed[ANYV_SLOTS] = { false };
+	bool changed = false;
+	unsigned count = record->count;
+
+	count = ANYV_MIN(count, ANYV_SLOTS);
+	for (unsigned i = 0; i < count;) {
+		anyv_member member = record->order[i];
+		unsigned slot = anyv_member_slot(member);
+
+		if (member && member == living_at(slot) && !listed[slot]) {
+			listed[slot] = true;
+			i++;
+		} else {
+			record->order[i] = record->order[--count];
+			changed = true;
+		}
+	}
+	for (unsigned slot = 0; slot < ANYV_SLOTS; slot++) {
+		anyv_member member = listed[slot] ? 0 : living_at(slot);
+
+		if (member) {
+			record->order[count++] = member;
+			changed = true;
+		}
+	}
+	record->count = count;
+	return changed;
+}
+
+static void take_position_of(unsigned slot)
+{
+	anyv_member *mine = NULL;
+	anyv_member *theirs = NULL;
+
+	for (unsigned i = 0; i < record->count && i < ANYV_SLOTS; i++) {
+		if (record->order[i] == anyv_member_self())
+			mine = &record->order[i];
+		else if (anyv_member_slot(record->order[i]) == slot)
+			theirs = &record->order[i];
+	}
+	if (mine && theirs) {
+		*mine = *theirs;
+		*theirs = anyv_member_self();
+	}
+}
+
+#define STATEMENT(code, operand) ((struct sock_filter)BPF_STMT((code), (operand)))
+#define SKIP_ONE_UNLESS(value) ((struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ, (value), 0, 1))
+
+static void install_filter(void)
+{
+	static struct sock_filter code[2 * ANYV_SLOTS + 16];
+	struct sock_filter *next = code;
+	unsigned count = record->count;
+
+	count = ANYV_MIN(count, ANYV_SLOTS);
+	/* A lone socket gets everything, and may not have been given a reuseport group yet. */
+	if (count < 2)
+		return;
+
+	*next++ = STATEMENT(BPF_LD | BPF_W | BPF_ABS, ANYV_BTH_QPN_OFFSET);
+	*next++ = STATEMENT(BPF_ALU | BPF_RSH, ANYV_QPN_INDEX_BITS);
+	*next++ = STATEMENT(BPF_ALU | BPF_AND, ANYV_SLOTS - 1);
+	for (unsigned i = 0; i < count; i++) {
+		*next++ = SKIP_ONE_UNLESS(anyv_member_slot(record->order[i]));
+		*next++ = STATEMENT(BPF_RET | BPF_K, i);
+	}
+	/* The rest goes to anyone, so that a retry gets past a member that is stopped. */
+	*next++ = STATEMENT(BPF_LD | BPF_W | BPF_ABS, (uint32_t)(SKF_AD_OFF + SKF_AD_RANDOM));
+	*next++ = STATEMENT(BPF_ALU | BPF_MOD, count);
+	*next++ = STATEMENT(BPF_RET | BPF_A, 0);
+
+	struct sock_fprog program;
+
+	memset(&program, 0, sizeof(program));
+	program.len = (unsigned short)(next - code);
+	program.filter = code;
+	if (setsockopt(anyv_endpoint.watch.fd, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program,
+		       sizeof(program)))
+		anyv_detail("cannot steer packets to their processes: %s", strerror(errno));
+}
+
+static void end_edit(bool changed)
+{
+	if (changed) {
+		install_filter();
+		atomic_fetch_add(&record->version, 1);
+	}
+	atomic_store(&record->editor, 0);
+}
+
+void anyv_steering_enrol(void)
+{
+	anyv_member self = anyv_member_self();
+
+	atomic_store(&record->enrolled[anyv_member_slot(self)], self);
+	/* If another is editing, the first packet that misses us has us added. */
+	if (begin_edit())
+		end_edit(reconcile());
+}
+
+void anyv_steering_missed(unsigned slot, uint32_t version)
+{
+	if (!living_at(slot) || !begin_edit())
+		return;
+
+	bool changed = reconcile();
+
+	/* A packet that an earlier filter steered teaches nothing about this one. */
+	if (!changed && version == anyv_steering_version()) {
+		take_position_of(slot);
+		changed = true;
+	}
+	end_edit(changed);
+}

@@ -1,0 +1,268 @@
+/* The codec and the ICRC, against packets that Linux sent and against seeded random ones. */
+#include "link/roce/codec.h"
+
+#include "frame.h"
+
+#include <pcap.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+#define GOLDEN_FRAMES 41
+
+static struct frame golden[GOLDEN_FRAMES + 1]; /* numbered from 1, as tshark does */
+
+static int read_golden(void **state)
+{
+	char error[PCAP_ERRBUF_SIZE];
+	pcap_t *capture = pcap_open_offline(GOLDEN_PCAP, error);
+	struct pcap_pkthdr *header;
+	const uint8_t *bytes;
+
+	(void)state;
+	assert_non_null(capture);
+	for (int i = 1; i <= GOLDEN_FRAMES; i++) {
+		assert_int_equal(pcap_next_ex(capture, &header, &bytes), 1);
+		assert_true(frame_parse(bytes, header->caplen, &golden[i]));
+	}
+	assert_int_equal(pcap_next_ex(capture, &header, &bytes), PCAP_ERROR_BREAK);
+	pcap_close(capture);
+	return 0;
+}
+
+static struct anyv_packet decoded(const struct frame *frame)
+{
+	struct anyv_packet packet;
+	const uint8_t *payload;
+
+	assert_null(anyv_packet_decode(frame->bytes, frame->size, &packet, &payload));
+	return packet;
+}
+
+static void golden_packets_verify_and_encode_alike(void **state)
+{
+	(void)state;
+	for (int i = 1; i <= GOLDEN_FRAMES; i++) {
+		struct frame again = { .envelope = golden[i].envelope };
+		struct anyv_envelope guess = golden[i].envelope;
+		struct anyv_packet packet;
+		const uint8_t *payload;
+
+		assert_null(anyv_packet_decode(golden[i].bytes, golden[i].size, &packet, &payload));
+		guess.id = 0;
+		assert_true(anyv_icrc_verify(&guess, golden[i].bytes, golden[i].size));
+		assert_int_equal(guess.id, golden[i].envelope.id);
+		frame_build(&again, &packet, payload);
+		assert_int_equal(again.size, golden[i].size);
+		assert_memory_equal(again.bytes, golden[i].bytes, again.size);
+	}
+}
+
+/* A round trip cannot tell two swapped fields; these values are tshark's. */
+static void golden_fields_are_in_their_places(void **state)
+{
+	struct anyv_packet packet = decoded(&golden[7]);
+
+	(void)state;
+	assert_int_equal(packet.opcode, ANYV_ATOMIC_ACKNOWLEDGE);
+	assert_int_equal(packet.dest_qpn, 0x42);
+	assert_int_equal(packet.psn, 521);
+	assert_int_equal(packet.syndrome, ANYV_ACK_NO_CREDITS);
+	assert_int_equal(packet.msn, 5);
+	assert_int_equal(packet.operand, 0x0706050403020100);
+	assert_int_equal(decoded(&golden[8]).syndrome, ANYV_NAK_SEQUENCE);
+	packet = decoded(&golden[14]);
+	assert_int_equal(packet.qkey, 0x11111111);
+	assert_int_equal(packet.src_qpn, 0x11);
+	assert_int_equal(packet.pkey, 0xffff);
+	packet = decoded(&golden[29]);
+	assert_int_equal(packet.address, 0x10000);
+	assert_int_equal(packet.rkey, 0x1234);
+	assert_int_equal(packet.dma_length, 30);
+	assert_int_equal(packet.length, 30);
+	assert_int_equal(packet.immediate, htonl(0xcafe));
+	assert_int_equal(packet.flags, ANYV_ACK_REQUEST);
+	assert_int_equal(decoded(&golden[33]).rkey, 0x1234);
+	packet = decoded(&golden[35]);
+	assert_int_equal(packet.operand, 2);
+	assert_int_equal(packet.compare, 1);
+}
+
+static void no_flipped_bit_passes_but_the_congestion_byte(void **state)
+{
+	(void)state;
+	for (int i = 1; i <= GOLDEN_FRAMES; i++) {
+		struct frame frame = golden[i];
+
+		for (size_t bit = 0; bit < frame.size * 8; bit++) {
+			struct anyv_envelope envelope = frame.envelope;
+
+			frame.bytes[bit / 8] ^= 1 << bit % 8;
+			assert_int_equal(anyv_icrc_verify(&envelope, frame.bytes, frame.size),
+					 bit / 8 == ANYV_BTH_QPN_OFFSET);
+			frame.bytes[bit / 8] ^= 1 << bit % 8;
+		}
+	}
+}
+
+/* Linux's Soft-RoCE sends neither, so these bytes follow the standard. */
+static void xrc_and_cnp_have_the_standard_layout(void **state)
+{
+	static const uint8_t xrc[] = { 0xaa, 0xb0, 0xff, 0xff, 0, 1,   2, 3, 0, 4, 5,
+				       6,    0,	   7,	 8,    9, 0,   0, 0, 0, 0, 0,
+				       0,    0xa,  0,	 0,    0, 0xb, 0, 0, 0, 1 };
+	static const uint8_t cnp[28] = { 0x81, 0, 0xff, 0xff, 0x40, 1, 2, 3 };
+	struct anyv_packet packet = { .opcode = ANYV_XRC | ANYV_WRITE_ONLY,
+				      .flags = ANYV_SOLICITED,
+				      .pkey = 0xffff,
+				      .dest_qpn = 0x010203,
+				      .psn = 0x040506,
+				      .srqn = 0x070809,
+				      .address = 0xa,
+				      .rkey = 0xb,
+				      .dma_length = 1,
+				      .length = 1 };
+	uint8_t bytes[ANYV_MAX_HEADERS];
+
+	(void)state;
+	assert_int_equal(anyv_packet_encode(&packet, bytes), sizeof(xrc));
+	assert_memory_equal(bytes, xrc, sizeof(xrc));
+	packet = (struct anyv_packet){ .opcode = ANYV_OPCODE_CNP,
+				       .pkey = 0xffff,
+				       .dest_qpn = 0x010203 };
+	assert_int_equal(anyv_packet_encode(&packet, bytes), sizeof(cnp));
+	assert_memory_equal(bytes, cnp, sizeof(cnp));
+}
+
+static uint64_t draw(void)
+{
+	static uint64_t seed = 1;
+
+	seed ^= seed << 13;
+	seed ^= seed >> 7;
+	seed ^= seed << 17;
+	return seed;
+}
+
+static void draw_bytes(uint8_t *bytes, size_t size)
+{
+	while (size--)
+		bytes[size] = (uint8_t)draw();
+}
+
+/* Sets just the fields that the opcode carries. */
+static void draw_packet(struct anyv_packet *packet, uint8_t opcode)
+{
+	uint32_t traits = anyv_opcode_traits(opcode);
+
+	memset(packet, 0, sizeof(*packet));
+	packet->opcode = opcode;
+	packet->flags = draw() & (ANYV_SOLICITED | ANYV_ACK_REQUEST);
+	packet->pkey = draw();
+	packet->dest_qpn = draw() & 0xffffff;
+	packet->psn = draw() & 0xffffff;
+	if (traits & ANYV_HAS_PAYLOAD)
+		packet->length = draw() % 4 ? draw() % ANYV_MAX_PAYLOAD : ANYV_MAX_PAYLOAD;
+	if (traits & ANYV_HAS_DETH) {
+		packet->qkey = draw();
+		packet->src_qpn = draw() & 0xffffff;
+	}
+	if (traits & ANYV_HAS_XRCETH)
+		packet->srqn = draw() & 0xffffff;
+	if (traits & (ANYV_HAS_RETH | ANYV_HAS_ATOMICETH | ANYV_HAS_IETH))
+		packet->rkey = draw();
+	if (traits & (ANYV_HAS_RETH | ANYV_HAS_ATOMICETH))
+		packet->address = draw();
+	if (traits & ANYV_HAS_RETH)
+		packet->dma_length = draw();
+	if (traits & (ANYV_HAS_ATOMICETH | ANYV_HAS_ATOMICACKETH))
+		packet->operand = draw();
+	if (traits & ANYV_HAS_ATOMICETH)
+		packet->compare = draw();
+	if (traits & ANYV_HAS_AETH) {
+		packet->syndrome = draw();
+		packet->msn = draw() & 0xffffff;
+	}
+	if (traits & ANYV_HAS_IMM)
+		packet->immediate = draw();
+}
+
+static void random_packets_survive_a_round_trip(void **state)
+{
+	uint8_t data[ANYV_MAX_PAYLOAD];
+
+	(void)state;
+	draw_bytes(data, sizeof(data));
+	for (unsigned i = 0; i < 256 * 200; i++) {
+		struct frame frame = { .envelope = golden[draw() % 2 ? 1 : 15].envelope };
+		bool ipv4 = anyv_gid_is_ipv4(&frame.envelope.source);
+		struct anyv_packet packet;
+		struct anyv_packet again;
+		const uint8_t *payload;
+
+		if (!anyv_opcode_traits(i % 256))
+			continue;
+		draw_packet(&packet, i % 256);
+		draw_bytes(frame.envelope.source.raw + 12, 4);
+		frame.envelope.id = draw();
+		frame_build(&frame, &packet, data);
+		assert_null(anyv_packet_decode(frame.bytes, frame.size, &again, &payload));
+		assert_memory_equal(&again, &packet, sizeof(packet));
+		assert_in_range(payload - frame.bytes, ANYV_BTH_SIZE, ANYV_MAX_HEADERS);
+		assert_int_equal(memcmp(payload, data, packet.length), 0);
+
+		struct anyv_envelope guess = frame.envelope;
+
+		guess.id = draw();
+		assert_true(anyv_icrc_verify(&guess, frame.bytes, frame.size));
+		assert_true(!ipv4 || guess.id == frame.envelope.id);
+		guess.source_port ^= 1;
+		assert_false(anyv_icrc_verify(&guess, frame.bytes, frame.size));
+	}
+}
+
+static const char *refusal(uint8_t opcode, uint8_t second_byte, size_t size)
+{
+	/* Exactly its size, so that ASan sees a read past the end. */
+	uint8_t *bytes = calloc(1, size);
+	struct anyv_packet packet;
+	const uint8_t *payload;
+
+	bytes[0] = opcode;
+	bytes[1] = second_byte;
+
+	const char *why = anyv_packet_decode(bytes, size, &packet, &payload);
+
+	free(bytes);
+	return why ? why : "";
+}
+
+static void each_broken_rule_is_named(void **state)
+{
+	(void)state;
+	assert_string_equal(refusal(ANYV_SEND_ONLY, 0, 16), "");
+	assert_non_null(strstr(refusal(ANYV_SEND_ONLY, 0, 12), "shorter than a BTH"));
+	assert_non_null(strstr(refusal(ANYV_SEND_ONLY, 0, 18), "multiple of 4"));
+	assert_non_null(strstr(refusal(ANYV_SEND_ONLY, 1, 16), "version"));
+	assert_non_null(strstr(refusal(ANYV_SEND_ONLY, 0x10, 16), "padding"));
+	assert_non_null(strstr(refusal(ANYV_WRITE_ONLY, 0, 28), "headers"));
+	assert_non_null(strstr(refusal(ANYV_UC | ANYV_READ_REQUEST, 0, 32), "opcode is unknown"));
+	assert_non_null(strstr(refusal(ANYV_ACKNOWLEDGE, 0, 24), "takes none"));
+	assert_non_null(strstr(refusal(ANYV_SEND_ONLY, 0x30, 16 + 4100), "largest MTU"));
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(golden_packets_verify_and_encode_alike),
+		cmocka_unit_test(golden_fields_are_in_their_places),
+		cmocka_unit_test(no_flipped_bit_passes_but_the_congestion_byte),
+		cmocka_unit_test(xrc_and_cnp_have_the_standard_layout),
+		cmocka_unit_test(random_packets_survive_a_round_trip),
+		cmocka_unit_test(each_broken_rule_is_named),
+	};
+
+	return cmocka_run_group_tests(tests, read_golden, NULL);
+}
