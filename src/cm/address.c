@@ -1,0 +1,157 @@
+#include "cm/address.h"
+
+#include "cm/cm.h"
+#include "device/device.h"
+#include "observe/log.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <string.h>
+#include <unistd.h>
+
+struct anyv_address_text anyv_address_text(const union ibv_gid *address)
+{
+	struct anyv_address_text result;
+	bool ipv4 = anyv_gid_is_ipv4(address);
+
+	inet_ntop(ipv4 ? AF_INET : AF_INET6, address->raw + (ipv4 ? 12 : 0), result.text,
+		  sizeof(result.text));
+	return result;
+}
+
+static bool read_ip(const struct sockaddr *from, union ibv_gid *address, uint16_t *port)
+{
+	if (from && from->sa_family == AF_INET) {
+		const struct sockaddr_in *in = (const void *)from;
+
+		*address = anyv_address_loopback(true);
+		memcpy(address->raw + 12, &in->sin_addr, sizeof(in->sin_addr));
+		*port = ntohs(in->sin_port);
+		return true;
+	}
+	if (from && from->sa_family == AF_INET6) {
+		const struct sockaddr_in6 *in6 = (const void *)from;
+
+		memcpy(address, &in6->sin6_addr, sizeof(*address));
+		*port = ntohs(in6->sin6_port);
+		return true;
+	}
+	return false;
+}
+
+int anyv_address_read(const struct sockaddr *from, union ibv_gid *address, uint16_t *port)
+{
+	if (read_ip(from, address, port))
+		return 0;
+	if (!from)
+		return anyv_fail(EINVAL, "RDMA CM: the address is NULL");
+	return anyv_fail(from->sa_family == AF_IB ? EAFNOSUPPORT : EINVAL,
+			 "RDMA CM: sa_family is %u; it must be AF_INET or AF_INET6",
+			 from->sa_family);
+}
+
+void anyv_address_write(const union ibv_gid *address, uint16_t port, sa_family_t family,
+			const union ibv_gid *near, struct sockaddr_storage *to)
+{
+	struct sockaddr_in6 in6 = { .sin6_family = AF_INET6, .sin6_port = htons(port) };
+	struct sockaddr_in in = { .sin_family = AF_INET, .sin_port = htons(port) };
+	const struct anyv_identity *identity = &anyv_device_at(0)->identity;
+	int index = anyv_gid_index(identity, near);
+
+	memset(to, 0, sizeof(*to));
+	if (family == AF_INET) {
+		memcpy(&in.sin_addr, address->raw + 12, sizeof(in.sin_addr));
+		memcpy(to, &in, sizeof(in));
+		return;
+	}
+	memcpy(&in6.sin6_addr, address, sizeof(*address));
+	if (IN6_IS_ADDR_LINKLOCAL(&in6.sin6_addr) && index >= 0)
+		in6.sin6_scope_id = identity->gids[index].ifindex;
+	memcpy(to, &in6, sizeof(in6));
+}
+
+union ibv_gid anyv_address_loopback(bool ipv4)
+{
+	if (ipv4)
+		return (union ibv_gid){ .raw = { [10] = 0xff, 0xff, 127, 0, 0, 1 } };
+	return (union ibv_gid){ .raw = { [15] = 1 } };
+}
+
+bool anyv_address_is_loopback(const union ibv_gid *address)
+{
+	union ibv_gid loopback6 = anyv_address_loopback(false);
+
+	return anyv_gid_is_ipv4(address) ? address->raw[12] == 127
+					 : anyv_gid_equal(address, &loopback6);
+}
+
+int anyv_gid_index(const struct anyv_identity *identity, const union ibv_gid *gid)
+{
+	for (unsigned i = 0; i < identity->gid_count; i++)
+		if (anyv_gid_equal(&identity->gids[i].gid, gid))
+			return (int)i;
+	return -1;
+}
+
+union ibv_gid anyv_address_gid(const struct anyv_identity *identity, const union ibv_gid *address)
+{
+	if (identity->lid)
+		return identity->gids[0].gid;
+	/* All of 127/8 is ours, but only 127.0.0.1 is in the table. */
+	if (anyv_address_is_loopback(address) && anyv_gid_index(identity, address) < 0)
+		return anyv_address_loopback(anyv_gid_is_ipv4(address));
+	return *address;
+}
+
+static bool is_on_an_interface(const union ibv_gid *address)
+{
+	struct ifaddrs *list;
+	bool found = false;
+
+	if (getifaddrs(&list))
+		return false;
+	for (const struct ifaddrs *entry = list; entry && !found; entry = entry->ifa_next) {
+		union ibv_gid other;
+		uint16_t port;
+
+		found = read_ip(entry->ifa_addr, &other, &port) && anyv_gid_equal(&other, address);
+	}
+	freeifaddrs(list);
+	return found;
+}
+
+int anyv_address_device(const union ibv_gid *address)
+{
+	/* InfiniBand GIDs are not IP addresses: the first device stands behind every interface. */
+	if (anyv_device_at(0)->identity.lid)
+		return anyv_address_is_loopback(address) || is_on_an_interface(address)
+			       ? 0
+			       : ANYV_CM_NO_DEVICE;
+	for (unsigned i = 0; anyv_device_at(i); i++) {
+		const struct anyv_identity *identity = &anyv_device_at(i)->identity;
+		union ibv_gid gid = anyv_address_gid(identity, address);
+
+		if (anyv_gid_index(identity, &gid) >= 0)
+			return (int)i;
+	}
+	return ANYV_CM_NO_DEVICE;
+}
+
+/* Connecting a datagram socket consults the routes and sends nothing. */
+bool anyv_address_routed_source(const struct sockaddr *destination, union ibv_gid *source)
+{
+	socklen_t size = destination->sa_family == AF_INET ? sizeof(struct sockaddr_in)
+							   : sizeof(struct sockaddr_in6);
+	int fd = socket(destination->sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+	struct sockaddr_storage name = { 0 };
+	uint16_t port;
+	bool found;
+
+	if (fd < 0)
+		return false;
+	found = connect(fd, destination, size) == 0 &&
+		getsockname(fd, (struct sockaddr *)&name, &size) == 0 &&
+		read_ip((struct sockaddr *)&name, source, &port);
+	close(fd);
+	return found;
+}

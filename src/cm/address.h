@@ -1,0 +1,34 @@
+/* IP addresses, held as GIDs with IPv4 mapped, and what this network namespace knows of them. */
+#pragma once
+
+#include "fabric/identity.h"
+
+#include <arpa/inet.h>
+
+struct anyv_address_text {
+	char text[INET6_ADDRSTRLEN];
+};
+
+struct anyv_address_text anyv_address_text(const union ibv_gid *address);
+
+/* Explains a missing address or a family other than IPv4 and IPv6. */
+int anyv_address_read(const struct sockaddr *from, union ibv_gid *address, uint16_t *port);
+
+/* AF_INET needs a mapped address. A link-local address gets this namespace's scope for `near`. */
+void anyv_address_write(const union ibv_gid *address, uint16_t port, sa_family_t family,
+			const union ibv_gid *near, struct sockaddr_storage *to);
+
+bool anyv_address_is_loopback(const union ibv_gid *address);
+union ibv_gid anyv_address_loopback(bool ipv4);
+
+/* The first device that answers for an address of this namespace, or ANYV_CM_NO_DEVICE. */
+int anyv_address_device(const union ibv_gid *address);
+
+/* The GID that stands for an address of this namespace. */
+union ibv_gid anyv_address_gid(const struct anyv_identity *identity, const union ibv_gid *address);
+
+/* The GID's place in the table, or -1. */
+int anyv_gid_index(const struct anyv_identity *identity, const union ibv_gid *gid);
+
+/* The source that the kernel's routes give for a destination; false if there is no route. */
+bool anyv_address_routed_source(const struct sockaddr *destination, union ibv_gid *source);

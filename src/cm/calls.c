@@ -1,0 +1,316 @@
+/* The program's moves in a connection. */
+#include "cm/address.h"
+#include "cm/channel.h"
+#include "cm/connection.h"
+#include "cm/route.h"
+#include "observe/log.h"
+
+#include <errno.h>
+#include <string.h>
+
+#define MAX_RETRY_COUNT 7
+#define PERMISSIVE_LID 0xffff
+
+static bool is_in(const struct anyv_id *id, enum anyv_connection_state state)
+{
+	return id->connection && id->connection->state == state;
+}
+
+static int check_private_size(const char *call, unsigned size, unsigned limit)
+{
+	if (size > limit)
+		return anyv_fail(EINVAL, "%s: private_data_len is %u; this message holds %u bytes",
+				 call, size, limit);
+	return 0;
+}
+
+static int settle_depth(const char *call, const char *field, uint8_t offered, uint8_t *depth)
+{
+	if (*depth == RDMA_MAX_INIT_DEPTH)
+		*depth = ANYV_MIN(offered, ANYV_MAX_RD_ATOMIC);
+	if (*depth > ANYV_MAX_RD_ATOMIC)
+		return anyv_fail(EINVAL, "%s: %s is %u; the device allows 0..%d", call, field,
+				 *depth, ANYV_MAX_RD_ATOMIC);
+	return 0;
+}
+
+static int settle(struct anyv_id *id, const struct rdma_conn_param *given,
+		  struct rdma_conn_param *param)
+{
+	static const struct rdma_conn_param defaults = { .responder_resources = RDMA_MAX_RESP_RES,
+							 .initiator_depth = RDMA_MAX_INIT_DEPTH,
+							 .retry_count = MAX_RETRY_COUNT,
+							 .rnr_retry_count = MAX_RETRY_COUNT };
+	const struct anyv_connection *request =
+		is_in(id, ANYV_REQ_RECEIVED) ? id->connection : NULL;
+	const char *call = request ? "rdma_accept" : "rdma_connect";
+	const struct ibv_qp *qp = id->endpoint.rdma.qp;
+	bool datagram = id->qp_type == IBV_QPT_UD;
+	unsigned limit = request ? anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REP)
+				 : anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REQ : ANYV_CM_REQ) -
+					   (unsigned)ANYV_CM_IP_HEADER_SIZE;
+	int error;
+
+	if (!request && id->state != ANYV_ID_ROUTE_RESOLVED)
+		return anyv_id_wrong_state(id, "rdma_connect or rdma_accept");
+	if (!given && !qp && (request || !datagram))
+		return anyv_fail(EINVAL, "%s: the id has no QP, so conn_param must give qp_num",
+				 call);
+	*param = given ? *given : defaults;
+	if (qp) {
+		param->qp_num = qp->qp_num;
+		param->srq = qp->srq != NULL;
+	}
+	if (!param->private_data)
+		param->private_data_len = 0;
+	param->retry_count = ANYV_MIN(param->retry_count, MAX_RETRY_COUNT);
+	param->rnr_retry_count = ANYV_MIN(param->rnr_retry_count, MAX_RETRY_COUNT);
+	error = check_private_size(call, param->private_data_len, limit);
+	if (error || datagram)
+		return error;
+	error = settle_depth(call, "responder_resources",
+			     request ? request->responder_resources : UINT8_MAX,
+			     &param->responder_resources);
+	return error ? error
+		     : settle_depth(call, "initiator_depth",
+				    request ? request->initiator_depth : UINT8_MAX,
+				    &param->initiator_depth);
+}
+
+int anyv_cm_settle(struct rdma_cm_id *rdma, const struct rdma_conn_param *given,
+		   struct rdma_conn_param *settled)
+{
+	int error = anyv_id_enter(rdma);
+
+	return anyv_id_leave(error ? error : settle(anyv_id(rdma), given, settled));
+}
+
+/* What a REQ and a REP both say of the sender's QP. */
+static void describe_qp(struct anyv_connection *connection, const struct rdma_conn_param *param,
+			struct anyv_cm_message *message)
+{
+	connection->local_qpn = param->qp_num & 0xffffff;
+	connection->responder_resources = param->responder_resources;
+	connection->initiator_depth = param->initiator_depth;
+	message->guid = connection->local_guid;
+	message->qpn = connection->local_qpn;
+	message->psn = connection->receive_psn;
+	message->responder_resources = param->responder_resources;
+	message->initiator_depth = param->initiator_depth;
+	message->flow_control = param->flow_control != 0;
+	message->rnr_retry_count = param->rnr_retry_count;
+	message->srq = param->srq != 0;
+	message->ece_options = connection->id->endpoint.local_ece.options;
+}
+
+static void describe_request(struct anyv_id *id, const struct rdma_conn_param *param,
+			     struct anyv_cm_message *message)
+{
+	const struct anyv_path *path = &id->route.path;
+
+	describe_qp(id->connection, param, message);
+	id->connection->retry_count = param->retry_count;
+	message->ece_vendor = id->endpoint.local_ece.vendor_id;
+	message->retry_count = param->retry_count;
+	message->transport = id->qp_type == IBV_QPT_UC ? ANYV_CM_UC : ANYV_CM_RC;
+	if (id->qp_type == IBV_QPT_XRC_SEND) {
+		message->transport = ANYV_CM_EXTENDED;
+		message->extended_transport = ANYV_CM_EXTENDED_XRC;
+		message->responder_resources = 0;
+	}
+	message->local_cm_timeout = ANYV_CM_RESPONSE_TIMEOUT;
+	message->remote_cm_timeout = ANYV_CM_RESPONSE_TIMEOUT;
+	message->cm_retries = ANYV_CM_RETRIES;
+	message->ack_timeout = id->connection->ack_timeout;
+	message->mtu = id->route.mtu;
+	message->rate = id->route.rate;
+	message->local_gid = path->sgid;
+	message->remote_gid = path->dgid;
+	message->local_lid = path->slid ? path->slid : PERMISSIVE_LID;
+	message->remote_lid = path->slid ? path->dlid : PERMISSIVE_LID;
+	message->flow_label = path->flow_label;
+	message->traffic_class = path->traffic_class;
+	message->hop_limit = path->hop_limit;
+	message->sl = path->sl;
+	message->subnet_local = path->hop_limit <= 1;
+}
+
+/* Answers for a namespace of the fabric in which nothing listens on the port. */
+static int refuse_locally(struct anyv_id *id, const struct anyv_port *wanted)
+{
+	bool datagram = id->qp_type == IBV_QPT_UD;
+	struct anyv_cm_event event = {
+		.rdma = { .event = datagram ? RDMA_CM_EVENT_UNREACHABLE : RDMA_CM_EVENT_REJECTED,
+			  .status = datagram ? ANYV_CM_SIDR_UNSUPPORTED
+					     : ANYV_CM_REJ_INVALID_SERVICE },
+	};
+
+	anyv_detail("rdma_connect: nothing in this fabric listens on %s port %u",
+		    anyv_address_text(&wanted->address).text, wanted->number);
+	id->state = ANYV_ID_USED;
+	return anyv_channel_post(id, &event,
+				 anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REJ));
+}
+
+static int send_request(struct anyv_id *id, const struct rdma_conn_param *param)
+{
+	const struct rdma_addr *addresses = &id->endpoint.rdma.route.addr;
+	struct anyv_cm_message message = { .kind = ANYV_CM_SIDR_REQ, .pkey = id->route.pkey };
+	struct anyv_port wanted = { .space = id->port.space };
+	anyv_member peer = ANYV_WIRE;
+	struct anyv_cm_ip_header ip;
+	int error;
+
+	if (id->state != ANYV_ID_ROUTE_RESOLVED)
+		return anyv_id_wrong_state(id, "rdma_connect");
+	if (id->qp_type == IBV_QPT_XRC_RECV)
+		return anyv_fail(EINVAL, "rdma_connect: an XRC receive QP can only accept");
+	error = anyv_address_read(&addresses->src_addr, &ip.source, &ip.source_port);
+	if (!error)
+		error = anyv_address_read(&addresses->dst_addr, &wanted.address, &wanted.number);
+	if (error)
+		return error;
+	if (!id->peer_on_wire) {
+		peer = anyv_port_listener(id->peer_netns, &wanted);
+		if (!peer)
+			return refuse_locally(id, &wanted);
+	}
+	if (!anyv_connection_create(id, peer))
+		return -ENOMEM;
+	message.service = (uint64_t)id->endpoint.rdma.ps << 16 | wanted.number;
+	ip.destination = wanted.address;
+	anyv_cm_encode_ip(&ip, message.private_data);
+	if (param->private_data_len)
+		memcpy(message.private_data + ANYV_CM_IP_HEADER_SIZE, param->private_data,
+		       param->private_data_len);
+	if (!id->connection->datagram) {
+		message.kind = ANYV_CM_REQ;
+		describe_request(id, param, &message);
+	}
+	error = anyv_connection_ask(id->connection, &message, ANYV_REQ_SENT);
+	if (!error) {
+		id->state = ANYV_ID_USED;
+		return 0;
+	}
+	anyv_connection_free(id->connection);
+	return error == -EHOSTUNREACH && peer != ANYV_WIRE ? refuse_locally(id, &wanted) : error;
+}
+
+int anyv_cm_connect(struct rdma_cm_id *rdma, const struct rdma_conn_param *settled)
+{
+	int error = anyv_id_enter(rdma);
+
+	return anyv_id_leave(error ? error : send_request(anyv_id(rdma), settled));
+}
+
+static int send_reply(struct anyv_id *id, const struct rdma_conn_param *param)
+{
+	struct anyv_cm_message message = { .kind = ANYV_CM_REP,
+					   .ece_vendor = id->endpoint.remote_ece.vendor_id };
+
+	if (!is_in(id, ANYV_REQ_RECEIVED))
+		return anyv_id_wrong_state(id, "rdma_accept");
+	describe_qp(id->connection, param, &message);
+	if (param->private_data_len)
+		memcpy(message.private_data, param->private_data, param->private_data_len);
+	if (id->connection->datagram) {
+		message.kind = ANYV_CM_SIDR_REP;
+		message.qkey = RDMA_UDP_QKEY;
+		anyv_connection_conclude(id->connection, &message);
+		return 0;
+	}
+	if (id->qp_type == IBV_QPT_XRC_RECV) {
+		message.eecn = message.qpn;
+		message.qpn = 0;
+		message.initiator_depth = 0;
+		message.srq = 1;
+	}
+	(void)anyv_connection_ask(id->connection, &message, ANYV_REP_SENT);
+	return 0;
+}
+
+int anyv_cm_accept(struct rdma_cm_id *rdma, const struct rdma_conn_param *settled)
+{
+	int error = anyv_id_enter(rdma);
+
+	return anyv_id_leave(error ? error : send_reply(anyv_id(rdma), settled));
+}
+
+static int reject(struct anyv_id *id, enum anyv_cm_reason reason, const void *data, uint8_t size)
+{
+	int error;
+
+	if (!id->connection || id->connection->state >= ANYV_ESTABLISHED ||
+	    (id->connection->datagram && !id->connection->passive))
+		return anyv_id_wrong_state(id, "rdma_reject");
+	error = check_private_size(
+		"rdma_reject", size,
+		anyv_cm_private_size(id->connection->datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REJ));
+	if (!error)
+		anyv_connection_reject(id->connection, reason, data, size);
+	return error;
+}
+
+int anyv_cm_reject(struct rdma_cm_id *rdma, bool for_ece, const void *data, uint8_t size)
+{
+	enum anyv_cm_reason reason = for_ece ? ANYV_CM_REJ_VENDOR_OPTION : ANYV_CM_REJ_CONSUMER;
+	int error = anyv_id_enter(rdma);
+
+	return anyv_id_leave(error ? error : reject(anyv_id(rdma), reason, data, data ? size : 0));
+}
+
+static int establish(struct anyv_id *id)
+{
+	struct anyv_cm_message message = { .kind = ANYV_CM_RTU };
+
+	if (!is_in(id, ANYV_REP_RECEIVED))
+		return anyv_id_wrong_state(id, "rdma_establish");
+	(void)anyv_connection_send(id->connection, &message);
+	anyv_connection_enter(id->connection, ANYV_ESTABLISHED);
+	return 0;
+}
+
+int anyv_cm_establish(struct rdma_cm_id *rdma)
+{
+	int error = anyv_id_enter(rdma);
+
+	return anyv_id_leave(error ? error : establish(anyv_id(rdma)));
+}
+
+/* Data that has arrived proves as much as the RTU, which may be lost. */
+static int notify(struct anyv_id *id, enum ibv_event_type event)
+{
+	if (event != IBV_EVENT_COMM_EST)
+		return anyv_fail(EINVAL, "rdma_notify: event is %d; it must be IBV_EVENT_COMM_EST",
+				 event);
+	if (is_in(id, ANYV_ESTABLISHED))
+		return anyv_refuse(EISCONN, "rdma_notify: the id is connected already");
+	if (!is_in(id, ANYV_REP_SENT))
+		return anyv_id_wrong_state(id, "rdma_notify");
+	anyv_connection_enter(id->connection, ANYV_ESTABLISHED);
+	return anyv_channel_report(id, RDMA_CM_EVENT_ESTABLISHED, 0);
+}
+
+int anyv_cm_notify(struct rdma_cm_id *rdma, enum ibv_event_type event)
+{
+	int error = anyv_id_enter(rdma);
+
+	return anyv_id_leave(error ? error : notify(anyv_id(rdma), event));
+}
+
+/* Programs call this on every path out, so an id with nothing left to end succeeds. */
+static int disconnect(struct anyv_id *id)
+{
+	if (id->state != ANYV_ID_USED && id->state != ANYV_ID_LISTENING)
+		return anyv_refuse(EINVAL, "rdma_disconnect: the id has never been connected");
+	if (id->connection)
+		anyv_connection_disconnect(id->connection);
+	return id->queued || is_in(id, ANYV_DREQ_SENT);
+}
+
+int anyv_cm_disconnect(struct rdma_cm_id *rdma)
+{
+	int error = anyv_id_enter(rdma);
+
+	return anyv_id_leave(error ? error : disconnect(anyv_id(rdma)));
+}

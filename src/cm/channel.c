@@ -1,0 +1,345 @@
+/* A channel's descriptor is one end of a socket pair that holds a byte while events are queued.
+ * Waiting is a peek at that byte, so O_NONBLOCK, SA_RESTART and cancellation work as the program
+ * set them, and the byte can be taken away without blocking whatever the descriptor's mode. */
+#include "cm/channel.h"
+
+#include "base/loop.h"
+#include "observe/log.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define BUCKETS 61
+
+struct anyv_channel {
+	struct rdma_event_channel rdma;
+	int signal_fd;
+	uint32_t generation;
+	unsigned waiters;
+	struct anyv_list events, ids;
+	struct anyv_node node; /* unlinked once destroyed */
+};
+
+/* Programs often destroy a channel while their event thread is still looping, so a channel is
+ * looked up before it is touched. */
+static struct anyv_list channels[BUCKETS];
+
+/* Not the loop lock, with which nobody may sleep. */
+static pthread_mutex_t ack_mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t ack_done = PTHREAD_COND_INITIALIZER;
+
+void anyv_channels_forget(void)
+{
+	memset(channels, 0, sizeof(channels));
+	pthread_mutex_init(&ack_mutex, NULL);
+	pthread_cond_init(&ack_done, NULL);
+}
+
+static struct anyv_list *bucket_of(const struct rdma_event_channel *rdma)
+{
+	return &channels[(uintptr_t)rdma % BUCKETS];
+}
+
+struct anyv_channel *anyv_channel_find(const struct rdma_event_channel *rdma)
+{
+	anyv_list_for_each (node, bucket_of(rdma)) {
+		struct anyv_channel *channel = ANYV_CONTAINER(node, struct anyv_channel, node);
+
+		if (&channel->rdma == rdma)
+			return channel;
+	}
+	anyv_explain(
+		"this RDMA CM event channel has been destroyed, or belongs to the parent process");
+	return NULL;
+}
+
+static int create_channel(struct rdma_event_channel **rdma)
+{
+	struct anyv_channel *channel;
+	int error = anyv_id_start();
+	int ends[2];
+
+	if (error)
+		return error;
+	channel = calloc(1, sizeof(*channel));
+	if (!channel)
+		return -ENOMEM;
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) {
+		error = errno;
+		free(channel);
+		return anyv_fail(error, "rdma_create_event_channel: socketpair: %s",
+				 strerror(error));
+	}
+	channel->rdma.fd = ends[0];
+	channel->signal_fd = ends[1];
+	channel->generation = anyv_fork_generation;
+	anyv_list_append(bucket_of(&channel->rdma), &channel->node);
+	*rdma = &channel->rdma;
+	return 0;
+}
+
+int anyv_cm_create_channel(struct rdma_event_channel **channel)
+{
+	anyv_cm_lock();
+	return anyv_id_leave(create_channel(channel));
+}
+
+static void free_channel(struct anyv_channel *channel)
+{
+	close(channel->signal_fd);
+	free(channel);
+}
+
+void anyv_cm_destroy_channel(struct rdma_event_channel *channel)
+{
+	struct anyv_channel *own = ANYV_CONTAINER(channel, struct anyv_channel, rdma);
+	bool inherited = own->generation != anyv_fork_generation;
+
+	anyv_cm_lock();
+	if (!inherited) {
+		/* A listener precedes its requests here, and frees them. */
+		while (own->ids.first)
+			anyv_id_close(ANYV_CONTAINER(own->ids.first, struct anyv_id, in_channel));
+		anyv_list_remove(bucket_of(channel), &own->node);
+	}
+	close(channel->fd);
+	/* As on Linux, a thread that is waiting goes on waiting. */
+	if (inherited || !own->waiters)
+		free_channel(own);
+	anyv_cm_unlock();
+}
+
+static struct anyv_cm_event *event_of(struct anyv_node *node)
+{
+	return ANYV_CONTAINER(node, struct anyv_cm_event, node);
+}
+
+static void take_byte(struct anyv_channel *channel)
+{
+	char byte;
+
+	(void)recv(channel->rdma.fd, &byte, 1, MSG_DONTWAIT);
+}
+
+static void enqueue(struct anyv_channel *channel, struct anyv_cm_event *event)
+{
+	/* Every event sends a byte, for the sake of edge-triggered pollers, but only one stays. */
+	(void)send(channel->signal_fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+	if (channel->events.first)
+		take_byte(channel);
+	anyv_list_append(&channel->events, &event->node);
+	anyv_id(event->rdma.id)->queued++;
+}
+
+static void dequeue(struct anyv_channel *channel, struct anyv_cm_event *event)
+{
+	anyv_id(event->rdma.id)->queued--;
+	anyv_list_remove(&channel->events, &event->node);
+	if (!channel->events.first)
+		take_byte(channel);
+}
+
+int anyv_channel_post(struct anyv_id *id, const struct anyv_cm_event *event, uint8_t private_size)
+{
+	struct anyv_cm_event *copy = malloc(sizeof(*copy));
+
+	if (!copy)
+		return anyv_fail(ENOMEM, "out of memory: RDMA CM event %d is lost",
+				 event->rdma.event);
+	*copy = *event;
+	copy->rdma.id = &id->endpoint.rdma;
+	if (private_size) {
+		/* The datagram parameters start with the same two members. */
+		copy->rdma.param.conn.private_data = copy->private_data;
+		copy->rdma.param.conn.private_data_len = private_size;
+	}
+	enqueue(id->channel, copy);
+	return 0;
+}
+
+int anyv_channel_report(struct anyv_id *id, enum rdma_cm_event_type type, int status)
+{
+	struct anyv_cm_event event = { .rdma = { .event = type, .status = status } };
+
+	return anyv_channel_post(id, &event, 0);
+}
+
+int anyv_cm_write_event(struct rdma_cm_id *rdma, enum rdma_cm_event_type type, int status,
+			uint64_t argument)
+{
+	struct anyv_cm_event event = { .rdma = { .event = type, .status = status } };
+	int error = anyv_id_enter(rdma);
+
+	memcpy(&event.rdma.param, &argument, sizeof(argument));
+	return anyv_id_leave(error ? error : anyv_channel_post(anyv_id(rdma), &event, 0));
+}
+
+/* A NULL group stands for all of the id's events. */
+bool anyv_channel_discard_group(struct anyv_id *id, const void *group)
+{
+	unsigned before = id->queued;
+
+	anyv_list_for_each (node, &id->channel->events) {
+		struct anyv_cm_event *event = event_of(node);
+
+		if (!id->queued)
+			break;
+		if (anyv_id(event->rdma.id) == id && (!group || event->group == group)) {
+			dequeue(id->channel, event);
+			free(event);
+		}
+	}
+	return id->queued != before;
+}
+
+void anyv_channel_add(struct anyv_channel *channel, struct anyv_id *id)
+{
+	if (id->channel)
+		anyv_list_remove(&id->channel->ids, &id->in_channel);
+	anyv_list_append(&channel->ids, &id->in_channel);
+	id->channel = channel;
+	id->endpoint.rdma.channel = &channel->rdma;
+}
+
+void anyv_channel_remove(struct anyv_id *id)
+{
+	anyv_channel_discard_group(id, NULL);
+	anyv_list_remove(&id->channel->ids, &id->in_channel);
+	id->channel = NULL;
+}
+
+/* A request counts against its listener: the program may destroy the new id before it
+ * acknowledges the event. */
+static struct anyv_id *debtor_of(const struct anyv_cm_event *event)
+{
+	return anyv_id(event->rdma.listen_id ? event->rdma.listen_id : event->rdma.id);
+}
+
+static struct anyv_cm_event *hand_out(struct anyv_channel *channel)
+{
+	struct anyv_cm_event *event = event_of(channel->events.first);
+	struct anyv_id *id = anyv_id(event->rdma.id);
+
+	dequeue(channel, event);
+	if (id->listener) {
+		event->rdma.listen_id = &id->listener->endpoint.rdma;
+		id->endpoint.rdma.context = event->rdma.listen_id->context;
+		anyv_id_leave_backlog(id);
+	}
+	pthread_mutex_lock(&ack_mutex);
+	debtor_of(event)->unacknowledged++;
+	pthread_mutex_unlock(&ack_mutex);
+	return event;
+}
+
+static void stop_waiting(void *argument)
+{
+	struct anyv_channel *channel = argument;
+
+	anyv_cm_lock();
+	if (--channel->waiters == 0 && !channel->node.linked)
+		free_channel(channel);
+	anyv_cm_unlock();
+}
+
+static int peek(int fd)
+{
+	char byte;
+	ssize_t count = recv(fd, &byte, 1, MSG_PEEK);
+
+	if (count < 0)
+		return -errno;
+	return count ? 0 : -EBADF;
+}
+
+static int await_byte(struct anyv_channel *channel)
+{
+	volatile int error; /* the cleanup macros use setjmp */
+
+	pthread_cleanup_push(stop_waiting, channel);
+	error = peek(channel->rdma.fd);
+	pthread_cleanup_pop(1);
+	return error;
+}
+
+int anyv_cm_get_event(struct rdma_event_channel *channel, struct anyv_cm_event **event)
+{
+	for (;;) {
+		struct anyv_channel *own;
+		int error;
+
+		anyv_cm_lock();
+		own = anyv_channel_find(channel);
+		if (!own)
+			return anyv_id_leave(-EBADF);
+		if (own->events.first) {
+			*event = hand_out(own);
+			return anyv_id_leave(0);
+		}
+		own->waiters++;
+		anyv_cm_unlock();
+		error = await_byte(own);
+		if (error)
+			return error;
+	}
+}
+
+void anyv_cm_ack_event(struct anyv_cm_event *event)
+{
+	pthread_mutex_lock(&ack_mutex);
+	if (--debtor_of(event)->unacknowledged == 0)
+		pthread_cond_broadcast(&ack_done);
+	pthread_mutex_unlock(&ack_mutex);
+	free(event);
+}
+
+void anyv_channel_await_acks(struct anyv_id *id)
+{
+	int cancel_state;
+
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	pthread_mutex_lock(&ack_mutex);
+	if (id->unacknowledged)
+		anyv_detail(
+			"waiting for rdma_ack_cm_event on %u events of an id that is being destroyed or migrated",
+			id->unacknowledged);
+	while (id->unacknowledged)
+		pthread_cond_wait(&ack_done, &ack_mutex);
+	pthread_mutex_unlock(&ack_mutex);
+	pthread_setcancelstate(cancel_state, NULL);
+}
+
+static int migrate(struct anyv_id *id, struct anyv_channel *to)
+{
+	struct anyv_channel *from = id->channel;
+
+	if (!to)
+		return -EBADF;
+	if (to == from)
+		return 0;
+	anyv_channel_add(to, id);
+	anyv_list_for_each (node, &id->requests)
+		anyv_channel_add(to, ANYV_CONTAINER(node, struct anyv_id, in_list));
+	anyv_list_for_each (node, &from->events) {
+		struct anyv_cm_event *event = event_of(node);
+
+		if (anyv_id(event->rdma.id)->channel == to) {
+			dequeue(from, event);
+			enqueue(to, event);
+		}
+	}
+	return 0;
+}
+
+int anyv_cm_migrate(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
+{
+	int error = anyv_id_enter(rdma);
+
+	error = anyv_id_leave(error ? error : migrate(anyv_id(rdma), anyv_channel_find(channel)));
+	if (!error)
+		anyv_channel_await_acks(anyv_id(rdma));
+	return error;
+}

@@ -1,0 +1,110 @@
+/* The connection manager as librdmacm sees it; libibverbs exports these calls privately.
+ * It touches no verbs object: the caller opens devices and drives QPs.
+ * Any thread; each call takes the loop lock by itself and returns 0 or -errno. */
+#pragma once
+
+#include "base/list.h"
+
+#include <rdma/rdma_cma.h>
+
+/* Events that newer headers name. */
+#define ANYV_CM_EVENT_ADDRINFO_RESOLVED ((enum rdma_cm_event_type)16)
+#define ANYV_CM_EVENT_ADDRINFO_ERROR ((enum rdma_cm_event_type)17)
+#define ANYV_CM_EVENT_USER ((enum rdma_cm_event_type)18)
+
+#define ANYV_CM_NO_DEVICE (-1)
+
+/* What both libraries know of an id. The connection manager writes the route, `device` and
+ * `remote_ece` within the program's calls, or before it reports the id. */
+struct anyv_cm_endpoint {
+	struct rdma_cm_id rdma;
+	int device; /* an index in the device list */
+	struct ibv_ece local_ece, remote_ece;
+
+	/* The rest is librdmacm's alone. */
+	bool synchronous;
+	bool connect_failed; /* CONNECT_ERROR was the program's last event */
+	bool has_request_qp;
+	struct ibv_qp_init_attr request_qp; /* for rdma_get_request() */
+	struct rdma_addrinfo *_Atomic addrinfo;
+};
+
+static inline struct anyv_cm_endpoint *anyv_cm_endpoint(struct rdma_cm_id *rdma)
+{
+	return ANYV_CONTAINER(rdma, struct anyv_cm_endpoint, rdma);
+}
+
+struct anyv_cm_event {
+	struct rdma_cm_event rdma;
+	struct ibv_ece ece; /* of a CONNECT_RESPONSE */
+	bool attach;	    /* a MULTICAST_JOIN that receives */
+
+	/* The rest is the connection manager's alone. */
+	const void *group;
+	uint8_t private_data[224];
+	struct anyv_node node;
+};
+
+/* The loop lock, with cancellation held off. */
+void anyv_cm_lock(void);
+void anyv_cm_unlock(void);
+
+/* Changes in a forked child. */
+uint32_t anyv_cm_generation(void);
+
+/* Logs "call: reason" and gives -error. */
+int anyv_cm_fail(int error, const char *call, const char *reason);
+
+int anyv_cm_create_channel(struct rdma_event_channel **channel);
+
+/* Ends the connections of the ids that remain; those can then only be destroyed. */
+void anyv_cm_destroy_channel(struct rdma_event_channel *channel);
+
+/* Blocks as a read of the channel's descriptor would: -EAGAIN, -EINTR. */
+int anyv_cm_get_event(struct rdma_event_channel *channel, struct anyv_cm_event **event);
+void anyv_cm_ack_event(struct anyv_cm_event *event);
+int anyv_cm_write_event(struct rdma_cm_id *rdma, enum rdma_cm_event_type type, int status,
+			uint64_t argument);
+
+int anyv_cm_create_id(struct rdma_event_channel *channel, enum rdma_port_space space,
+		      enum ibv_qp_type qp_type, struct rdma_cm_id **rdma);
+
+/* Both wait until the id's events are acknowledged. */
+void anyv_cm_destroy_id(struct rdma_cm_id *rdma);
+int anyv_cm_migrate(struct rdma_cm_id *rdma, struct rdma_event_channel *channel);
+
+int anyv_cm_set_option(struct rdma_cm_id *rdma, int level, int name, const void *value,
+		       size_t size);
+int anyv_cm_bind(struct rdma_cm_id *rdma, const struct sockaddr *address);
+int anyv_cm_listen(struct rdma_cm_id *rdma, int backlog);
+int anyv_cm_resolve_address(struct rdma_cm_id *rdma, const struct sockaddr *source,
+			    const struct sockaddr *destination);
+int anyv_cm_resolve_route(struct rdma_cm_id *rdma);
+
+/* The attributes that move the id's QP to attr->qp_state. */
+int anyv_cm_qp_attr(struct rdma_cm_id *rdma, struct ibv_qp_attr *attr, int *mask);
+
+/* Checks the program's parameters, which may be NULL, and fills in defaults and the id's QP. */
+int anyv_cm_settle(struct rdma_cm_id *rdma, const struct rdma_conn_param *given,
+		   struct rdma_conn_param *settled);
+int anyv_cm_connect(struct rdma_cm_id *rdma, const struct rdma_conn_param *settled);
+int anyv_cm_accept(struct rdma_cm_id *rdma, const struct rdma_conn_param *settled);
+int anyv_cm_reject(struct rdma_cm_id *rdma, bool for_ece, const void *data, uint8_t size);
+
+/* Confirms a CONNECT_RESPONSE. */
+int anyv_cm_establish(struct rdma_cm_id *rdma);
+int anyv_cm_notify(struct rdma_cm_id *rdma, enum ibv_event_type event);
+
+/* Gives 1 rather than 0 if an event is queued or sure to follow. */
+int anyv_cm_disconnect(struct rdma_cm_id *rdma);
+
+struct anyv_cm_membership {
+	union ibv_gid mgid;
+	uint16_t mlid;
+	bool attach;
+};
+
+int anyv_cm_join(struct rdma_cm_id *rdma, const struct sockaddr *address, bool send_only,
+		 void *context);
+int anyv_cm_leave(struct rdma_cm_id *rdma, const struct sockaddr *address,
+		  struct anyv_cm_membership *left);

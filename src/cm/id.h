@@ -1,0 +1,98 @@
+/* An id: a port, a route, and then a listener's backlog or one connection.
+ * Hold the loop lock for every call but anyv_id_enter(). */
+#pragma once
+
+#include "cm/cm.h"
+#include "device/device.h"
+#include "device/path.h"
+#include "fabric/ports.h"
+
+#define ANYV_CM_MAX_BACKLOG 1024
+
+enum anyv_id_state {
+	ANYV_ID_IDLE,
+	ANYV_ID_BOUND,
+	ANYV_ID_LISTENING,
+	ANYV_ID_ADDRESS_RESOLVED,
+	ANYV_ID_ROUTE_RESOLVED,
+	ANYV_ID_USED, /* it has, or once had, a connection */
+	ANYV_ID_CLOSED,
+};
+
+struct anyv_route {
+	struct anyv_path path;
+	uint16_t pkey;
+	uint8_t mtu, rate;
+	uint8_t packet_life; /* an exponent, as timeouts are */
+};
+
+struct anyv_id {
+	struct anyv_cm_endpoint endpoint;
+	enum anyv_id_state state;
+	enum ibv_qp_type qp_type;
+	uint32_t generation;
+
+	struct anyv_channel *channel;
+	struct anyv_node in_channel;
+	unsigned queued;	 /* events in the channel that name this id */
+	unsigned unacknowledged; /* guarded by channel.c's own mutex */
+
+	struct anyv_port port;
+	struct anyv_route route;
+	struct ibv_sa_path_rec path_record; /* the program's copy */
+	uint64_t peer_netns;
+	bool peer_on_wire;
+	struct anyv_connection *connection;
+	struct anyv_list groups;
+
+	struct {
+		bool reuse, has_one_family, one_family, has_ack_timeout;
+		uint8_t tos, ack_timeout;
+	} options;
+
+	/* A listener's requests are the ids that it has made and the program has yet to see. */
+	struct anyv_list requests;
+	unsigned room;
+	struct anyv_id *listener;
+	struct anyv_node in_list; /* of listeners, or of a listener's requests */
+};
+
+static inline struct anyv_id *anyv_id(struct rdma_cm_id *rdma)
+{
+	return ANYV_CONTAINER(rdma, struct anyv_id, endpoint.rdma);
+}
+
+/* The id must be bound to a device. */
+static inline const struct anyv_identity *anyv_id_identity(const struct anyv_id *id)
+{
+	return &anyv_device_at((unsigned)id->endpoint.device)->identity;
+}
+
+/* Joins the fabric and arranges for a forked child to start empty. */
+int anyv_id_start(void);
+
+/* Every call on an id is: error = enter(); if (!error) error = work(); return leave(error). */
+int anyv_id_enter(struct rdma_cm_id *rdma);
+int anyv_id_leave(int result);
+
+/* Explains that `call` needs another state, and gives -EINVAL. */
+int anyv_id_wrong_state(const struct anyv_id *id, const char *call);
+
+int anyv_id_bind(struct anyv_id *id, const struct sockaddr *address);
+
+/* The port that a service id names; false if it is in none of the port spaces. */
+bool anyv_service_port(uint64_t service, struct anyv_port *port);
+
+struct anyv_id *anyv_id_find_listener(const struct anyv_port *wanted);
+
+/* A new id in the listener's backlog, or NULL if there is no room. */
+struct anyv_id *anyv_id_add_request(struct anyv_id *listener);
+
+/* Takes a request out of its listener's backlog. */
+void anyv_id_leave_backlog(struct anyv_id *id);
+
+/* Gives up everything that the id holds but its memory. */
+void anyv_id_close(struct anyv_id *id);
+
+/* multicast.c */
+void anyv_id_leave_groups(struct anyv_id *id);
