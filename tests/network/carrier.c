@@ -128,10 +128,14 @@ static void the_path_arrives_as_it_was_sent(void **state)
 		assert_int_equal(report.packet.flags, 0);
 		assert_int_equal(next_at(&left).packet.length, 9);
 
-		order.packet.opcode = ANYV_UD | ANYV_SEND_ONLY;
-		order.packet.pkey = 0;
-		puppet_do(&left, send_packets, &order);
-		assert_int_equal(next_at(&right).path.traffic_class, 0x68);
+		for (int datagram = 0; datagram < 2; datagram++) {
+			order = order_of(address_pairs[i][0], address_pairs[i][1], right.qpn, 9);
+			order.packet.opcode |= datagram ? ANYV_UD : ANYV_RC;
+			puppet_do(&left, send_packets, &order);
+			report = next_at(&right);
+			assert_int_equal(report.path.traffic_class, datagram ? 0 : IPTOS_ECN_ECT0);
+			assert_int_equal(report.path.hop_limit, 64);
+		}
 	}
 }
 

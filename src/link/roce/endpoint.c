@@ -5,7 +5,6 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <linux/in6.h>
-#include <netinet/ip.h>
 #include <netinet/udp.h>
 #include <unistd.h>
 
@@ -27,24 +26,28 @@ static const struct socket_option {
 	{ SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO, false },
 	/* A new IPv6 address cannot be bound otherwise while it is checked for duplicates. */
 	{ SOL_IP, IP_FREEBIND, 1, false },
+	{ SOL_IP, IP_TOS, ANYV_USUAL_TRAFFIC_CLASS, false },
+	{ SOL_IP, IP_TTL, ANYV_USUAL_HOP_LIMIT, false },
 	{ SOL_IP, IP_PKTINFO, 1, false },
 	{ SOL_IP, IP_RECVTOS, 1, false },
 	{ SOL_IP, IP_RECVTTL, 1, false },
 	{ SOL_IP, IP_MULTICAST_ALL, 0, false },
 	{ SOL_IP, IP_MULTICAST_LOOP, 0, false },
-	{ SOL_IP, IP_MULTICAST_TTL, IPDEFTTL, false },
+	{ SOL_IP, IP_MULTICAST_TTL, ANYV_USUAL_HOP_LIMIT, false },
 	{ SOL_UDP, UDP_GRO, 1, false },
 	/* RoCE senders leave the UDP checksum out, which IPv6 does not accept unless asked. */
 	{ SOL_UDP, UDP_NO_CHECK6_RX, 1, true },
 	{ SOL_IPV6, IPV6_V6ONLY, 0, true },
 	{ SOL_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO, true },
 	{ SOL_IPV6, IPV6_AUTOFLOWLABEL, 0, true },
+	{ SOL_IPV6, IPV6_TCLASS, ANYV_USUAL_TRAFFIC_CLASS, true },
+	{ SOL_IPV6, IPV6_UNICAST_HOPS, ANYV_USUAL_HOP_LIMIT, true },
 	{ SOL_IPV6, IPV6_RECVPKTINFO, 1, true },
 	{ SOL_IPV6, IPV6_FLOWINFO, 1, true },
 	{ SOL_IPV6, IPV6_RECVHOPLIMIT, 1, true },
 	{ SOL_IPV6, IPV6_MULTICAST_ALL, 0, true },
 	{ SOL_IPV6, IPV6_MULTICAST_LOOP, 0, true },
-	{ SOL_IPV6, IPV6_MULTICAST_HOPS, IPDEFTTL, true },
+	{ SOL_IPV6, IPV6_MULTICAST_HOPS, ANYV_USUAL_HOP_LIMIT, true },
 };
 
 int anyv_socket_set(int fd, int level, int option, int value)

@@ -6,7 +6,12 @@
 #include "fabric/identity.h"
 
 #include <netinet/in.h>
+#include <netinet/ip.h>
 #include <stdatomic.h>
+
+/* A socket's defaults. Other values take a control message, which adds to a packet's latency. */
+#define ANYV_USUAL_TRAFFIC_CLASS IPTOS_ECN_ECT0
+#define ANYV_USUAL_HOP_LIMIT 64
 
 struct anyv_endpoint {
 	_Atomic bool open; /* set last, with release order; the rest is then constant */

@@ -21,8 +21,9 @@ static struct anyv_list groups;
 static void forget_parent(void)
 {
 	/* The loop has closed the sockets. */
-	for (struct anyv_node *node; (node = anyv_list_pop(&groups));)
+	anyv_list_for_each (node, &groups)
 		free(ANYV_CONTAINER(node, struct group, node));
+	groups = (struct anyv_list){ 0 };
 }
 
 static struct group *find_group(const union ibv_gid *gid)
@@ -86,7 +87,7 @@ int anyv_wire_join_group(const union ibv_gid *gid)
 		group->users++;
 		return 0;
 	}
-	group = calloc(1, sizeof(*group));
+	group = malloc(sizeof(*group));
 	if (!group)
 		return -ENOMEM;
 	group->gid = *gid;
@@ -102,6 +103,7 @@ int anyv_wire_join_group(const union ibv_gid *gid)
 		return anyv_fail(-error, "cannot join multicast group %s on the network: %s",
 				 anyv_address_text(&address).text, strerror(-error));
 	}
+	group->node = (struct anyv_node){ 0 };
 	anyv_list_append(&groups, &group->node);
 	anyv_loop_on_fork(&fork_hook);
 	return 0;

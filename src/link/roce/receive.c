@@ -23,7 +23,8 @@
 
 static struct {
 	bool prepared;
-	bool busy; /* the buffers are lent to anyv_wire_received() */
+	bool busy;  /* the buffers are lent to anyv_wire_received() */
+	bool quiet; /* the last poll found nothing */
 	/* What is in the socket was steered by this version, or by a later one. */
 	uint32_t steering_version;
 	struct mmsghdr messages[BATCH];
@@ -190,6 +191,8 @@ static unsigned receive(int fd, const union ibv_gid *group)
 {
 	int saved_errno = errno;
 	uint32_t steering_version = anyv_steering_version();
+	/* A packet that ends a quiet spell is being waited for: do not look for a second first. */
+	long wanted = inbox.quiet ? 1 : BATCH;
 	unsigned packets = 0;
 
 	if (inbox.busy)
@@ -199,7 +202,7 @@ static unsigned receive(int fd, const union ibv_gid *group)
 	inbox.prepared = true;
 
 	/* Not libc's wrapper, where a thread could be cancelled with our locks held. */
-	long count = syscall(SYS_recvmmsg, fd, inbox.messages, BATCH, MSG_DONTWAIT, NULL);
+	long count = syscall(SYS_recvmmsg, fd, inbox.messages, wanted, MSG_DONTWAIT, NULL);
 
 	inbox.busy = true;
 	for (unsigned i = 0; i < count; i++) {
@@ -207,7 +210,8 @@ static unsigned receive(int fd, const union ibv_gid *group)
 		prepare_message(i);
 	}
 	inbox.busy = false;
-	if (count < BATCH && !group)
+	inbox.quiet = count <= 0;
+	if (count < wanted && !group)
 		inbox.steering_version = steering_version;
 	if (packets) {
 		anyv_wire_count(ANYV_WIRE_RECEIVED, packets);

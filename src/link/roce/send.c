@@ -20,7 +20,9 @@
 
 #define MAX_TRAINS 64
 #define MAX_PIECES UIO_MAXIOV
-#define ARENA_SIZE (128 * 1024)
+
+/* Little enough to be still in the cache, where the ICRC put it, when the kernel copies it. */
+#define MAX_BATCH_SIZE (192 * 1024)
 
 /* The kernel's limits on what one UDP_SEGMENT datagram holds. */
 #define MAX_SEGMENTS 64
@@ -54,17 +56,18 @@ static struct {
 	_Atomic bool pending; /* lets a flush of nothing skip the lock */
 	unsigned max_segments;
 	unsigned train_count, piece_count;
-	size_t arena_used;
+	size_t size, arena_used;
 	struct mmsghdr messages[MAX_TRAINS];
 	struct train trains[MAX_TRAINS];
 	struct iovec pieces[MAX_PIECES];
-	uint8_t arena[ARENA_SIZE]; /* headers, trailers and copied payloads */
+	uint8_t arena[MAX_BATCH_SIZE]; /* headers, trailers and copied payloads */
 } batch;
 
 static void empty_batch(void)
 {
 	batch.train_count = 0;
 	batch.piece_count = 0;
+	batch.size = 0;
 	batch.arena_used = 0;
 	/* Release: whoever sees this may reuse the payloads, which the kernel has read. */
 	atomic_store_explicit(&batch.pending, false, memory_order_release);
@@ -113,10 +116,10 @@ static void address_message(struct msghdr *message, struct train *train)
 		memcpy(&from.ipi6_addr, &route->source, sizeof(route->source));
 		add_control(message, level, IPV6_PKTINFO, &from, sizeof(from));
 	}
-	if (traffic_class)
+	if (traffic_class != ANYV_USUAL_TRAFFIC_CLASS)
 		add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, &traffic_class,
 			    sizeof(int));
-	if (hop_limit)
+	if (hop_limit && hop_limit != ANYV_USUAL_HOP_LIMIT)
 		add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, &hop_limit, sizeof(int));
 	if (flow_label && !ipv4)
 		add_control(message, level, IPV6_FLOWINFO, &flow_label, sizeof(flow_label));
@@ -191,12 +194,9 @@ static bool last_train_takes(const struct route *route, size_t size)
 static unsigned reserve(const struct route *route, size_t size, unsigned pieces)
 {
 	bool joins = last_train_takes(route, size);
-	/* A train that is cut short costs a trip through the network stack, so start one only where
-	 * a full one fits. */
-	size_t room = joins ? size : ANYV_MIN(size * MAX_SEGMENTS, MAX_TRAIN_SIZE);
+	bool full = batch.train_count == MAX_TRAINS || batch.size + MAX_TRAIN_SIZE > MAX_BATCH_SIZE;
 
-	if (batch.arena_used + room > ARENA_SIZE || batch.piece_count + pieces > MAX_PIECES ||
-	    (!joins && batch.train_count == MAX_TRAINS)) {
+	if ((full && !joins) || batch.piece_count + pieces > MAX_PIECES) {
 		send_batch();
 		joins = false;
 	}
@@ -210,6 +210,7 @@ static unsigned reserve(const struct route *route, size_t size, unsigned pieces)
 	struct train *train = &batch.trains[batch.train_count - 1];
 
 	train->size += size;
+	batch.size += size;
 	atomic_store_explicit(&batch.pending, true, memory_order_relaxed);
 	return train->segments++;
 }
