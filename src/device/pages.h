@@ -6,14 +6,19 @@
 #include <stdint.h>
 
 /* For --memory mapped. Moves the whole private anonymous pages of the range onto a memfd, in place,
- * and counts a reference on them. Whatever cannot move safely stays as it is. The caller has stopped
- * peers from writing this process's memory. Returns a handle, or NULL if nothing is held. */
+ * and counts a reference on them. Whatever cannot move safely stays as it is. The caller has
+ * stopped peers and the library thread from reading or writing this process's memory. Returns a
+ * handle, or NULL if nothing is held. */
 struct anyv_pages *anyv_pages_share(uintptr_t start, size_t length);
 
 /* Drops the references; pages with none left return to anonymous memory. Peers are stopped as for
- * sharing. `stale_peer` says that a stopped peer may yet write through its old mapping, so those
- * file offsets must never be used again. */
+ * sharing. `stale_peer` says that a stopped peer may yet write through its old mapping. `pages` may
+ * be NULL, or a handle from before a fork. */
 void anyv_pages_unshare(struct anyv_pages *pages, bool stale_peer);
+
+/* Says that the library thread is running, and so is not one of the program's. Without userfaultfd,
+ * pages move only while the program has a single thread. Call it again in a forked child. */
+void anyv_pages_note_library_thread(void);
 
 struct anyv_extent {
 	int fd; /* the caller closes it */
@@ -24,5 +29,6 @@ struct anyv_extent {
 };
 
 /* Finds the longest part of the range that is a shared mapping of a memfd which this process has
- * open: ours or the program's. 0, or -ENOENT. */
+ * open: ours or the program's. 0, or -ENOENT. An extent of ours lasts while a handle covers it, and
+ * is for other processes: a second mapping here would pass for pages that the program had moved. */
 int anyv_pages_find(uintptr_t start, size_t length, struct anyv_extent *extent);

@@ -22,7 +22,6 @@
 
 bool verbs_allow_disassociate_destroy;
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the ABI's names
 // clang-format off
 IGNORE(__verbs_log)
 IGNORE(ibv_dmabuf_heap_destroy)
@@ -124,4 +123,3 @@ COMMAND(ibv_cmd_resize_cq)
 COMMAND(ibv_cmd_set_comp_cntr)
 COMMAND(ibv_cmd_set_err_comp_cntr)
 // clang-format on
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)

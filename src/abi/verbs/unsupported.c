@@ -43,7 +43,6 @@ UNSUPPORTED(int, ibv_qp_attach_comp_cntr, EOPNOTSUPP)
 // clang-format on
 
 /* Callers may read the zeroed capabilities without looking at the result. */
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the ABI's name
 int _ibv_query_comp_cntr_caps(void *context, void *caps, size_t caps_size);
 int _ibv_query_comp_cntr_caps(void *context, void *caps, size_t caps_size)
 {
@@ -51,4 +50,3 @@ int _ibv_query_comp_cntr_caps(void *context, void *caps, size_t caps_size)
 	memset(caps, 0, caps_size);
 	return EOPNOTSUPP;
 }
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)

@@ -1,0 +1,137 @@
+#include "device/pages_maps.h"
+
+#include "base/util.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+/* Reads a number and the separator after it. Unlike strtoull it takes no sign, space or prefix. */
+static bool take_number(const char **cursor, unsigned base, char separator, uint64_t *value)
+{
+	const char *at = *cursor;
+
+	for (*value = 0;; at++) {
+		unsigned digit = base;
+
+		if (*at >= '0' && *at <= '9')
+			digit = (unsigned)(*at - '0');
+		else if (*at >= 'a' && *at <= 'f')
+			digit = (unsigned)(*at - 'a') + 10;
+		if (digit >= base)
+			break;
+		if (__builtin_mul_overflow(*value, base, value) ||
+		    __builtin_add_overflow(*value, digit, value))
+			return false;
+	}
+	if (at == *cursor || (*at && *at != separator))
+		return false;
+	*cursor = *at ? at + 1 : at;
+	return true;
+}
+
+static bool take_permissions(const char **cursor, struct anyv_mapping *mapping)
+{
+	const char *at = *cursor;
+
+	if (strnlen(at, 5) < 5 || at[4] != ' ' || (at[3] != 's' && at[3] != 'p'))
+		return false;
+	mapping->protection = (at[0] == 'r' ? PROT_READ : 0) | (at[1] == 'w' ? PROT_WRITE : 0) |
+			      (at[2] == 'x' ? PROT_EXEC : 0);
+	mapping->shared = at[3] == 's';
+	*cursor = at + 5;
+	return true;
+}
+
+static bool begins(const char *text, const char *prefix)
+{
+	return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static enum anyv_backing backing_of(uint64_t inode, const char *name)
+{
+	if (inode)
+		return begins(name, "/memfd:") ? ANYV_BACKING_MEMFD : ANYV_BACKING_OTHER;
+	if (!*name || strcmp(name, "[heap]") == 0 || begins(name, "[anon:"))
+		return ANYV_BACKING_ANONYMOUS;
+	return ANYV_BACKING_OTHER;
+}
+
+/* start-end perms offset major:minor inode name */
+static bool parse_line(const char *at, struct anyv_mapping *mapping)
+{
+	uint64_t start, end, major, minor;
+
+	if (!take_number(&at, 16, '-', &start) || !take_number(&at, 16, ' ', &end) ||
+	    !take_permissions(&at, mapping) || !take_number(&at, 16, ' ', &mapping->offset) ||
+	    !take_number(&at, 16, ':', &major) || !take_number(&at, 16, ' ', &minor) ||
+	    !take_number(&at, 10, ' ', &mapping->inode))
+		return false;
+	mapping->start = (uintptr_t)start;
+	mapping->end = (uintptr_t)end;
+	mapping->device = makedev((unsigned)major, (unsigned)minor);
+	mapping->backing = backing_of(mapping->inode, at + strspn(at, " "));
+	return mapping->start < mapping->end;
+}
+
+int anyv_maps_feed(struct anyv_maps_reader *reader, const char *text, size_t length)
+{
+	while (length) {
+		const char *newline = memchr(text, '\n', length);
+		size_t part = newline ? (size_t)(newline - text) : length;
+		size_t kept = ANYV_MIN(part, sizeof(reader->line) - 1 - reader->used);
+		struct anyv_mapping mapping;
+
+		memcpy(reader->line + reader->used, text, kept);
+		reader->used += kept;
+		if (!newline)
+			break;
+		reader->line[reader->used] = '\0';
+		reader->used = 0;
+		if (!parse_line(reader->line, &mapping))
+			return -EPROTO;
+		if (!reader->visit(&mapping, reader->context))
+			return 1;
+		text += part + 1;
+		length -= part + 1;
+	}
+	return 0;
+}
+
+int anyv_maps_each(bool (*visit)(const struct anyv_mapping *, void *), void *context)
+{
+	struct anyv_maps_reader reader = { .visit = visit, .context = context };
+	/* /proc/self has no memory once the main thread has exited. */
+	int fd = open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC);
+	int result = 0;
+
+	if (fd < 0)
+		return -errno;
+	while (!result) {
+		char text[4096];
+		ssize_t length = read(fd, text, sizeof(text));
+
+		if (length > 0)
+			result = anyv_maps_feed(&reader, text, (size_t)length);
+		else if (length == 0)
+			break;
+		else if (errno != EINTR)
+			result = -errno;
+	}
+	close(fd);
+	return ANYV_MIN(result, 0);
+}
+
+struct anyv_mapping anyv_mapping_clip(const struct anyv_mapping *mapping, uintptr_t start,
+				      uintptr_t end)
+{
+	struct anyv_mapping part = *mapping;
+
+	part.start = ANYV_MAX(mapping->start, start);
+	part.end = ANYV_MAX(part.start, ANYV_MIN(mapping->end, end));
+	part.offset += part.start - mapping->start;
+	return part;
+}

@@ -1,0 +1,45 @@
+/* This process's mappings, from /proc/self/maps. Nothing here allocates. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+enum anyv_backing {
+	ANYV_BACKING_ANONYMOUS, /* the heap too, but not the main stack */
+	ANYV_BACKING_MEMFD,
+	ANYV_BACKING_OTHER,
+};
+
+struct anyv_mapping {
+	uintptr_t start, end;
+	uint64_t offset, inode;
+	dev_t device;
+	int protection; /* PROT_* */
+	bool shared;
+	enum anyv_backing backing;
+};
+
+struct anyv_maps_reader {
+	/* Called in address order. Returns false to stop. */
+	bool (*visit)(const struct anyv_mapping *mapping, void *context);
+	void *context;
+	char line[160]; /* the rest of a long path is of no interest */
+	size_t used;
+};
+
+/* Takes the text in pieces of any size. 0 for more, 1 if the visitor stopped, or -EPROTO. */
+int anyv_maps_feed(struct anyv_maps_reader *reader, const char *text, size_t length);
+
+/* 0 or -errno. */
+int anyv_maps_each(bool (*visit)(const struct anyv_mapping *, void *), void *context);
+
+/* The part of a mapping within [start, end). It has start == end if there is none. */
+struct anyv_mapping anyv_mapping_clip(const struct anyv_mapping *mapping, uintptr_t start,
+				      uintptr_t end);
+
+static inline size_t anyv_mapping_length(const struct anyv_mapping *mapping)
+{
+	return mapping->end - mapping->start;
+}

@@ -1,0 +1,338 @@
+/* Moving pages, in a program with one thread. */
+#include "pages_helpers.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+static size_t allocated_pages(int fd)
+{
+	struct stat status;
+
+	assert_int_equal(fstat(fd, &status), 0);
+	return (size_t)status.st_blocks * 512 / PAGE;
+}
+
+static int open_descriptors(void)
+{
+	DIR *directory = opendir("/proc/self/fd");
+	int count = 0;
+
+	assert_non_null(directory);
+	while (readdir(directory))
+		count++;
+	closedir(directory);
+	return count;
+}
+
+static void assert_not_found(const void *start, size_t length)
+{
+	assert_int_equal(anyv_pages_find((uintptr_t)start, length, &(struct anyv_extent){ 0 }),
+			 -ENOENT);
+}
+
+static void whole_pages_move_and_come_back(void **state __attribute__((unused)))
+{
+	char *memory = filled(6, 'a');
+	struct anyv_pages *pages = share(memory + 1, 6 * PAGE - 2);
+	struct anyv_extent extent = extent_of(memory + 1, 6 * PAGE - 2);
+
+	assert_true(is_anonymous(memory) && is_anonymous(memory + 5 * PAGE));
+	assert_true(holds(memory, 6, 'a'));
+	assert_int_equal(extent.start, (uintptr_t)memory + PAGE);
+	assert_int_equal(extent.length, 4 * PAGE);
+	assert_true(extent.writable);
+	assert_int_equal(fcntl(extent.fd, F_GETFD), FD_CLOEXEC);
+	assert_int_equal(pwrite(extent.fd, "b", 1, (off_t)extent.file_offset + 7), 1);
+	assert_int_equal(memory[PAGE + 7], 'b');
+
+	unshare_pages(pages, false);
+	assert_true(is_anonymous(memory + PAGE));
+	assert_int_equal(memory[PAGE + 7], 'b');
+	assert_true(holds(memory + 2 * PAGE, 4, 'a'));
+	assert_int_equal(allocated_pages(extent.fd), 0);
+	assert_not_found(memory, 6 * PAGE);
+	assert_int_equal(madvise(memory, 6 * PAGE, MADV_DONTNEED), 0);
+	assert_true(holds(memory, 6, 0));
+	close(extent.fd);
+}
+
+static void ranges_without_a_whole_page_hold_nothing(void **state __attribute__((unused)))
+{
+	char *memory = filled(2, 'a');
+
+	assert_null(share(memory, 0));
+	assert_null(share(memory + 1, 2 * PAGE - 2));
+	assert_null(share(NULL, SIZE_MAX));
+	assert_null(share(anyv_pointer(UINTPTR_MAX - PAGE), 4 * PAGE));
+	assert_true(is_anonymous(memory));
+}
+
+static void pages_are_moved_exactly_while_covered(void **state __attribute__((unused)))
+{
+	enum { PAGES = 24, SLOTS = 5 };
+	struct {
+		struct anyv_pages *pages;
+		size_t first, count;
+	} slots[SLOTS] = { 0 };
+	char *memory = filled(PAGES, 0), expected[PAGES] = { 0 };
+	unsigned seed = 1, references[PAGES] = { 0 };
+
+	for (int step = 0; step < 200 + SLOTS; step++) {
+		__typeof__(slots[0]) *slot =
+			&slots[step < 200 ? rand_r(&seed) % SLOTS : step - 200];
+		size_t written = (size_t)rand_r(&seed) % PAGES;
+
+		if (slot->pages) {
+			unshare_pages(slot->pages, step % 2);
+			slot->pages = NULL;
+			for (size_t i = 0; i < slot->count; i++)
+				references[slot->first + i]--;
+		} else if (step < 200) {
+			slot->first = (size_t)rand_r(&seed) % PAGES;
+			slot->count = (size_t)rand_r(&seed) % (PAGES - slot->first) + 1;
+			slot->pages = share(memory + slot->first * PAGE, slot->count * PAGE);
+			for (size_t i = 0; i < slot->count; i++)
+				references[slot->first + i]++;
+		}
+		expected[written] = (char)step;
+		memset(memory + written * PAGE, step, PAGE);
+		for (size_t i = 0; i < PAGES; i++) {
+			assert_int_equal(is_moved(memory + i * PAGE), references[i] > 0);
+			assert_true(holds(memory + i * PAGE, 1, expected[i]));
+		}
+	}
+}
+
+static void a_touched_page_of_another_region_is_not_offered(void **state __attribute__((unused)))
+{
+	char *memory = filled(4, 'a');
+	struct anyv_pages *pages = share(memory, 4 * PAGE);
+	struct anyv_extent extent = extent_of(memory + 1, 3 * PAGE);
+
+	assert_int_equal(extent.start, (uintptr_t)memory + PAGE);
+	assert_int_equal(extent.length, 2 * PAGE);
+	assert_not_found(memory + 1, 100);
+	close(extent.fd);
+	unshare_pages(pages, false);
+}
+
+static void assert_left_alone(const char *memory, size_t pages)
+{
+	struct anyv_mapping before = mapping_at(memory + PAGE);
+	struct anyv_pages *held = share(memory, pages * PAGE);
+
+	assert_int_equal(mapping_at(memory + PAGE).inode, before.inode);
+	assert_not_found(memory, pages * PAGE);
+	unshare_pages(held, false);
+}
+
+static void other_kinds_of_memory_stay(void **state __attribute__((unused)))
+{
+	char *read_only = filled(4, 'a'), *guarded = filled(5, 'a');
+	FILE *file = tmpfile();
+
+	assert_non_null(file);
+	assert_int_equal(ftruncate(fileno(file), (off_t)(4 * PAGE)), 0);
+	assert_int_equal(mprotect(read_only, 4 * PAGE, PROT_READ), 0);
+	assert_int_equal(mprotect(guarded, PAGE, PROT_NONE), 0);
+	assert_left_alone(read_only, 4);
+	assert_left_alone(guarded + PAGE, 4);
+	assert_left_alone(map_at(NULL, 4, MAP_SHARED, -1), 4);
+	assert_left_alone(map_at(NULL, 4, MAP_PRIVATE, fileno(file)), 4);
+	assert_left_alone(map_at(NULL, 4, MAP_SHARED, fileno(file)), 4);
+	assert_left_alone((char *)__builtin_frame_address(0) - 4 * PAGE, 4);
+	assert_left_alone((char *)&errno - (uintptr_t)&errno % PAGE, 1);
+	munmap(guarded, 5 * PAGE);
+	fclose(file);
+}
+
+static void a_replaced_mapping_is_not_touched_or_reused(void **state __attribute__((unused)))
+{
+	char *memory = filled(8, 'a');
+	struct anyv_pages *first = share(memory, 8 * PAGE);
+	struct anyv_extent old = extent_of(memory, 8 * PAGE);
+
+	memset(map_at(memory, 8, MAP_PRIVATE, -1), 'b', 8 * PAGE);
+	assert_not_found(memory, 8 * PAGE);
+	struct anyv_pages *second = share(memory, 4 * PAGE);
+	struct anyv_extent new = extent_of(memory, 4 * PAGE);
+
+	assert_int_not_equal(new.file_offset, old.file_offset);
+	assert_int_equal(munmap(memory + 6 * PAGE, 2 * PAGE), 0);
+	unshare_pages(first, false);
+	assert_int_equal(allocated_pages(new.fd), 4);
+	assert_true(is_moved(memory) && holds(memory, 6, 'b'));
+	assert_int_equal(msync(memory + 6 * PAGE, PAGE, MS_ASYNC), -1);
+	unshare_pages(second, false);
+	assert_true(is_anonymous(memory) && holds(memory, 6, 'b'));
+	close(old.fd);
+	close(new.fd);
+}
+
+static void remapped_and_protected_pages_come_back_as_they_are(void **state __attribute__((unused)))
+{
+	char *memory = filled(4, 'a'), *other = filled(4, 'b'), *target = filled(16, 'c');
+	struct anyv_pages *pages = share(memory, 4 * PAGE), *others = share(other, 4 * PAGE);
+
+	assert_ptr_equal(mremap(memory, 4 * PAGE, 16 * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, target),
+			 target);
+	assert_true(holds(target + 4 * PAGE, 12, 0));
+	memset(target + 4 * PAGE, 'a', 12 * PAGE);
+	assert_int_equal(mprotect(other, 4 * PAGE, PROT_READ), 0);
+	unshare_pages(pages, false);
+	unshare_pages(others, false);
+	assert_true(is_anonymous(target) && holds(target, 16, 'a'));
+	assert_true(is_anonymous(other) && holds(other, 4, 'b'));
+	assert_int_equal(mapping_at(other).protection, PROT_READ);
+
+	target = mremap(target, 16 * PAGE, 64 * PAGE, MREMAP_MAYMOVE);
+	assert_ptr_not_equal(target, MAP_FAILED);
+	assert_true(holds(target + 16 * PAGE, 48, 0));
+}
+
+static void a_late_peer_reaches_nothing(void **state __attribute__((unused)))
+{
+	char *memory = filled(2, 'a');
+	struct anyv_pages *keep = share(filled(1, 'k'), PAGE), *pages = share(memory, 2 * PAGE);
+	struct anyv_extent old = extent_of(memory, 2 * PAGE);
+
+	unshare_pages(pages, true);
+	pages = share(memory, 2 * PAGE);
+	assert_int_equal(pwrite(old.fd, "x", 1, (off_t)old.file_offset), 1);
+	assert_true(holds(memory, 2, 'a'));
+	unshare_pages(pages, false);
+	unshare_pages(keep, false);
+	close(old.fd);
+}
+
+static void a_sparse_region_stays_sparse(void **state __attribute__((unused)))
+{
+	size_t count = (4UL << 30) / PAGE, resident = 0;
+	char *memory = map_at(NULL, count, MAP_PRIVATE | MAP_NORESERVE, -1);
+	unsigned char *present = malloc(count);
+
+	memory[0] = memory[count / 2 * PAGE] = memory[count * PAGE - 1] = 'a';
+	struct anyv_pages *pages = share(memory, count * PAGE);
+	struct anyv_extent extent = extent_of(memory, count * PAGE);
+
+	/* Each touch may have brought a transparent huge page. */
+	assert_in_range(allocated_pages(extent.fd), 3, count / 100);
+	unshare_pages(pages, false);
+	assert_int_equal(mincore(memory, count * PAGE, present), 0);
+	for (size_t i = 0; i < count; i++)
+		resident += present[i] & 1;
+	assert_in_range(resident, 3, count / 100);
+	assert_true(memory[0] == 'a' && memory[count / 2 * PAGE] == 'a' &&
+		    memory[count * PAGE - 1] == 'a');
+	munmap(memory, count * PAGE);
+	free(present);
+	close(extent.fd);
+}
+
+static void all_regions_share_one_descriptor(void **state __attribute__((unused)))
+{
+	struct anyv_pages *pages[200];
+	char *memory = filled(ANYV_COUNT(pages), 'a');
+	int before = open_descriptors();
+
+	for (size_t i = 0; i < ANYV_COUNT(pages); i++)
+		pages[i] = share(memory + i * PAGE, PAGE);
+	assert_int_equal(open_descriptors(), before + 1);
+	for (size_t i = 0; i < ANYV_COUNT(pages); i++)
+		unshare_pages(pages[i], false);
+	assert_int_equal(open_descriptors(), before);
+	assert_true(holds(memory, ANYV_COUNT(pages), 'a'));
+}
+
+static void a_child_gets_its_own_copy_as_of_the_fork(void **state __attribute__((unused)))
+{
+	char *memory = filled(64, 'a'), go = 0;
+	struct anyv_pages *pages = share(memory, 64 * PAGE);
+	int ready[2];
+
+	assert_int_equal(pipe(ready), 0);
+	pid_t child = fork_test();
+
+	if (!child) {
+		assert_int_equal(read(ready[0], &go, 1), 1);
+		assert_true(is_anonymous(memory) && holds(memory, 64, 'a'));
+		struct anyv_pages *own = share(memory, 64 * PAGE);
+
+		unshare_pages(pages, false);
+		assert_true(is_moved(memory));
+		memset(memory, 'c', 64 * PAGE);
+		unshare_pages(own, false);
+		assert_true(is_anonymous(memory) && holds(memory, 64, 'c'));
+		_exit(0);
+	}
+	memset(memory, 'p', 64 * PAGE);
+	assert_int_equal(write(ready[1], &go, 1), 1);
+	assert_succeeds(child);
+	assert_true(is_moved(memory) && holds(memory, 64, 'p'));
+	unshare_pages(pages, false);
+	close(ready[0]);
+	close(ready[1]);
+}
+
+static void a_file_size_limit_only_stops_the_move(void **state __attribute__((unused)))
+{
+	pid_t child = fork_test();
+
+	if (!child) {
+		assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 1 << 30, 1 << 30 }), 0);
+		assert_left_alone(filled(4, 'a'), 4);
+		_exit(0);
+	}
+	assert_succeeds(child);
+}
+
+static void the_programs_own_memfd_is_found(void **state __attribute__((unused)))
+{
+	int fd = memfd_create("own", MFD_CLOEXEC);
+
+	assert_int_equal(ftruncate(fd, (off_t)(6 * PAGE)), 0);
+	char *memory = map_at(NULL, 8, MAP_SHARED, fd);
+	struct anyv_extent extent = extent_of(memory + PAGE + 1, 100);
+
+	assert_int_equal(extent.start, (uintptr_t)memory + PAGE);
+	assert_int_equal(extent.file_offset, PAGE);
+	assert_int_equal(extent.length, PAGE);
+	assert_true(extent.writable && extent.fd != fd);
+	close(extent.fd);
+
+	/* The longer part wins, as far as the file goes. */
+	assert_int_equal(mprotect(memory + PAGE, 7 * PAGE, PROT_READ), 0);
+	extent = extent_of(memory, 8 * PAGE);
+	assert_int_equal(extent.file_offset, PAGE);
+	assert_int_equal(extent.length, 5 * PAGE);
+	assert_false(extent.writable);
+	close(extent.fd);
+
+	assert_not_found(map_at(NULL, 2, MAP_PRIVATE, fd), 2 * PAGE);
+	close(fd);
+	assert_not_found(memory, 8 * PAGE);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(whole_pages_move_and_come_back),
+		cmocka_unit_test(ranges_without_a_whole_page_hold_nothing),
+		cmocka_unit_test(pages_are_moved_exactly_while_covered),
+		cmocka_unit_test(a_touched_page_of_another_region_is_not_offered),
+		cmocka_unit_test(other_kinds_of_memory_stay),
+		cmocka_unit_test(a_replaced_mapping_is_not_touched_or_reused),
+		cmocka_unit_test(remapped_and_protected_pages_come_back_as_they_are),
+		cmocka_unit_test(a_late_peer_reaches_nothing),
+		cmocka_unit_test(a_sparse_region_stays_sparse),
+		cmocka_unit_test(all_regions_share_one_descriptor),
+		cmocka_unit_test(a_child_gets_its_own_copy_as_of_the_fork),
+		cmocka_unit_test(a_file_size_limit_only_stops_the_move),
+		cmocka_unit_test(the_programs_own_memfd_is_found),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}

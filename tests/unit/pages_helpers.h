@@ -1,0 +1,116 @@
+/* What the tests of moved pages share. */
+#pragma once
+
+#include "base/loop.h"
+#include "device/pages.h"
+#include "device/pages_maps.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#define PAGE ((size_t)getpagesize())
+#define READ_WRITE (PROT_READ | PROT_WRITE)
+
+static inline char *map_at(void *address, size_t pages, int flags, int fd)
+{
+	char *memory =
+		mmap(address, pages * PAGE, READ_WRITE,
+		     flags | (address ? MAP_FIXED : 0) | (fd < 0 ? MAP_ANONYMOUS : 0), fd, 0);
+
+	assert_ptr_not_equal(memory, MAP_FAILED);
+	return memory;
+}
+
+static inline char *filled(size_t pages, char value)
+{
+	return memset(map_at(NULL, pages, MAP_PRIVATE, -1), value, pages * PAGE);
+}
+
+static inline bool holds(const char *memory, size_t pages, char value)
+{
+	return memory[0] == value && memcmp(memory, memory + 1, pages * PAGE - 1) == 0;
+}
+
+static inline struct anyv_pages *share(const void *start, size_t length)
+{
+	anyv_loop_lock();
+	struct anyv_pages *pages = anyv_pages_share((uintptr_t)start, length);
+
+	anyv_loop_unlock();
+	return pages;
+}
+
+static inline void unshare_pages(struct anyv_pages *pages, bool stale_peer)
+{
+	anyv_loop_lock();
+	anyv_pages_unshare(pages, stale_peer);
+	anyv_loop_unlock();
+}
+
+static inline bool stop_at(const struct anyv_mapping *mapping, void *context)
+{
+	struct anyv_mapping *wanted = context;
+
+	if (mapping->end <= wanted->start)
+		return true;
+	*wanted = *mapping;
+	return false;
+}
+
+static inline struct anyv_mapping mapping_at(const void *address)
+{
+	struct anyv_mapping mapping = { .start = (uintptr_t)address };
+
+	assert_int_equal(anyv_maps_each(stop_at, &mapping), 0);
+	return mapping;
+}
+
+static inline bool is_moved(const void *address)
+{
+	struct anyv_mapping mapping = mapping_at(address);
+
+	return mapping.shared && mapping.backing == ANYV_BACKING_MEMFD;
+}
+
+static inline bool is_anonymous(const void *address)
+{
+	return mapping_at(address).backing == ANYV_BACKING_ANONYMOUS;
+}
+
+static inline struct anyv_extent extent_of(const void *start, size_t length)
+{
+	struct anyv_extent extent;
+
+	assert_int_equal(anyv_pages_find((uintptr_t)start, length, &extent), 0);
+	return extent;
+}
+
+/* Makes a failed assertion end the child, instead of running the remaining tests in it. */
+static inline pid_t fork_test(void)
+{
+	pid_t child = fork();
+
+	assert_true(child >= 0);
+	if (!child) {
+		setenv("CMOCKA_TEST_ABORT", "1", 1);
+		alarm(60);
+	}
+	return child;
+}
+
+static inline void assert_succeeds(pid_t child)
+{
+	int status;
+
+	assert_int_equal(waitpid(child, &status, 0), child);
+	assert_int_equal(status, 0);
+}
