@@ -19,14 +19,20 @@ static void set_variable(const char *name, const char *value)
 
 static noreturn void become(char **program)
 {
+	bool searched = !strchr(program[0], '/');
+	const char *why;
 	int error;
 
 	execvp(program[0], program);
 	error = errno;
+	if (searched && error == ENOENT)
+		why = "not found in PATH";
+	else if (searched && error == EACCES) /* which one closed directory is enough for */
+		why = "not found in PATH with permission to run it";
+	else
+		why = strerror(error);
 	anyv_cli_exit(error == ENOENT ? ANYV_EXIT_NOT_FOUND : ANYV_EXIT_CANNOT_RUN,
-		      "cannot run \"%s\": %s", program[0],
-		      error == ENOENT && !strchr(program[0], '/') ? "not found in PATH"
-								  : strerror(error));
+		      "cannot run \"%s\": %s", program[0], why);
 }
 
 /* Returns the child's wait status. */

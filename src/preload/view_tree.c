@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <netinet/in.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,7 +95,7 @@ static void put_link(struct writer *writer, const char *name, const char *target
 static void put_groups(struct writer *writer, const char *name, const void *bytes, size_t length)
 {
 	const uint8_t *byte = bytes;
-	char text[sizeof("xxxx:") * sizeof(union ibv_gid) / 2];
+	char text[INET6_ADDRSTRLEN];
 	int used = 0;
 
 	for (size_t i = 0; i < length; i += 2)
