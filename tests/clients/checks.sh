@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# What each script that runs in the sandbox starts with.
+set -euo pipefail
+# shellcheck source=scripts/pair.sh
+source ./pair.sh
+trap stop_server EXIT
+trap 'fail_with_output "out of time"' TERM
+
+# Set by the sandbox.
+: "${scratch:?}" "${port:?}"
+# shellcheck disable=SC2034 # for the scripts
+host=127.0.0.1
+
+serve() {
+	start_server anyverbs run -- "$@"
+}
+
+run() {
+	run_client anyverbs run -- "$@"
+}
+
+# Runs the client, then waits for the server. Both must succeed.
+connect() {
+	run "$@"
+	finish_server
+}
+
+# expect client|server REGEX
+expect() {
+	grep -qE -- "$2" "$scratch/$1" || fail_with_output "the $1 did not print: $2"
+}
+
+# reject client|server REGEX
+reject() {
+	! grep -qiE -- "$2" "$scratch/$1" || fail_with_output "the $1 printed: $2"
+}
+
+# equal ACTUAL EXPECTED
+equal() {
+	[[ $1 == "$2" ]] || fail "line ${BASH_LINENO[0]}: got '$1', expected '$2'"
+}

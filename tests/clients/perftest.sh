@@ -1,0 +1,10 @@
+#!/bin/bash
+# perftest.sh PROGRAM [OPTION...]
+# shellcheck source=tests/clients/checks.sh
+source ./checks.sh
+
+command=("$@" -F -n 200 -p "$port")
+serve "${command[@]}"
+connect "${command[@]}" "$host"
+expect client 'Device +: anyv0'
+expect client '^ *[0-9]+\s+200\s+[0-9.]+\s+[0-9.]*[1-9]'

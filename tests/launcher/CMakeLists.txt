@@ -1,0 +1,14 @@
+add_executable(view_calls view_calls.c)
+target_link_libraries(view_calls cmocka)
+add_test(NAME launcher.view.calls COMMAND anyverbs run --private -- $<TARGET_FILE:view_calls>)
+
+function(launcher_cases script)
+	foreach(case ${ARGN})
+		add_test(NAME launcher.${script}.${case} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox
+			${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh ${case})
+		set_tests_properties(launcher.${script}.${case} PROPERTIES SKIP_RETURN_CODE 77)
+	endforeach()
+endfunction()
+
+launcher_cases(command errors flags statuses signals private nested exports odd_path)
+launcher_cases(view files settings race namespace)
