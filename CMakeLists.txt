@@ -26,6 +26,7 @@ include_directories(include src)
 enable_testing()
 
 add_subdirectory(src)
+add_subdirectory(bench)
 if(ANYV_TESTS)
 	add_subdirectory(tests)
 endif()

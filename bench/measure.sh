@@ -1,0 +1,105 @@
+# shellcheck shell=bash
+# Single measurements. Each runs one pinned pair and leaves one number in $value.
+# shellcheck source=scripts/pair.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/pair.sh"
+
+# begin BUILD
+begin() {
+	build=$(realpath "$1")
+	unset "${!ANYVERBS_@}"
+	export LC_ALL=C
+	read -ra cpus <<<"${CPUS:-$(allowed_cpus)}"
+	((${#cpus[@]} >= 2)) || fail "two spinning processes need two CPUs, and there is only ${cpus[*]}"
+	namespaces=()
+	claim_port
+	trap 'stop_server; kill "${namespaces[@]}" 2>/dev/null || true; rm -rf "$scratch"' EXIT
+	trap 'exit 1' INT TERM
+}
+
+allowed_cpus() {
+	local range
+	for range in $(awk '/^Cpus_allowed_list/ { print $2 }' /proc/self/status | tr , ' '); do
+		seq "${range%-*}" "${range#*-}"
+	done | xargs
+}
+
+# hold_namespace COMMAND...: COMMAND makes namespaces, and a sleeping process keeps them.
+hold_namespace() {
+	# UCX lists the interfaces from sysfs.
+	"$@" sh -c 'mount -t sysfs sysfs /sys && exec sleep infinity' &
+	namespaces+=($!)
+	wait_until_idle $!
+	kill -0 $! 2>/dev/null || fail "cannot make network namespaces; \`make bench ROWS=local\` needs none"
+}
+
+# Joins two namespaces by a veth pair, which is called wire at both ends.
+make_wire() {
+	local side
+	hold_namespace unshare --map-root-user --net --mount
+	hold_namespace nsenter --preserve-credentials -U -t "${namespaces[0]}" unshare --net --mount
+	"${enter[@]}" "${namespaces[0]}" ip link add wire type veth peer name wire netns "${namespaces[1]}"
+	for side in 0 1; do
+		"${enter[@]}" "${namespaces[side]}" sh -ec \
+			"ip link set lo up; ip address add 192.0.2.$((side + 1))/24 dev wire; ip link set wire up"
+	done
+}
+
+enter=(nsenter --preserve-credentials --user --net --mount --target)
+
+# place local|MTU: sets $address and the prefixes that put each side on its CPU and network.
+place() {
+	local pid
+	at_server=(taskset -c "${cpus[0]}") at_client=(taskset -c "${cpus[1]}") address=127.0.0.1
+	[[ $1 == local ]] && return
+	((${#namespaces[@]})) || make_wire
+	for pid in "${namespaces[@]}"; do
+		"${enter[@]}" "$pid" ip link set wire mtu "$1"
+	done
+	at_server+=("${enter[@]}" "${namespaces[0]}") at_client+=("${enter[@]}" "${namespaces[1]}")
+	address=192.0.2.1
+}
+
+check_value() {
+	[[ $value =~ ^[0-9.]*[1-9][0-9.]*$ ]] || fail_with_output "no result in the client's output"
+}
+
+# perftest copy|ring|mapped|MTU PROGRAM us|MiB/s|M/s SIZE ITERATIONS
+perftest() {
+	local -A column=([us]=5 [MiB/s]=4 [M/s]=5)
+	local run=("$build/bin/anyverbs" run) command=("$2" -F -p "$port" -s "$4" -n "$5")
+	local client_fabric=$scratch/near
+	[[ $2 == *_bw ]] && command+=(--noPeak)
+	if [[ $1 == [0-9]* ]]; then
+		place "$1"
+		# Members of one fabric would use shared memory.
+		run+=(--net wire) client_fabric=$scratch/far
+	else
+		place local
+		run+=(--memory "$1")
+	fi
+	start_server "${at_server[@]}" "${run[@]}" --fabric "$scratch/near" -- "${command[@]}"
+	run_client "${at_client[@]}" "${run[@]}" --fabric "$client_fabric" -- "${command[@]}" "$address"
+	finish_server
+	value=$(awk -v size="$4" -v column="${column[$3]}" '$1 == size { print $column }' "$scratch/client")
+	check_value
+}
+
+# ucx local|MTU TEST us|MiB/s|M/s SIZE ITERATIONS
+ucx() {
+	local -A column=([us]=3 [MiB/s]=7 [M/s]=9) scale=([us]=1 [MiB/s]=1 [M/s]=1e6)
+	local command=(env UCX_TLS=sm)
+	[[ $1 == local ]] || command=(env UCX_TLS=tcp UCX_NET_DEVICES=wire)
+	command+=(ucx_perftest -p "$port")
+	place "$1"
+	start_server "${at_server[@]}" "${command[@]}"
+	run_client "${at_client[@]}" "${command[@]}" "$address" -t "$2" -s "$4" -n "$5" -w $(($5 / 10))
+	finish_server
+	value=$(awk -v column="${column[$3]}" -v scale="${scale[$3]}" \
+		'$1 == "Final:" { printf "%f", $column / scale }' "$scratch/client")
+	check_value
+}
+
+# machine local WORK UNIT
+machine() {
+	value=$("$build/bench/limits" "$2" "${cpus[1]}" "${cpus[0]}")
+}
