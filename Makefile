@@ -1,0 +1,56 @@
+# A thin front for CMake. Each target first installs the packages that it needs and lacks.
+BUILD ?= build
+WERROR ?= OFF
+FUZZ_SECONDS ?= 5
+
+PACKAGES = scripts/install-packages build
+CMAKE = cmake -S . -G Ninja --log-level=WARNING -DANYV_WERROR=$(WERROR)
+CTEST = ctest --output-on-failure --no-tests=error --timeout 300 $(CTEST_FLAGS)
+
+.PHONY: all demo bench test test-build test-sanitize test-interop fuzz lint clean
+.NOTPARALLEL:
+
+all:
+	@$(PACKAGES)
+	$(CMAKE) -B $(BUILD) -DANYV_TESTS=OFF
+	cmake --build $(BUILD)
+
+demo: all
+	@$(PACKAGES) demo
+	@bench/demo $(BUILD)
+
+bench: all
+	@$(PACKAGES) bench
+	@bench/run $(BUILD) $(if $(ROUNDS),--rounds $(ROUNDS)) $(ROWS)
+
+test-build:
+	@$(PACKAGES) test
+	$(CMAKE) -B $(BUILD) -DANYV_TESTS=ON
+	cmake --build $(BUILD)
+
+test: test-build
+	cd $(BUILD) && $(CTEST) -LE interop
+
+test-interop: test-build
+	@$(PACKAGES) interop
+	cd $(BUILD) && $(CTEST) -L interop
+
+test-sanitize:
+	@$(PACKAGES) test
+	$(CMAKE) -B $(BUILD)-sanitize -DANYV_SANITIZE=ON
+	cmake --build $(BUILD)-sanitize
+	cd $(BUILD)-sanitize && $(CTEST) -LE interop
+
+fuzz:
+	@$(PACKAGES) test fuzz
+	CC=clang $(CMAKE) -B $(BUILD)-fuzz -DANYV_FUZZ=ON -DANYV_FUZZ_SECONDS=$(FUZZ_SECONDS)
+	cmake --build $(BUILD)-fuzz --target fuzzers
+	cd $(BUILD)-fuzz && $(CTEST) -L fuzz
+
+lint:
+	@$(PACKAGES) test lint
+	$(CMAKE) -B $(BUILD) -DANYV_TESTS=ON
+	scripts/lint $(BUILD)
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz
