@@ -193,6 +193,45 @@ static void remapped_and_protected_pages_come_back_as_they_are(void **state __at
 	assert_true(holds(target + 16 * PAGE, 48, 0));
 }
 
+/* Registration caches deregister long after the program has freed the buffer. */
+static void the_heap_outlives_stale_registrations(void **state __attribute__((unused)))
+{
+	struct {
+		char *buffer;
+		size_t count;
+		struct anyv_pages *pages;
+	} slots[8] = { 0 };
+	unsigned seed = 2;
+
+	for (int step = 0; step < 300; step++) {
+		size_t i = (size_t)rand_r(&seed) % ANYV_COUNT(slots);
+		size_t count = (size_t)rand_r(&seed) % 80 + 1;
+
+		if (slots[i].buffer)
+			assert_true(holds(slots[i].buffer, slots[i].count, (char)i));
+		if (step % 2) {
+			free(slots[i].buffer);
+			slots[i].buffer = calloc(count, PAGE);
+			assert_true(holds(slots[i].buffer, count, 0));
+		} else {
+			char *resized = realloc(slots[i].buffer, count * PAGE);
+
+			assert_non_null(resized);
+			slots[i].buffer = resized;
+		}
+		slots[i].count = count;
+		memset(slots[i].buffer, (int)i, count * PAGE);
+		if (step % 3 == 0) {
+			unshare_pages(slots[i].pages, false);
+			slots[i].pages = share(slots[i].buffer, count * PAGE);
+		}
+	}
+	for (size_t i = 0; i < ANYV_COUNT(slots); i++) {
+		free(slots[i].buffer);
+		unshare_pages(slots[i].pages, false);
+	}
+}
+
 static void a_late_peer_reaches_nothing(void **state __attribute__((unused)))
 {
 	char *memory = filled(2, 'a');
@@ -326,6 +365,7 @@ int main(void)
 		cmocka_unit_test(other_kinds_of_memory_stay),
 		cmocka_unit_test(a_replaced_mapping_is_not_touched_or_reused),
 		cmocka_unit_test(remapped_and_protected_pages_come_back_as_they_are),
+		cmocka_unit_test(the_heap_outlives_stale_registrations),
 		cmocka_unit_test(a_late_peer_reaches_nothing),
 		cmocka_unit_test(a_sparse_region_stays_sparse),
 		cmocka_unit_test(all_regions_share_one_descriptor),
