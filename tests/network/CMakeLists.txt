@@ -1,4 +1,4 @@
-set(two_hosts ${CMAKE_CURRENT_SOURCE_DIR}/two-hosts)
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_library(network_frame STATIC frame.c)
 target_link_libraries(network_frame anyv_core)
@@ -9,7 +9,28 @@ target_compile_definitions(network_codec PRIVATE
 target_link_libraries(network_codec network_frame cmocka pcap)
 add_test(NAME network.codec COMMAND network_codec)
 
-add_executable(network_carrier carrier.c puppet.c)
-target_link_libraries(network_carrier network_frame cmocka)
-add_test(NAME network.carrier COMMAND ${two_hosts} $<TARGET_FILE:network_carrier>)
-set_tests_properties(network.carrier PROPERTIES TIMEOUT 120)
+function(two_host_test name)
+	add_test(NAME network.${name} COMMAND ${here}/two-hosts ${ARGN})
+	set_tests_properties(network.${name} PROPERTIES TIMEOUT 200 PROCESSORS 2)
+endfunction()
+
+# The wire by itself.
+add_library(network_pair OBJECT pair.c puppet.c)
+foreach(name carrier sharing)
+	add_executable(network_${name} ${name}.c)
+	target_link_libraries(network_${name} network_pair network_frame cmocka)
+	two_host_test(${name} $<TARGET_FILE:network_${name}>)
+endforeach()
+
+# The whole product, through programs that are built against the system's libraries.
+if(TARGET anyverbs AND TARGET anyv_verbs)
+	add_executable(network_strays strays.c)
+	target_link_libraries(network_strays network_frame cmocka ibverbs)
+	add_executable(network_transfer transfer.c)
+	target_link_libraries(network_transfer rdmacm ibverbs)
+	two_host_test(strays ${here}/cases.sh ${PROJECT_BINARY_DIR} strays)
+	two_host_test(loss ${here}/cases.sh ${PROJECT_BINARY_DIR} loss)
+	if(TARGET collectives)
+		two_host_test(mpi ${here}/cases.sh ${PROJECT_BINARY_DIR} mpi)
+	endif()
+endif()

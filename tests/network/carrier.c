@@ -1,102 +1,15 @@
-/* The wire between two hosts, with nothing above it. Runs under `two-hosts`. A test shows that a
- * packet was not delivered by sending a marker after it, and seeing the marker come first. */
-#include "frame.h"
-#include "puppet.h"
+/* Packets between two hosts, with nothing above the wire. Runs under `two-hosts`. */
+#include "pair.h"
 
-#include <errno.h>
 #include <linux/if_ether.h>
-#include <netinet/ip.h>
 #include <netinet/udp.h>
 #include <pthread.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/wait.h>
 #include <unistd.h>
-
-#include <cmocka.h>
-
-#define LEFT "198.51.100.1"
-#define RIGHT "198.51.100.2"
-#define MARKER_PKEY 0x3a4
-
-static struct puppet left, right;
-
-static long send_packets(const struct order *order)
-{
-	for (unsigned i = 0; i < order->count; i++)
-		puppet_queue(order, order->packet.psn + i);
-	anyv_wire_flush();
-	return 0;
-}
-
-static long read_counter(const struct order *order)
-{
-	return (long)anyv_wire_counter(order->counter);
-}
-
-static long counter_of(struct puppet *puppet, enum anyv_wire_counter counter)
-{
-	return puppet_do(puppet, read_counter, &(struct order){ .counter = counter });
-}
-
-static struct order order_of(const char *from, const char *to, uint32_t qpn, uint32_t length)
-{
-	return (struct order){
-		.path = { .sgid = gid_of(from), .dgid = gid_of(to), .global = true },
-		.packet = { .opcode = ANYV_SEND_ONLY, .dest_qpn = qpn, .length = length },
-		.count = 1,
-	};
-}
-
-static struct report next_at(struct puppet *puppet)
-{
-	struct report report;
-
-	puppets_report(puppet, 1, &report);
-	assert_true(report.payload_is_right);
-	return report;
-}
-
-static void expect_nothing_at_right(void)
-{
-	struct order marker = order_of(LEFT, RIGHT, right.qpn, 0);
-
-	marker.packet.pkey = MARKER_PKEY;
-	puppet_do(&left, send_packets, &marker);
-	assert_int_equal(next_at(&right).packet.pkey, MARKER_PKEY);
-}
-
-static void expect_logged(const struct puppet *puppet, const char *words)
-{
-	char text[8192] = "";
-	FILE *log = fopen(puppet->log, "r");
-
-	assert_true(fread(text, 1, sizeof(text) - 1, log) > 0);
-	fclose(log);
-	if (!strstr(text, words))
-		fail_msg("\"%s\" is not in: %s", words, text);
-}
 
 static void shell(const char *command)
 {
 	assert_int_equal(system(command), 0); // NOLINT(cert-env33-c): the commands are constants
-}
-
-static int start_pair(void **state)
-{
-	(void)state;
-	puppet_start(&left, "left", "left", "wire0");
-	puppet_start(&right, "right", "right", "wire0");
-	return left.open_result || right.open_result;
-}
-
-static int kill_all(void **state)
-{
-	(void)state;
-	puppets_kill();
-	return 0;
 }
 
 static const char *const address_pairs[][2] = {
@@ -283,17 +196,6 @@ static long mute(const struct order *order)
 	return 0;
 }
 
-static long poll_once(const struct order *order)
-{
-	(void)order;
-	anyv_loop_lock();
-
-	unsigned packets = anyv_wire_poll();
-
-	anyv_loop_unlock();
-	return packets;
-}
-
 static void a_muted_wire_waits_for_a_poll(void **state)
 {
 	struct order order = order_of(LEFT, RIGHT, right.qpn, 8);
@@ -311,14 +213,6 @@ static void a_muted_wire_waits_for_a_poll(void **state)
 	next_at(&right);
 	puppet_do(&right, mute, NULL);
 	expect_nothing_at_right();
-}
-
-static struct frame foreign_frame(const char *from, const char *to, uint32_t qpn)
-{
-	struct frame frame = { .envelope = { gid_of(from), gid_of(to), FRAME_SOURCE_PORT, 0 } };
-
-	frame_build(&frame, &(struct anyv_packet){ .dest_qpn = qpn, .length = 16 }, puppet_data);
-	return frame;
 }
 
 static void congestion_marks_arrive_without_udp_checksums(void **state)
@@ -390,188 +284,6 @@ static void unsendable_packets_are_counted_and_explained(void **state)
 	expect_nothing_at_right();
 }
 
-static long join(const struct order *order)
-{
-	anyv_loop_lock();
-
-	int error = anyv_wire_join_group(&order->path.dgid);
-
-	anyv_loop_unlock();
-	return error;
-}
-
-static long leave(const struct order *order)
-{
-	anyv_loop_lock();
-	anyv_wire_leave_group(&order->path.dgid);
-	anyv_loop_unlock();
-	return 0;
-}
-
-static void a_multicast_reaches_each_remote_member_once(void **state)
-{
-	static const char *const groups[][2] = {
-		{ LEFT, "239.1.2.3" },
-		{ LEFT, "ff0e::ffff:239.1.2.4" },
-		{ "fd00::1", "ff05::1234" },
-		{ "fe80::1", "ff12:401b::7" },
-	};
-	struct puppet second;
-
-	(void)state;
-	puppet_start(&second, "right", "right", "wire0");
-	for (size_t i = 0; i < ANYV_COUNT(groups); i++) {
-		struct order order = order_of(groups[i][0], groups[i][1], ANYV_MULTICAST_QPN, 100);
-
-		order.packet.opcode = ANYV_UD | ANYV_SEND_ONLY;
-		order.packet.src_qpn = left.qpn;
-		assert_int_equal(puppet_do(&left, join, &order), 0);
-		assert_int_equal(puppet_do(&second, join, &order), 0);
-		assert_int_equal(puppet_do(&right, join, &order), 0);
-		assert_int_equal(puppet_do(&right, join, &order), 0);
-		puppet_do(&right, leave, &order);
-		puppet_do(&left, send_packets, &order);
-
-		struct report report = next_at(&right);
-
-		assert_memory_equal(&report.path.dgid, &order.path.dgid, sizeof(union ibv_gid));
-		next_at(&second);
-		puppet_do(&right, leave, &order);
-		puppet_do(&left, send_packets, &order);
-		next_at(&second);
-		expect_nothing_at_right();
-	}
-	assert_int_equal(counter_of(&left, ANYV_WIRE_RECEIVED), 0);
-	assert_int_equal(counter_of(&right, ANYV_WIRE_MISADDRESSED), 0);
-}
-
-static void a_members_multicast_is_not_delivered_again(void **state)
-{
-	struct order order = order_of(LEFT, "239.1.2.3", ANYV_MULTICAST_QPN, 100);
-
-	(void)state;
-	puppet_start(&left, "left", "both", LEFT);
-	puppet_start(&right, "right", "both", RIGHT);
-	assert_int_equal(puppet_do(&right, join, &order), 0);
-	order.packet.opcode = ANYV_UD | ANYV_SEND_ONLY;
-	order.packet.src_qpn = left.qpn;
-	puppet_do(&left, send_packets, &order);
-	order.packet.src_qpn = 2;
-	puppet_do(&left, send_packets, &order);
-	assert_int_equal(next_at(&right).packet.src_qpn, 2);
-}
-
-static unsigned count_strays(struct puppet *members, unsigned count)
-{
-	unsigned strays = 0;
-
-	for (unsigned i = 0; i < count; i++) {
-		struct order order = order_of(LEFT, RIGHT, members[i].qpn, 8);
-		struct report report;
-
-		puppet_do(&left, send_packets, &order);
-		strays += puppets_report(members, count, &report) != i;
-	}
-	return strays;
-}
-
-static void steering_follows_joins_and_deaths(void **state)
-{
-	struct puppet members[8];
-	unsigned count = 0;
-	unsigned seed = 1;
-
-	puppet_start(&left, "left", "left", LEFT);
-	for (unsigned round = 0; round < 8; round++) {
-		while (count < ANYV_COUNT(members) - round % 2) {
-			puppet_start(&members[count], "right", "right", *state);
-			assert_int_equal(members[count++].open_result, 0);
-		}
-		if (!round)
-			assert_int_equal(count_strays(members, count), 0);
-		/* Deaths in an order that no survivor saw; odd rounds end with a join. */
-		for (unsigned deaths = 0; deaths < 4; deaths++) {
-			struct puppet *victim = &members[(unsigned)rand_r(&seed) % count];
-
-			puppet_kill(victim);
-			*victim = members[--count];
-		}
-		if (round % 2)
-			puppet_start(&members[count++], "right", "right", *state);
-		for (unsigned passes = 0; count_strays(members, count); passes++)
-			assert_in_range(passes, 0, 50);
-		assert_int_equal(count_strays(members, count), 0);
-	}
-}
-
-static void a_second_fabric_is_refused_while_the_first_lives(void **state)
-{
-	struct puppet other;
-
-	(void)state;
-	puppet_start(&other, "right", "other", RIGHT);
-	assert_int_equal(other.open_result, -EADDRINUSE);
-	expect_logged(&other, "another fabric");
-	expect_nothing_at_right();
-	puppet_kill(&right);
-	puppet_start(&right, "right", "other", RIGHT);
-	assert_int_equal(right.open_result, 0);
-	puppet_start(&other, "right", "right", "fe80::2");
-	assert_int_equal(other.open_result, 0);
-	expect_nothing_at_right();
-}
-
-static long count_ip_sockets(const struct order *order)
-{
-	long count = 0;
-
-	(void)order;
-	for (int fd = 3; fd < 256; fd++) {
-		int family = 0;
-
-		getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){ sizeof(family) });
-		count += family == AF_INET || family == AF_INET6;
-	}
-	return count;
-}
-
-static long count_in_child(const struct order *order)
-{
-	int status = -1;
-	pid_t child = fork();
-
-	if (!child)
-		_exit((int)(send_packets(order) + poll_once(order) + count_ip_sockets(order)));
-	waitpid(child, &status, 0);
-	return status;
-}
-
-static void a_forked_child_keeps_no_socket(void **state)
-{
-	struct order group = order_of(LEFT, "239.1.2.3", ANYV_MULTICAST_QPN, 0);
-	struct order order = order_of(LEFT, RIGHT, right.qpn, 0);
-
-	(void)state;
-	assert_int_equal(puppet_do(&left, join, &group), 0);
-	assert_int_equal(puppet_do(&left, count_ip_sockets, NULL), 2);
-	assert_int_equal(puppet_do(&left, count_in_child, &order), 0);
-	expect_nothing_at_right();
-}
-
-static void without_net_nothing_listens(void **state)
-{
-	struct order group = order_of(LEFT, "239.1.2.3", ANYV_MULTICAST_QPN, 0);
-
-	(void)state;
-	puppet_start(&left, "left", "left", "");
-	assert_int_equal(left.open_result, 0);
-	assert_int_equal(puppet_do(&left, join, &group), 0);
-	assert_int_equal(puppet_do(&left, count_ip_sockets, NULL), 0);
-}
-
-#define WITH_PAIR(test) cmocka_unit_test_setup_teardown(test, start_pair, kill_all)
-#define WITH_NET(test, net) cmocka_unit_test_prestate_setup_teardown(test, NULL, kill_all, net)
-
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -584,13 +296,6 @@ int main(void)
 		WITH_PAIR(congestion_marks_arrive_without_udp_checksums),
 		WITH_PAIR(bad_packets_are_counted_and_explained),
 		WITH_PAIR(unsendable_packets_are_counted_and_explained),
-		WITH_PAIR(a_multicast_reaches_each_remote_member_once),
-		WITH_PAIR(a_second_fabric_is_refused_while_the_first_lives),
-		WITH_PAIR(a_forked_child_keeps_no_socket),
-		WITH_NET(steering_follows_joins_and_deaths, "wire0"),
-		WITH_NET(steering_follows_joins_and_deaths, RIGHT),
-		cmocka_unit_test_teardown(a_members_multicast_is_not_delivered_again, kill_all),
-		cmocka_unit_test_teardown(without_net_nothing_listens, kill_all),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

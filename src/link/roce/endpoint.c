@@ -110,9 +110,9 @@ union ibv_gid anyv_address_of_gid(const union ibv_gid *gid)
 	return *gid;
 }
 
-struct anyv_address_text anyv_address_text(const union ibv_gid *address)
+struct anyv_ip_text anyv_ip_text(const union ibv_gid *address)
 {
-	struct anyv_address_text result = { "" };
+	struct anyv_ip_text result = { "" };
 
 	if (anyv_gid_is_ipv4(address))
 		inet_ntop(AF_INET, address->raw + 12, result.text, sizeof(result.text));

@@ -137,7 +137,7 @@ static void lose_train(const struct train *train, int error)
 	else if (error == EMSGSIZE || (error == EINVAL && train->segments > 1))
 		anyv_explain("a packet of %zu bytes does not fit the route to %s; "
 			     "lower the QP's path MTU or raise the network's",
-			     train->segment_size, anyv_address_text(destination).text);
+			     train->segment_size, anyv_ip_text(destination).text);
 	anyv_wire_drop(ANYV_WIRE_UNSENT, destination, strerror(error));
 	anyv_wire_count(ANYV_WIRE_UNSENT, train->segments - 1);
 }
@@ -309,8 +309,8 @@ static bool is_routable(const struct route *route)
 	/* A multicast may well be meant for this machine alone. */
 	if (!anyv_gid_is_multicast(&route->destination))
 		anyv_explain("cannot send a packet from %s to %s: %s",
-			     anyv_address_text(&route->source).text,
-			     anyv_address_text(&route->destination).text, why);
+			     anyv_ip_text(&route->source).text,
+			     anyv_ip_text(&route->destination).text, why);
 	anyv_wire_drop(ANYV_WIRE_UNSENT, &route->destination, why);
 	return false;
 }

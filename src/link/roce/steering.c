@@ -35,7 +35,7 @@ int anyv_steering_open(const union ibv_gid *address)
 
 	snprintf(name, sizeof(name), "wire.%" PRIu64 ".%u.%s",
 		 anyv_member_netns(anyv_member_self()), anyv_endpoint.ifindex,
-		 anyv_address_text(address).text);
+		 anyv_ip_text(address).text);
 
 	int fd = openat(anyv_fabric_fd(), name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
 
@@ -141,7 +141,11 @@ static void take_position_of(unsigned slot)
 }
 
 #define STATEMENT(code, operand) ((struct sock_filter)BPF_STMT((code), (operand)))
-#define SKIP_ONE_UNLESS(value) ((struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ, (value), 0, 1))
+#define SKIP_UNLESS(value, count) ((struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ, value, 0, count))
+
+/* Where a CM message has its receiver's communication id, whose top bits are a slot: after the BTH,
+ * the DETH, the MAD header and the sender's id. A request has 0 there. */
+#define CM_RECEIVER_OFFSET (ANYV_BTH_SIZE + 8 + 24 + 4)
 
 static void install_filter(void)
 {
@@ -155,10 +159,13 @@ static void install_filter(void)
 		return;
 
 	*next++ = STATEMENT(BPF_LD | BPF_W | BPF_ABS, ANYV_BTH_QPN_OFFSET);
+	*next++ = STATEMENT(BPF_ALU | BPF_AND, 0xffffff);
+	*next++ = SKIP_UNLESS(ANYV_GSI_QPN, 2);
+	*next++ = STATEMENT(BPF_LD | BPF_W | BPF_ABS, CM_RECEIVER_OFFSET);
+	*next++ = STATEMENT(BPF_ALU | BPF_RSH, 32 - 24);
 	*next++ = STATEMENT(BPF_ALU | BPF_RSH, ANYV_QPN_INDEX_BITS);
-	*next++ = STATEMENT(BPF_ALU | BPF_AND, ANYV_SLOTS - 1);
 	for (unsigned i = 0; i < count; i++) {
-		*next++ = SKIP_ONE_UNLESS(anyv_member_slot(record->order[i]));
+		*next++ = SKIP_UNLESS(anyv_member_slot(record->order[i]), 1);
 		*next++ = STATEMENT(BPF_RET | BPF_K, i);
 	}
 	/* The rest goes to anyone, so that a retry gets past a member that is stopped. */
