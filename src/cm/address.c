@@ -9,9 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
-struct anyv_address_text anyv_address_text(const union ibv_gid *address)
+struct anyv_address_name anyv_address_name(const union ibv_gid *address)
 {
-	struct anyv_address_text result;
+	struct anyv_address_name result;
 	bool ipv4 = anyv_gid_is_ipv4(address);
 
 	inet_ntop(ipv4 ? AF_INET : AF_INET6, address->raw + (ipv4 ? 12 : 0), result.text,

@@ -5,11 +5,11 @@
 
 #include <arpa/inet.h>
 
-struct anyv_address_text {
+struct anyv_address_name {
 	char text[INET6_ADDRSTRLEN];
 };
 
-struct anyv_address_text anyv_address_text(const union ibv_gid *address);
+struct anyv_address_name anyv_address_name(const union ibv_gid *address);
 
 /* Explains a missing address or a family other than IPv4 and IPv6. */
 int anyv_address_read(const struct sockaddr *from, union ibv_gid *address, uint16_t *port);

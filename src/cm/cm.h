@@ -52,8 +52,8 @@ void anyv_cm_unlock(void);
 /* Changes in a forked child. */
 uint32_t anyv_cm_generation(void);
 
-/* Logs "call: reason" and gives -error. */
-int anyv_cm_fail(int error, const char *call, const char *reason);
+/* anyv_explain() for a format whose one argument is the name of a call. */
+void anyv_cm_explain(const char *format, const char *call);
 
 int anyv_cm_create_channel(struct rdma_event_channel **channel);
 

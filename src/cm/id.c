@@ -37,9 +37,9 @@ uint32_t anyv_cm_generation(void)
 	return anyv_fork_generation;
 }
 
-int anyv_cm_fail(int error, const char *call, const char *reason)
+void anyv_cm_explain(const char *format, const char *call)
 {
-	return anyv_fail(error, "%s: %s", call, reason);
+	anyv_explain(format, call);
 }
 
 static void forget_parent(void)
@@ -241,7 +241,7 @@ int anyv_id_bind(struct anyv_id *id, const struct sockaddr *address)
 			return anyv_refuse(
 				EADDRNOTAVAIL,
 				"rdma_bind_addr: %s is not an address of this network namespace",
-				anyv_address_text(&port.address).text);
+				anyv_address_name(&port.address).text);
 	}
 	if (port.number && port.number < IPPORT_RESERVED && geteuid() != 0)
 		return anyv_fail(EACCES, "rdma_bind_addr: port %u is below %d, which needs root",

@@ -43,7 +43,7 @@ bool anyv_arrival_is_stale(const struct anyv_arrival *arrival, uint64_t qpn)
 		return false;
 	anyv_explain(
 		"RDMA CM: %s offers QP %#x, which is still connected; the old connection is stale and ends, and the new one is rejected",
-		anyv_address_text(&arrival->path->sgid).text, old->remote_qpn);
+		anyv_address_name(&arrival->path->sgid).text, old->remote_qpn);
 	if (old->state == ANYV_ESTABLISHED) {
 		anyv_connection_disconnect(old);
 	} else {
@@ -153,7 +153,7 @@ static void on_rej(struct anyv_connection *connection, const struct anyv_cm_mess
 	if (connection->state > ANYV_DREQ_SENT)
 		return;
 	anyv_detail("RDMA CM: %s rejected the connection with reason %u",
-		    anyv_address_text(&connection->path.dgid).text, (unsigned)rej->reason);
+		    anyv_address_name(&connection->path.dgid).text, (unsigned)rej->reason);
 	anyv_connection_enter(connection, ANYV_TIME_WAIT);
 	anyv_connection_report(connection, RDMA_CM_EVENT_REJECTED, (int)rej->reason, rej);
 }
@@ -252,7 +252,7 @@ void anyv_gsi_received(anyv_member from, const struct anyv_path *path,
 	    anyv_gid_is_multicast(&path->sgid)) {
 		anyv_detail(
 			"RDMA CM: dropped a datagram from %s that is no unicast CM message (class %u, attribute %#x)",
-			anyv_address_text(&path->sgid).text, mad[1], (unsigned)message->kind);
+			anyv_address_name(&path->sgid).text, mad[1], (unsigned)message->kind);
 		return;
 	}
 	if (message->kind == ANYV_CM_REQ || message->kind == ANYV_CM_SIDR_REQ) {

@@ -120,12 +120,12 @@ static int locate(struct anyv_id *id, const union ibv_gid *destination)
 		return anyv_fail(
 			EADDRNOTAVAIL,
 			"rdma_resolve_addr: this network namespace has no loopback address %s",
-			anyv_address_text(destination).text);
+			anyv_address_name(destination).text);
 	if (infiniband)
 		return anyv_fail(
 			EHOSTUNREACH,
 			"rdma_resolve_addr: %s is not an address of this network namespace; to reach it, use --net without --link-layer ib",
-			anyv_address_text(destination).text);
+			anyv_address_name(destination).text);
 	for (unsigned slot = 0; slot < ANYV_SLOTS; slot++) {
 		anyv_member member = anyv_member_at(slot);
 
@@ -138,17 +138,17 @@ static int locate(struct anyv_id *id, const union ibv_gid *destination)
 		return anyv_fail(
 			EHOSTUNREACH,
 			"rdma_resolve_addr: %s is not on this fabric; to reach other machines, run with --net INTERFACE",
-			anyv_address_text(destination).text);
+			anyv_address_name(destination).text);
 	id->peer_on_wire = true;
 	return 0;
 }
 
-/* Whether --net names this GID or its interface. The address that it names comes first. */
-static bool is_on_wire(const struct anyv_identity *identity, int index)
+static bool is_on_wire(const union ibv_gid *address)
 {
-	const char *net = anyv_settings()->net;
+	const struct anyv_identity *identity = &anyv_device_at(0)->identity;
+	int index = anyv_gid_index(identity, address);
 
-	return net[0] && (index == 0 || strcmp(identity->gids[index].ifname, net) == 0);
+	return index >= 0 && (unsigned)index < identity->net_gid_count;
 }
 
 /* Prefers, in this order: an address on the wire, where that may be needed; the one that the
@@ -172,7 +172,7 @@ static int choose_source(const struct anyv_id *id, const struct sockaddr *given,
 		routed = *destination;
 	for (int i = 0; i < (int)identity->gid_count; i++) {
 		const union ibv_gid *gid = &identity->gids[i].gid;
-		bool on_wire = wire_matters && is_on_wire(identity, i);
+		bool on_wire = wire_matters && is_on_wire(gid);
 		int score = on_wire * 4 + anyv_gid_equal(gid, &routed) * 2 +
 			    !anyv_address_is_loopback(gid);
 
@@ -187,7 +187,7 @@ static int choose_source(const struct anyv_id *id, const struct sockaddr *given,
 			ENETUNREACH,
 			"rdma_resolve_addr: %s has no IPv%d address from which to reach %s",
 			id->peer_on_wire ? "the --net interface" : "this network namespace",
-			ipv4 ? 4 : 6, anyv_address_text(destination).text);
+			ipv4 ? 4 : 6, anyv_address_name(destination).text);
 	return 0;
 }
 
@@ -208,11 +208,15 @@ static int find_addresses(struct anyv_id *id, const struct sockaddr *given,
 		error = choose_source(id, given, &destination, &source);
 	if (error)
 		return error;
-	if (anyv_gid_is_ipv4(&source) != anyv_gid_is_ipv4(&destination) ||
-	    (id->peer_on_wire && anyv_address_is_loopback(&source)))
+	if (id->peer_on_wire && !is_on_wire(&source))
+		return anyv_fail(
+			ENETUNREACH,
+			"rdma_resolve_addr: %s is on another machine, but --net does not name the source address %s",
+			anyv_address_name(&destination).text, anyv_address_name(&source).text);
+	if (anyv_gid_is_ipv4(&source) != anyv_gid_is_ipv4(&destination))
 		return anyv_fail(ENETUNREACH, "rdma_resolve_addr: source %s cannot reach %s",
-				 anyv_address_text(&source).text,
-				 anyv_address_text(&destination).text);
+				 anyv_address_name(&source).text,
+				 anyv_address_name(&destination).text);
 	anyv_route_set_source(id, anyv_address_device(&source), &source, given->sa_family);
 	anyv_address_write(&destination, port, given->sa_family, &source,
 			   &id->endpoint.rdma.route.addr.dst_storage);

@@ -1,0 +1,112 @@
+/* One context for each device, shared by all ids and open for the life of the process. */
+#include "abi/rdmacm/rdmacm.h"
+#include "base/settings.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Guarded by anyv_cm_lock(). */
+static struct device {
+	struct ibv_context *context;
+	struct ibv_pd *pd;
+	struct ibv_xrcd *xrcd;
+} devices[ANYV_MAX_DEVICES];
+static uint32_t generation;
+
+/* NULL with errno set, which is ENODEV past the last device. */
+static struct device *open_device(int index)
+{
+	struct ibv_device **list;
+	int error = ENODEV;
+	int count;
+
+	if (generation != anyv_cm_generation()) {
+		memset(devices, 0, sizeof(devices));
+		generation = anyv_cm_generation();
+	}
+	if (devices[index].context)
+		return &devices[index];
+	list = ibv_get_device_list(&count);
+	if (!list)
+		return NULL;
+	if (index < count) {
+		devices[index].context = ibv_open_device(list[index]);
+		error = errno;
+	}
+	ibv_free_device_list(list);
+	errno = error;
+	return devices[index].context ? &devices[index] : NULL;
+}
+
+int anyv_rdma_open_device(struct rdma_cm_id *id)
+{
+	int index = anyv_cm_endpoint(id)->device;
+	struct device *device;
+	int error = 0;
+
+	if (index == ANYV_CM_NO_DEVICE || id->verbs)
+		return 0;
+	anyv_cm_lock();
+	device = open_device(index);
+	if (device && !device->pd)
+		device->pd = ibv_alloc_pd(device->context);
+	if (device && device->pd) {
+		id->verbs = device->context;
+		id->pd = device->pd;
+	} else {
+		error = -errno;
+	}
+	anyv_cm_unlock();
+	return error;
+}
+
+struct ibv_xrcd *anyv_rdma_xrcd(struct rdma_cm_id *id)
+{
+	struct ibv_xrcd_init_attr attr = {
+		.comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS,
+		.fd = -1,
+		.oflags = O_CREAT,
+	};
+	struct ibv_xrcd *xrcd = NULL;
+	struct device *device;
+	int error;
+
+	anyv_cm_lock();
+	device = open_device(anyv_cm_endpoint(id)->device);
+	if (device && !device->xrcd)
+		device->xrcd = ibv_open_xrcd(device->context, &attr);
+	if (device)
+		xrcd = device->xrcd;
+	error = errno;
+	anyv_cm_unlock();
+	errno = error;
+	return xrcd;
+}
+
+struct ibv_context **rdma_get_devices(int *num_devices)
+{
+	struct ibv_context **list = calloc(ANYV_MAX_DEVICES + 1, sizeof(void *));
+	int count = 0;
+	int error;
+
+	anyv_cm_lock();
+	while (list && count < ANYV_MAX_DEVICES && open_device(count)) {
+		list[count] = devices[count].context;
+		count++;
+	}
+	error = errno;
+	anyv_cm_unlock();
+	if (num_devices)
+		*num_devices = count;
+	if (count)
+		return list;
+	free(list);
+	errno = error;
+	return NULL;
+}
+
+void rdma_free_devices(struct ibv_context **list)
+{
+	free(list);
+}
