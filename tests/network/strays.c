@@ -219,6 +219,7 @@ static void nonsense_is_an_invalid_request(void **state)
 		uint32_t offset, length, dma_length;
 	} cases[] = {
 		{ ANYV_WRITE_ONLY, SIZE - 8, 64, 8 }, /* more than the RETH announced */
+		{ ANYV_WRITE_ONLY, SIZE, 8, 0 },      /* an empty write has its key unchecked */
 		{ ANYV_WRITE_ONLY, 0, 2 * MTU, 2 * MTU },
 		{ ANYV_WRITE_FIRST, 0, MTU / 2, 2 * MTU },
 		{ ANYV_WRITE_MIDDLE, 0, MTU, 0 },
