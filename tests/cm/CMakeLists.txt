@@ -1,0 +1,19 @@
+# The connection manager alone, in a fake world.
+foreach(name codec ids protocol)
+	add_executable(cm_${name} ${name}.c)
+	target_link_libraries(cm_${name} anyv_core cmocka)
+	add_test(NAME cm.${name} COMMAND cm_${name})
+endforeach()
+target_link_libraries(cm_codec pcap)
+target_compile_definitions(cm_codec PRIVATE
+	GOLDEN_PCAP="${PROJECT_SOURCE_DIR}/tests/data/rxe-packets.pcap")
+
+# Built as a user's program is, against the system's libraries.
+add_executable(cm_api api.c pair.c)
+target_link_libraries(cm_api rdmacm ibverbs)
+set(run $<TARGET_FILE:anyverbs> run --private)
+add_test(NAME cm.api COMMAND ${run} -- $<TARGET_FILE:cm_api> 127.0.0.1)
+add_test(NAME cm.api.ipv6
+	COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/../network/isolated ${run} -- $<TARGET_FILE:cm_api> ::1)
+add_test(NAME cm.api.ib
+	COMMAND ${run} --link-layer ib --devices 2 -- $<TARGET_FILE:cm_api> 127.0.0.1)

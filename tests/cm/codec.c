@@ -1,0 +1,164 @@
+/* The message codec, and our answers, against what Linux sent. */
+#include "script.h"
+
+#include <pcap.h>
+
+/* Ethernet, IPv4, UDP, BTH and DETH. */
+#define MAD_OFFSET (14 + 20 + 8 + 12 + 8)
+
+enum { REJ = 10, REP, DREP, RPING_REQ = 37, NINEP_REQ, NVME_REQ, NFS_REQ, RDS_REQ };
+
+static uint8_t golden[RDS_REQ + 1][ANYV_MAD_SIZE]; /* numbered from 1, as tshark does */
+
+static int read_golden(void **state)
+{
+	char error[PCAP_ERRBUF_SIZE];
+	pcap_t *capture = pcap_open_offline(GOLDEN_PCAP, error);
+	struct pcap_pkthdr *header;
+	const uint8_t *bytes;
+
+	(void)state;
+	assert_non_null(capture);
+	for (int i = 1; i <= RDS_REQ; i++) {
+		assert_int_equal(pcap_next_ex(capture, &header, &bytes), 1);
+		if (header->caplen >= MAD_OFFSET + ANYV_MAD_SIZE)
+			memcpy(golden[i], bytes + MAD_OFFSET, ANYV_MAD_SIZE);
+	}
+	pcap_close(capture);
+	return 0;
+}
+
+static struct anyv_cm_message decoded(int frame)
+{
+	struct anyv_cm_message message;
+
+	assert_true(anyv_cm_decode(golden[frame], &message));
+	return message;
+}
+
+static void golden_messages_encode_alike(void **state)
+{
+	static const int frames[] = { REJ,	 REP,	   DREP,    RPING_REQ,
+				      NINEP_REQ, NVME_REQ, NFS_REQ, RDS_REQ };
+
+	(void)state;
+	for (size_t i = 0; i < ANYV_COUNT(frames); i++) {
+		struct anyv_cm_message message = decoded(frames[i]);
+		uint8_t mad[ANYV_MAD_SIZE];
+
+		anyv_cm_encode(&message, mad);
+		assert_memory_equal(mad, golden[frames[i]], sizeof(mad));
+	}
+}
+
+static void golden_fields_have_their_meaning(void **state)
+{
+	struct anyv_cm_message req = decoded(NFS_REQ);
+	struct anyv_cm_message rep = decoded(REP);
+	union ibv_gid guest = fake_gid("192.0.2.2");
+	struct anyv_cm_ip_header ip;
+
+	(void)state;
+	assert_int_equal(req.service, RDMA_PS_TCP << 16 | 20049);
+	assert_int_equal(req.qpn, 0x17);
+	assert_int_equal(req.psn, 0xe26007);
+	assert_int_equal(req.responder_resources, 128);
+	assert_int_equal(req.initiator_depth, 0);
+	assert_int_equal(req.retry_count, 6);
+	assert_int_equal(req.mtu, IBV_MTU_4096);
+	assert_int_equal(req.ack_timeout, 19);
+	assert_true(anyv_cm_decode_ip(req.private_data, &ip));
+	assert_int_equal(ip.source_port, 0x8368);
+	assert_true(anyv_gid_equal(&ip.source, &guest));
+	assert_memory_equal(req.private_data + ANYV_CM_IP_HEADER_SIZE, "\xf6\xab\x0e\x18", 4);
+	assert_int_equal(rep.qpn, 0x13);
+	assert_int_equal(rep.psn, 0xb09be7);
+	assert_int_equal(rep.rnr_retry_count, 7);
+	assert_int_equal(rep.guid, 0xfffe000002);
+	assert_int_equal(decoded(REJ).reason, ANYV_CM_REJ_INVALID_SERVICE);
+}
+
+static void other_datagrams_are_not_messages(void **state)
+{
+	static const int bytes[] = { 0, 1, 2, 3, 16, 17 };
+	struct anyv_cm_message message;
+
+	(void)state;
+	for (size_t i = 0; i < ANYV_COUNT(bytes); i++) {
+		uint8_t mad[ANYV_MAD_SIZE];
+
+		memcpy(mad, golden[RPING_REQ], sizeof(mad));
+		mad[bytes[i]] ^= 0x40;
+		assert_false(anyv_cm_decode(mad, &message));
+	}
+}
+
+/* The roles are reversed here: we are the guest that the frame came from. */
+static void our_request_is_rpings_but_for_its_random_numbers(void **state)
+{
+	struct rdma_conn_param param = { .qp_num = 0x14,
+					 .responder_resources = 1,
+					 .initiator_depth = 1,
+					 .retry_count = 7,
+					 .rnr_retry_count = 7 };
+	struct anyv_cm_message theirs = decoded(RPING_REQ);
+	struct rdma_cm_id *id = tcp_id();
+	struct anyv_cm_message ours;
+	uint8_t timeout = 19;
+	uint8_t mad[ANYV_MAD_SIZE];
+
+	(void)state;
+	fake.device.identity.gids[0].gid = fake_gid("192.0.2.2");
+	fake.device.identity.guid = htobe64(theirs.guid);
+	assert_int_equal(
+		anyv_cm_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1), 0);
+	assert_int_equal(bind_to(id, "192.0.2.2", 0x8b52), 0);
+	assert_int_equal(anyv_cm_connect(route(id, "192.0.2.1"), &param), 0);
+	ours = expect_sent(ANYV_CM_REQ);
+	ours.transaction = theirs.transaction;
+	ours.local_id = theirs.local_id;
+	ours.psn = theirs.psn;
+	anyv_cm_encode(&ours, mad);
+	assert_memory_equal(mad, golden[RPING_REQ], sizeof(mad));
+}
+
+static void linux_requests_are_served(void **state)
+{
+	struct anyv_cm_message theirs = decoded(RPING_REQ);
+	struct anyv_cm_message ours;
+	struct rdma_cm_id *id;
+
+	(void)state;
+	fake_deliver(ANYV_WIRE, FAKE_WIRE_ADDRESS, golden[RPING_REQ]);
+	ours = expect_sent(ANYV_CM_REJ);
+	ours.transaction = ours.remote_id = 1;
+	anyv_cm_encode(&ours, last_sent.mad);
+	assert_memory_equal(last_sent.mad, golden[REJ], ANYV_MAD_SIZE);
+
+	listen_on(tcp_id(), "0.0.0.0", 1);
+	fake_deliver(ANYV_WIRE, FAKE_WIRE_ADDRESS, golden[RPING_REQ]);
+	id = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+	assert_int_equal(ntohs(id->route.addr.dst_sin.sin_port), 0x8b52);
+	assert_int_equal(attr_for(id, IBV_QPS_RTR, 0).dest_qp_num, 0x14);
+	assert_int_equal(attr_for(id, IBV_QPS_RTR, 0).ah_attr.grh.flow_label, 0xfaf4);
+	assert_int_equal(attr_for(id, IBV_QPS_RTS, 0).sq_psn, 0x5b45f0);
+	assert_int_equal(attr_for(id, IBV_QPS_RTS, 0).timeout, 19);
+	accept_request(id);
+	ours = expect_sent(ANYV_CM_REP);
+	assert_int_equal(ours.transaction, theirs.transaction);
+	assert_int_equal(ours.remote_id, theirs.local_id);
+	assert_int_equal(ours.psn, attr_for(id, IBV_QPS_RTR, 0).rq_psn);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		CASE(golden_messages_encode_alike),
+		CASE(golden_fields_have_their_meaning),
+		CASE(other_datagrams_are_not_messages),
+		CASE(our_request_is_rpings_but_for_its_random_numbers),
+		CASE(linux_requests_are_served),
+	};
+
+	return cmocka_run_group_tests(tests, read_golden, NULL);
+}
