@@ -26,7 +26,7 @@ struct anyv_cm_endpoint {
 	bool connect_failed; /* CONNECT_ERROR was the program's last event */
 	bool has_request_qp;
 	struct ibv_qp_init_attr request_qp; /* for rdma_get_request() */
-	struct rdma_addrinfo *_Atomic addrinfo;
+	struct rdma_addrinfo *addrinfo;	    /* guarded by anyv_cm_lock() */
 };
 
 static inline struct anyv_cm_endpoint *anyv_cm_endpoint(struct rdma_cm_id *rdma)

@@ -2,7 +2,6 @@
 #include "abi/rdmacm/rdmacm.h"
 
 #include <netdb.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -114,11 +113,22 @@ void rdma_freeaddrinfo(struct rdma_addrinfo *res)
 	}
 }
 
+static bool keep_result(struct rdma_cm_id *id, struct rdma_addrinfo *info)
+{
+	bool vacant;
+
+	anyv_cm_lock();
+	vacant = !anyv_cm_endpoint(id)->addrinfo;
+	if (vacant)
+		anyv_cm_endpoint(id)->addrinfo = info;
+	anyv_cm_unlock();
+	return vacant;
+}
+
 /* The lookup is done before this returns; only its outcome is an event. */
 int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *service,
 			  const struct rdma_addrinfo *hints)
 {
-	struct rdma_addrinfo *none = NULL;
 	struct rdma_addrinfo *info;
 	int error = id ? check_query(node, service, hints) : -EINVAL;
 	bool wait;
@@ -130,7 +140,7 @@ int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *s
 		return anyv_rdma_complete(
 			id, wait,
 			anyv_cm_write_event(id, ANYV_CM_EVENT_ADDRINFO_ERROR, -ENOENT, 0));
-	if (!atomic_compare_exchange_strong(&anyv_cm_endpoint(id)->addrinfo, &none, info)) {
+	if (!keep_result(id, info)) {
 		rdma_freeaddrinfo(info);
 		return anyv_rdma_result(anyv_rdma_fail(
 			EBUSY, __func__, "the last result still awaits rdma_query_addrinfo"));
@@ -143,6 +153,9 @@ int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
 {
 	if (!id || !info)
 		return anyv_rdma_result(-EINVAL);
-	*info = atomic_exchange(&anyv_cm_endpoint(id)->addrinfo, NULL);
+	anyv_cm_lock();
+	*info = anyv_cm_endpoint(id)->addrinfo;
+	anyv_cm_endpoint(id)->addrinfo = NULL;
+	anyv_cm_unlock();
 	return anyv_rdma_result(*info ? 0 : -ENOENT);
 }
