@@ -1,0 +1,47 @@
+# These programs link the system's libibverbs, as a user's would, so they run on any device.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.c)
+add_library(behaviour_harness STATIC ${harness_sources})
+target_include_directories(behaviour_harness PUBLIC .)
+target_link_libraries(behaviour_harness PUBLIC -libverbs -pthread)
+
+file(GLOB case_sources CONFIGURE_DEPENDS cases/*.c)
+add_executable(behaviour ${case_sources})
+target_link_libraries(behaviour behaviour_harness)
+
+# What only anyverbs promises.
+file(GLOB product_sources CONFIGURE_DEPENDS product/*.c)
+add_executable(behaviour_product ${product_sources})
+target_link_libraries(behaviour_product behaviour_harness)
+
+if(NOT ANYV_SANITIZE)
+	add_test(NAME behaviour.rxe COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/on-rxe $<TARGET_FILE:behaviour>)
+	set_tests_properties(behaviour.rxe PROPERTIES LABELS interop TIMEOUT 600 RUN_SERIAL ON)
+endif()
+
+if(NOT TARGET anyverbs OR NOT TARGET anyv_verbs)
+	return()
+endif()
+
+function(behaviour_test name)
+	add_test(NAME behaviour.${name} COMMAND ${ARGN} --device anyv0 --no-skips)
+	set_tests_properties(behaviour.${name} PROPERTIES PROCESSORS 2)
+endfunction()
+
+set(run $<TARGET_FILE:anyverbs> run --private)
+set(suite $<TARGET_FILE:behaviour>)
+set(product $<TARGET_FILE:behaviour_product>)
+# The sanitizer's own memory would be counted.
+if(ANYV_SANITIZE)
+	set(unmeasurable --except cost.idle.memory)
+endif()
+
+foreach(path copy ring mapped)
+	behaviour_test(${path} ${run} --memory ${path} -- ${suite})
+	behaviour_test(cost.${path} ${run} --memory ${path} -- ${product} cost ${unmeasurable})
+endforeach()
+behaviour_test(ib ${run} --link-layer ib -- ${suite})
+behaviour_test(net ${CMAKE_CURRENT_SOURCE_DIR}/two-hosts $<TARGET_FILE:anyverbs> ${suite})
+behaviour_test(explanations.default ${run} -- ${product} explanations.default)
+behaviour_test(explanations.quiet ${run} --quiet -- ${product} explanations.quiet)
+behaviour_test(explanations.verbose ${run} --verbose -- ${product} explanations.verbose)
