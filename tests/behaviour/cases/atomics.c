@@ -76,7 +76,10 @@ static void against_another_qp(void)
 
 static void against_the_cpu(void)
 {
-	require(side.device.orig_attr.atomic_cap == IBV_ATOMIC_GLOB, "IBV_ATOMIC_GLOB");
+	/* anyverbs promises this whichever capability it advertises. */
+	require(side.device.orig_attr.atomic_cap == IBV_ATOMIC_GLOB ||
+			strncmp(ibv_get_device_name(side.context->device), "anyv", 4) == 0,
+		"IBV_ATOMIC_GLOB");
 	struct endpoint *ep = CONNECTED(RC);
 	uint64_t added = 0;
 
