@@ -18,9 +18,10 @@ uint32_t anyv_fork_generation;
 static struct {
 	_Alignas(ANYV_CACHE_LINE) struct anyv_lock lock;
 	atomic_uint waiters;
+	int cancel_state; /* the holder's; a thread must not be cancelled with the lock */
 } guard;
 
-static _Thread_local __attribute__((tls_model("initial-exec"))) unsigned lock_depth;
+static ANYV_THREAD_LOCAL unsigned lock_depth;
 
 static struct {
 	int epoll_fd;
@@ -35,25 +36,33 @@ static struct {
 
 void anyv_loop_lock(void)
 {
-	if (lock_depth++ || anyv_try_lock(&guard.lock))
+	if (lock_depth++)
 		return;
-	atomic_fetch_add(&guard.waiters, 1);
-	anyv_lock_wait(&guard.lock);
-	atomic_fetch_sub(&guard.waiters, 1);
+	if (!anyv_try_lock(&guard.lock)) {
+		atomic_fetch_add(&guard.waiters, 1);
+		anyv_lock_wait(&guard.lock);
+		atomic_fetch_sub(&guard.waiters, 1);
+	}
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard.cancel_state);
 }
 
 bool anyv_loop_try_lock(void)
 {
 	if (!lock_depth && (anyv_load(&guard.waiters) || !anyv_try_lock(&guard.lock)))
 		return false;
-	lock_depth++;
+	if (!lock_depth++)
+		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard.cancel_state);
 	return true;
 }
 
 void anyv_loop_unlock(void)
 {
-	if (!--lock_depth)
-		anyv_unlock(&guard.lock);
+	int cancel_state = guard.cancel_state;
+
+	if (--lock_depth)
+		return;
+	anyv_unlock(&guard.lock);
+	pthread_setcancelstate(cancel_state, NULL);
 }
 
 bool anyv_loop_held(void)

@@ -10,6 +10,8 @@
 #define ANYV_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ANYV_CONTAINER(pointer, type, member) \
 	((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+#define ANYV_THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+#define ANYV_ALWAYS_INLINE inline __attribute__((always_inline))
 #define anyv_likely(condition) __builtin_expect(!!(condition), 1)
 #define anyv_unlikely(condition) __builtin_expect(!!(condition), 0)
 

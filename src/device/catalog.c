@@ -21,8 +21,7 @@ static int describe(unsigned index)
 	int error = anyv_identity_read(index, &identity);
 
 	if (error)
-		return anyv_fail(-error, "cannot read the addresses of device %u: %s", index,
-				 strerror(-error));
+		return anyv_fail(-error, "%s", identity.error);
 	device->index = index;
 	device->identity = identity;
 	verbs->node_type = IBV_NODE_CA;

@@ -2,6 +2,14 @@
 
 #include "fabric/table.h"
 
+union ibv_gid anyv_group_canonical(const union ibv_gid *group)
+{
+	union ibv_gid mapped = *group;
+
+	mapped.raw[0] = mapped.raw[1] = 0;
+	return anyv_gid_is_ipv4(&mapped) && anyv_gid_is_multicast(&mapped) ? mapped : *group;
+}
+
 void anyv_group_publish(unsigned index, const union ibv_gid *group)
 {
 	unsigned slot = anyv_member_slot(anyv_member_self());

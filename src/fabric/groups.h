@@ -5,6 +5,10 @@
 
 #define ANYV_MAX_GROUPS 64
 
+/* An IPv4 group has two spellings, ::ffff:a.b.c.d and ff0e::ffff:a.b.c.d. Gives the first. The
+ * calls below take groups in this form. */
+union ibv_gid anyv_group_canonical(const union ibv_gid *group);
+
 /* Announces that entry `index` of this member's groups is `group`, or unused if that is NULL.
  * Hold the loop lock. */
 void anyv_group_publish(unsigned index, const union ibv_gid *group);

@@ -13,7 +13,8 @@
  * inside this call. Fails with -EHOSTUNREACH for a dead member, and for the wire without --net. */
 int anyv_gsi_send(anyv_member to, const struct anyv_path *path, const uint8_t mad[ANYV_MAD_SIZE]);
 
-/* Hands a datagram from the wire to the member that it is for, which sees ANYV_WIRE as its sender. */
+/* Hands a datagram from the wire to the member that it is for, which sees ANYV_WIRE as its sender.
+ */
 int anyv_gsi_forward(anyv_member to, const struct anyv_path *path,
 		     const uint8_t mad[ANYV_MAD_SIZE]);
 

@@ -11,17 +11,17 @@
 
 enum { MAX_CAUSES = 1024, MAX_TEXT = 768 };
 
-static bool is_first_time(const char *format)
+static bool is_first_time(const void *cause)
 {
-	static _Atomic(const char *) seen[MAX_CAUSES];
+	static _Atomic(const void *) seen[MAX_CAUSES];
 
 	for (size_t probe = 0; probe < MAX_CAUSES; probe++) {
-		const char *found = NULL;
+		const void *found = NULL;
 
-		if (atomic_compare_exchange_strong(&seen[((uintptr_t)format + probe) % MAX_CAUSES],
-						   &found, format))
+		if (atomic_compare_exchange_strong(&seen[((uintptr_t)cause + probe) % MAX_CAUSES],
+						   &found, cause))
 			return true;
-		if (found == format)
+		if (found == cause)
 			break;
 	}
 	return false;
@@ -47,12 +47,29 @@ __attribute__((format(printf, 1, 0))) static void print(const char *format, va_l
 	errno = saved_errno;
 }
 
-void anyv_explain(const char *format, ...)
+static bool is_wanted(const void *cause)
 {
 	enum anyv_verbosity verbosity = anyv_settings()->verbosity;
+
+	return verbosity == ANYV_VERBOSE || (verbosity == ANYV_NORMAL && is_first_time(cause));
+}
+
+void anyv_explain(const char *format, ...)
+{
 	va_list arguments;
 
-	if (verbosity == ANYV_QUIET || (verbosity == ANYV_NORMAL && !is_first_time(format)))
+	if (!is_wanted(format))
+		return;
+	va_start(arguments, format);
+	print(format, arguments);
+	va_end(arguments);
+}
+
+void anyv_explain_cause(const void *cause, const char *format, ...)
+{
+	va_list arguments;
+
+	if (!is_wanted(cause))
 		return;
 	va_start(arguments, format);
 	print(format, arguments);

@@ -1,10 +1,14 @@
 /* Explanations on stderr. A cause is one format string; control characters are escaped. */
 #pragma once
 
-#define ANYV_PRINTF(format_index) __attribute__((cold, format(printf, format_index, (format_index) + 1)))
+#define ANYV_PRINTF(format_index) \
+	__attribute__((cold, format(printf, format_index, (format_index) + 1)))
 
 /* Printed once for each cause; always with --verbose; never with --quiet. Keeps errno. */
 ANYV_PRINTF(1) void anyv_explain(const char *format, ...);
+
+/* The same, where one format serves many causes. The address `cause` tells them apart. */
+ANYV_PRINTF(2) void anyv_explain_cause(const void *cause, const char *format, ...);
 
 /* Printed only with --verbose. Keeps errno. */
 ANYV_PRINTF(1) void anyv_detail(const char *format, ...);

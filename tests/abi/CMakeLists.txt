@@ -5,7 +5,5 @@ target_link_libraries(abi_stateless cmocka ${CMAKE_DL_LIBS})
 add_dependencies(abi_stateless anyv_verbs)
 add_test(NAME abi.stateless COMMAND abi_stateless $<TARGET_FILE:anyv_verbs> ${SYSTEM_IBVERBS})
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/abi/verbs/context.c)
-	add_test(NAME abi.symbols COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/symbols
-		$<TARGET_FILE:anyv_verbs> ${SYSTEM_IBVERBS} ${PROJECT_SOURCE_DIR}/src/abi/verbs/libibverbs.map)
-endif()
+add_test(NAME abi.symbols COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/symbols
+	$<TARGET_FILE:anyv_verbs> ${SYSTEM_IBVERBS} ${PROJECT_SOURCE_DIR}/src/abi/verbs/libibverbs.map)

@@ -1,4 +1,2 @@
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/abi/verbs/context.c)
-	add_test(NAME pyverbs COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run $<TARGET_FILE:anyverbs>)
-	set_tests_properties(pyverbs PROPERTIES PROCESSORS 2 SKIP_RETURN_CODE 77)
-endif()
+add_test(NAME pyverbs COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run $<TARGET_FILE:anyverbs>)
+set_tests_properties(pyverbs PROPERTIES PROCESSORS 2 SKIP_RETURN_CODE 77)

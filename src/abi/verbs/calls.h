@@ -1,0 +1,44 @@
+/* What the entry points share: return conventions, and the operations behind the inline verbs. */
+#pragma once
+
+#include "device/context.h"
+
+/* Evaluates a call with the loop lock held. */
+#define ANYV_CONTROL(call) (anyv_loop_lock(), anyv_end_control(call))
+
+static inline int anyv_end_control(int result)
+{
+	anyv_loop_unlock();
+	return result;
+}
+
+/* Most verbs return a positive errno. */
+static inline int anyv_as_errno(int error)
+{
+	if (error)
+		errno = -error;
+	return -error;
+}
+
+/* `*created` is read only once the call that gave `error` has set it. */
+#define ANYV_AS_POINTER(error, created) (anyv_as_errno(error) ? NULL : (created))
+
+static inline int anyv_destroy(struct anyv_object *object)
+{
+	return anyv_as_errno(ANYV_CONTROL(object->destroy(object)));
+}
+
+/* Destroying an object waits until the program has acknowledged the events that it took. */
+void anyv_await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_t *acknowledged,
+		     uint32_t reported);
+void anyv_count_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, uint32_t *acknowledged,
+		     uint32_t count);
+
+void anyv_install_memory_ops(struct verbs_context *verbs);
+void anyv_install_cq_ops(struct verbs_context *verbs);
+void anyv_install_srq_ops(struct verbs_context *verbs);
+void anyv_install_qp_ops(struct verbs_context *verbs);
+
+/* Gives the QP the ibv_wr_* interface, for `operations`. */
+struct anyv_qp;
+int anyv_install_batch(struct anyv_qp *qp, uint64_t operations);

@@ -1,0 +1,195 @@
+/* Completion queues and channels. */
+#include "device/cq.h"
+#include "abi/verbs/calls.h"
+#include "observe/log.h"
+
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
+{
+	struct ibv_comp_channel *channel = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_channel_create(context, &channel)), channel);
+}
+
+int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+	return anyv_destroy(&((struct anyv_channel *)channel)->object);
+}
+
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
+{
+	struct anyv_cq *woken = NULL;
+
+	if (anyv_as_errno(anyv_channel_take((struct anyv_channel *)channel, &woken)))
+		return -1;
+	*cq = &woken->verbs;
+	*cq_context = woken->verbs.cq_context;
+	return 0;
+}
+
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int nevents)
+{
+	anyv_count_acks(&cq->mutex, &cq->cond, &cq->comp_events_completed, nevents);
+}
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context,
+			     struct ibv_comp_channel *channel, int comp_vector)
+{
+	struct ibv_cq_init_attr_ex attr = { .cqe = (uint32_t)cqe,
+					    .cq_context = cq_context,
+					    .channel = channel,
+					    .comp_vector = (uint32_t)comp_vector };
+	struct anyv_cq *cq = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_cq_create(context, &attr, &cq)), &cq->verbs);
+}
+
+int ibv_resize_cq(struct ibv_cq *cq, int cqe)
+{
+	return anyv_as_errno(ANYV_CONTROL(anyv_cq_resize(anyv_cq_of(cq), cqe)));
+}
+
+static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
+{
+	return anyv_as_errno(ANYV_CONTROL(anyv_cq_moderate(anyv_cq_of(cq), attr)));
+}
+
+int ibv_destroy_cq(struct ibv_cq *cq)
+{
+	struct anyv_cq *own = anyv_cq_of(cq);
+	int error = ANYV_CONTROL(anyv_cq_silence(own));
+
+	if (error)
+		return anyv_as_errno(error);
+	if (!anyv_is_inherited(&own->object)) {
+		anyv_await_acks(&cq->mutex, &cq->cond, &cq->comp_events_completed,
+				own->events_reported);
+		anyv_await_acks(&cq->mutex, &cq->cond, &cq->async_events_completed,
+				own->async_events_reported);
+	}
+	return anyv_destroy(&own->object);
+}
+
+static int poll_cq(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
+{
+	struct anyv_cq *own = anyv_cq_of(cq);
+
+	if (anyv_is_inherited(&own->object))
+		return anyv_refuse_inherited("CQ");
+	return anyv_cq_gather(own, (uint32_t)num_entries) ? anyv_cq_take(own, num_entries, wc) : 0;
+}
+
+static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
+{
+	return anyv_as_errno(anyv_cq_arm(anyv_cq_of(cq), solicited_only));
+}
+
+static struct anyv_cq *own_cq(struct ibv_cq_ex *cq)
+{
+	return (struct anyv_cq *)cq;
+}
+
+/* The entry is copied out, so that the program may post, or call anything else, inside a batch. */
+static int next_poll(struct ibv_cq_ex *cq)
+{
+	struct anyv_cq *own = own_cq(cq);
+
+	if (!anyv_cq_gather(own, 1) || !anyv_cq_take_entry(own, &own->current))
+		return ENOENT;
+	cq->wr_id = own->current.wc.wr_id;
+	cq->status = own->current.wc.status;
+	return 0;
+}
+
+static void end_poll(struct ibv_cq_ex *cq)
+{
+	struct anyv_cq *own = own_cq(cq);
+
+	/* Some programs end a batch that did not start. */
+	if (!own->in_batch)
+		return;
+	own->in_batch = false;
+	anyv_unlock(&own->batch_lock);
+}
+
+static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+{
+	struct anyv_cq *own = own_cq(cq);
+	int error;
+
+	if (anyv_is_inherited(&own->object))
+		return -anyv_refuse_inherited("CQ");
+	if (attr && attr->comp_mask)
+		return -anyv_fail(EINVAL, "start_poll: comp_mask is %#x; it must be 0",
+				  attr->comp_mask);
+	if (!own->single_threaded) {
+		anyv_lock(&own->batch_lock);
+		own->in_batch = true;
+	}
+	error = next_poll(cq);
+	if (error)
+		end_poll(cq);
+	return error;
+}
+
+#define READER(name, type, field) \
+	static type read_##name(struct ibv_cq_ex *cq) \
+	{ \
+		return own_cq(cq)->current.field; \
+	}
+
+READER(opcode, enum ibv_wc_opcode, wc.opcode)
+READER(vendor_err, uint32_t, wc.vendor_err)
+READER(wc_flags, unsigned int, wc.wc_flags)
+READER(byte_len, uint32_t, wc.byte_len)
+READER(imm_data, __be32, wc.imm_data)
+READER(qp_num, uint32_t, wc.qp_num)
+READER(src_qp, uint32_t, wc.src_qp)
+READER(slid, uint32_t, wc.slid)
+READER(sl, uint8_t, wc.sl)
+READER(dlid_path_bits, uint8_t, wc.dlid_path_bits)
+READER(completion_ts, uint64_t, timestamp)
+
+static uint64_t read_completion_wallclock_ns(struct ibv_cq_ex *cq)
+{
+	struct timespec wall;
+
+	clock_gettime(CLOCK_REALTIME, &wall);
+	return (uint64_t)wall.tv_sec * ANYV_SECOND + (uint64_t)wall.tv_nsec -
+	       (anyv_now() - read_completion_ts(cq));
+}
+
+static struct ibv_cq_ex *install_readers(struct ibv_cq_ex *cq)
+{
+	cq->start_poll = start_poll;
+	cq->next_poll = next_poll;
+	cq->end_poll = end_poll;
+	cq->read_opcode = read_opcode;
+	cq->read_vendor_err = read_vendor_err;
+	cq->read_wc_flags = read_wc_flags;
+	cq->read_byte_len = read_byte_len;
+	cq->read_imm_data = read_imm_data;
+	cq->read_qp_num = read_qp_num;
+	cq->read_src_qp = read_src_qp;
+	cq->read_slid = read_slid;
+	cq->read_sl = read_sl;
+	cq->read_dlid_path_bits = read_dlid_path_bits;
+	cq->read_completion_ts = read_completion_ts;
+	cq->read_completion_wallclock_ns = read_completion_wallclock_ns;
+	return cq;
+}
+
+static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
+{
+	struct anyv_cq *cq = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_cq_create(context, attr, &cq)),
+			       install_readers(&cq->extended));
+}
+
+void anyv_install_cq_ops(struct verbs_context *verbs)
+{
+	verbs->create_cq_ex = create_cq_ex;
+	verbs->modify_cq = modify_cq;
+	verbs->context.ops.poll_cq = poll_cq;
+	verbs->context.ops.req_notify_cq = req_notify_cq;
+}

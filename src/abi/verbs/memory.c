@@ -1,0 +1,174 @@
+/* Domains, regions, windows and device memory. */
+#include "abi/verbs/calls.h"
+#include "device/qp.h"
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+	struct ibv_pd *pd = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_pd_create(context, &pd)), pd);
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+	return anyv_destroy(&anyv_pd_of(pd)->object);
+}
+
+static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
+					  struct ibv_parent_domain_init_attr *attr)
+{
+	struct ibv_pd *pd = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_parent_domain_create(context, attr, &pd)), pd);
+}
+
+static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
+{
+	struct ibv_td *td = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_td_create(context, attr, &td)), td);
+}
+
+static int dealloc_td(struct ibv_td *td)
+{
+	return anyv_destroy(&((struct anyv_td *)td)->object);
+}
+
+static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_init_attr *attr)
+{
+	struct ibv_xrcd *xrcd = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_xrcd_open(context, attr, &xrcd)), xrcd);
+}
+
+static int close_xrcd(struct ibv_xrcd *xrcd)
+{
+	return anyv_destroy(&anyv_xrcd_of(xrcd)->object);
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+				unsigned int access)
+{
+	struct anyv_registration wanted = { pd, addr, length, iova, access };
+	struct ibv_mr *mr = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_region_register(&wanted, &mr)), mr);
+}
+
+struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+			       int access)
+{
+	return ibv_reg_mr_iova2(pd, addr, length, iova, (unsigned)access);
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access)
+{
+	return ibv_reg_mr_iova2(pd, addr, length, (uintptr_t)addr, (unsigned)access);
+}
+
+static struct ibv_mr *alloc_null_mr(struct ibv_pd *pd)
+{
+	struct ibv_mr *mr = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_region_register_null(pd, &mr)), mr);
+}
+
+/* A refusal leaves the old registration whole, which is what IBV_REREG_MR_ERR_INPUT says. */
+int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr, size_t length,
+		 int access)
+{
+	struct anyv_registration wanted = { pd, addr, length, (uintptr_t)addr, (unsigned)access };
+	int error;
+
+	if (!flags || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) ||
+	    ((flags & IBV_REREG_MR_CHANGE_PD) && !pd) ||
+	    (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS)))
+		error = anyv_fail(
+			EINVAL,
+			"rereg_mr: flags is %#x; it must name a change, with a pd for CHANGE_PD, and CHANGE_ACCESS if access is not 0",
+			flags);
+	else
+		error = ANYV_CONTROL(anyv_region_change(anyv_region_of(mr), flags, wanted));
+	return anyv_as_errno(error) ? IBV_REREG_MR_ERR_INPUT : 0;
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+	return anyv_destroy(&anyv_region_of(mr)->object);
+}
+
+static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
+		     struct ibv_sge *sg_list, uint32_t num_sge)
+{
+	return anyv_as_errno(
+		ANYV_CONTROL(anyv_regions_advise(pd, advice, flags, sg_list, num_sge)));
+}
+
+static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+	struct ibv_mw *mw = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_window_create(pd, type, &mw)), mw);
+}
+
+static int dealloc_mw(struct ibv_mw *mw)
+{
+	return anyv_destroy(&((struct anyv_window *)mw)->object);
+}
+
+static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
+{
+	struct ibv_send_wr *bad_wr,
+		wr = { .wr_id = bind->wr_id,
+		       .opcode = IBV_WR_BIND_MW,
+		       .send_flags = bind->send_flags,
+		       .bind_mw = { mw, ibv_inc_rkey(mw->rkey), bind->bind_info } };
+	int error = anyv_sq_post(anyv_qp_of(qp), &wr, &bad_wr);
+
+	if (!error)
+		mw->rkey = wr.bind_mw.rkey;
+	return anyv_as_errno(error);
+}
+
+static struct ibv_dm *alloc_dm(struct ibv_context *context, struct ibv_alloc_dm_attr *attr)
+{
+	struct ibv_dm *dm = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_device_memory_create(context, attr, &dm)), dm);
+}
+
+static int free_dm(struct ibv_dm *dm)
+{
+	return anyv_destroy(&((struct anyv_device_memory *)dm)->object);
+}
+
+static struct ibv_mr *reg_dm_mr(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t offset,
+				size_t length, unsigned int access)
+{
+	struct anyv_registration wanted = { pd, anyv_pointer(offset), length, 0, access };
+	struct ibv_mr *mr = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_region_register_device(
+				       (struct anyv_device_memory *)dm, wanted, &mr)),
+			       mr);
+}
+
+void anyv_install_memory_ops(struct verbs_context *verbs)
+{
+	verbs->alloc_parent_domain = alloc_parent_domain;
+	verbs->alloc_td = alloc_td;
+	verbs->dealloc_td = dealloc_td;
+	verbs->open_xrcd = open_xrcd;
+	verbs->close_xrcd = close_xrcd;
+	verbs->alloc_null_mr = alloc_null_mr;
+	verbs->advise_mr = advise_mr;
+	verbs->alloc_dm = alloc_dm;
+	verbs->free_dm = free_dm;
+	verbs->reg_dm_mr = reg_dm_mr;
+	verbs->context.ops.alloc_mw = alloc_mw;
+	verbs->context.ops.dealloc_mw = dealloc_mw;
+	verbs->context.ops.bind_mw = bind_mw;
+}

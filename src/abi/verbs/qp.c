@@ -1,0 +1,147 @@
+/* Queue pairs, address handles and multicast. */
+#include "abi/verbs/calls.h"
+#include "device/address.h"
+#include "device/link.h"
+#include "device/multicast.h"
+#include "device/receive.h"
+
+static int create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+		  struct anyv_qp **qp)
+{
+	int error = anyv_qp_create(context, attr, qp);
+
+	if (!error && (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
+	    (error = anyv_install_batch(*qp, attr->send_ops_flags)))
+		(*qp)->object.destroy(&(*qp)->object);
+	return error;
+}
+
+static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
+{
+	struct anyv_qp *qp = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(create(context, attr, &qp)), &qp->verbs);
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
+{
+	struct ibv_qp_init_attr_ex attr = { .qp_context = qp_init_attr->qp_context,
+					    .send_cq = qp_init_attr->send_cq,
+					    .recv_cq = qp_init_attr->recv_cq,
+					    .srq = qp_init_attr->srq,
+					    .cap = qp_init_attr->cap,
+					    .qp_type = qp_init_attr->qp_type,
+					    .sq_sig_all = qp_init_attr->sq_sig_all,
+					    .comp_mask = IBV_QP_INIT_ATTR_PD,
+					    .pd = pd };
+	struct ibv_qp *qp = create_qp_ex(pd->context, &attr);
+
+	qp_init_attr->cap = attr.cap;
+	return qp;
+}
+
+static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr)
+{
+	struct ibv_qp *qp = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_qp_open(context, attr, &qp)), qp);
+}
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
+{
+	int error = ANYV_CONTROL(anyv_qp_modify(anyv_qp_of(qp), attr, attr_mask));
+
+	if (!error && (attr_mask & IBV_QP_STATE))
+		qp->state = attr->qp_state;
+	if (!error && (attr_mask & IBV_QP_AV))
+		anyv_link_await_peer(anyv_qp_of(qp));
+	return anyv_as_errno(error);
+}
+
+int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask,
+		 struct ibv_qp_init_attr *init_attr)
+{
+	(void)attr_mask;
+	return anyv_as_errno(ANYV_CONTROL(anyv_qp_query(anyv_qp_of(qp), attr, init_attr)));
+}
+
+/* Only a message's last word is ordered after the rest. */
+int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode op, uint32_t flags)
+{
+	(void)qp, (void)op, (void)flags;
+	return 0;
+}
+
+int ibv_destroy_qp(struct ibv_qp *qp)
+{
+	struct anyv_qp *own = anyv_qp_of(qp);
+	int error = ANYV_CONTROL(anyv_qp_silence(own));
+
+	if (error)
+		return anyv_as_errno(error);
+	if (!anyv_is_inherited(&own->object))
+		anyv_await_acks(&qp->mutex, &qp->cond, &qp->events_completed, own->events_reported);
+	return anyv_destroy(&own->object);
+}
+
+/* The device has no enhanced connection options to agree on. */
+int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+	(void)qp;
+	*ece = (struct ibv_ece){ .vendor_id = ANYV_VENDOR_ID };
+	return 0;
+}
+
+/* As on an adapter, it leaves in `ece` the options that it accepted. */
+int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+	(void)qp;
+	if (!ece->vendor_id || ece->comp_mask)
+		return anyv_as_errno(anyv_refuse(
+			EOPNOTSUPP,
+			"set_ece: vendor_id is %#x and comp_mask %#x; it needs a vendor, and no mask",
+			ece->vendor_id, ece->comp_mask));
+	ece->options = 0;
+	return 0;
+}
+
+static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+{
+	return anyv_as_errno(anyv_sq_post(anyv_qp_of(qp), wr, bad_wr));
+}
+
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+	return anyv_as_errno(anyv_receive_post(anyv_qp_of(qp), wr, bad_wr));
+}
+
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+	struct ibv_ah *ah = NULL;
+
+	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_ah_create(pd, attr, &ah)), ah);
+}
+
+int ibv_destroy_ah(struct ibv_ah *ah)
+{
+	return anyv_destroy(&((struct anyv_ah *)ah)->object);
+}
+
+int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+	return anyv_as_errno(ANYV_CONTROL(anyv_multicast_attach(anyv_qp_of(qp), gid, lid)));
+}
+
+int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+	(void)lid;
+	return anyv_as_errno(ANYV_CONTROL(anyv_multicast_detach(anyv_qp_of(qp), gid)));
+}
+
+void anyv_install_qp_ops(struct verbs_context *verbs)
+{
+	verbs->create_qp_ex = create_qp_ex;
+	verbs->open_qp = open_qp;
+	verbs->context.ops.post_send = post_send;
+	verbs->context.ops.post_recv = post_recv;
+}

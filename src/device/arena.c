@@ -1,0 +1,115 @@
+#include "device/arena.h"
+
+#include "base/loop.h"
+#include "device/link.h"
+#include "observe/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { SIZE_CLASSES = 31, PAGE_ALIGNMENT = 1 << 16 };
+
+struct anyv_arena *anyv_arena;
+
+/* Blocks are powers of two. A free block begins with the offset of the next. */
+static struct heap {
+	int fd;
+	uint32_t top;
+	uint32_t free[SIZE_CLASSES];
+} heap = { .fd = -1 };
+
+static void forget_arena(void)
+{
+	if (heap.fd >= 0)
+		close(heap.fd);
+	heap = (struct heap){ .fd = -1 };
+	anyv_arena = NULL;
+}
+
+struct anyv_arena *anyv_arena_map(int fd)
+{
+	void *mapping = mmap(NULL, ANYV_ARENA_MAPPED_SIZE, PROT_READ | PROT_WRITE,
+			     MAP_SHARED | MAP_NORESERVE, fd, 0);
+
+	if (mapping == MAP_FAILED)
+		return NULL;
+	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_DONTFORK);
+	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_DONTDUMP);
+	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_NOHUGEPAGE);
+	return mapping;
+}
+
+int anyv_arena_open(void)
+{
+	static struct anyv_fork_hook hook = { .child = forget_arena };
+	int error;
+
+	if (anyv_arena)
+		return 0;
+	anyv_loop_on_fork(&hook);
+	heap.top = ANYV_HEAP_OFFSET;
+	heap.fd = memfd_create("anyverbs-arena", MFD_CLOEXEC);
+	if (heap.fd >= 0 && !ftruncate(heap.fd, ANYV_ARENA_MAPPED_SIZE))
+		anyv_arena = anyv_arena_map(heap.fd);
+	if (anyv_arena)
+		return 0;
+	error = errno;
+	forget_arena();
+	return anyv_fail(error, "cannot reserve 1 GiB of address space for queues: %s",
+			 strerror(error));
+}
+
+int anyv_arena_fd(void)
+{
+	return heap.fd;
+}
+
+void anyv_arena_release(void *start, size_t size)
+{
+	fallocate(heap.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, anyv_arena_offset(start),
+		  (off_t)size);
+}
+
+static uint32_t block_size(size_t size)
+{
+	return anyv_power_of_two_above((uint32_t)ANYV_MAX(size, ANYV_CACHE_LINE));
+}
+
+void *anyv_arena_alloc(size_t size)
+{
+	uint32_t rounded = block_size(size), *first = &heap.free[__builtin_ctz(rounded)];
+	uint32_t offset = (uint32_t)anyv_align_up(heap.top, ANYV_MIN(rounded, PAGE_ALIGNMENT));
+
+	if (*first) {
+		uint32_t *block = anyv_arena_at(anyv_arena, *first);
+
+		*first = *block;
+		*block = 0;
+		return block;
+	}
+	if (rounded > ANYV_ARENA_SIZE - offset) {
+		anyv_explain(
+			"no room for %zu more bytes: a process has %u MiB for receive queues and device memory",
+			size, (ANYV_ARENA_SIZE - ANYV_HEAP_OFFSET) >> 20);
+		return NULL;
+	}
+	heap.top = offset + rounded;
+	return anyv_arena_at(anyv_arena, offset);
+}
+
+void anyv_arena_free(void *block, size_t size)
+{
+	uint32_t rounded = block_size(size), *first = &heap.free[__builtin_ctz(rounded)];
+
+	/* A peer that was stopped in mid-request may yet store to it, so it is never reused. */
+	if (!block || anyv_link_has_stalled_peer())
+		return;
+	if (rounded >= PAGE_ALIGNMENT)
+		anyv_arena_release(block, rounded);
+	else
+		memset(block, 0, rounded);
+	*(uint32_t *)block = *first;
+	*first = anyv_arena_offset(block);
+}

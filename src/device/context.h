@@ -1,0 +1,57 @@
+/* An open device: the objects made from it, and its asynchronous events. */
+#pragma once
+
+#include "base/lock.h"
+#include "base/loop.h"
+#include "device/device.h"
+
+struct anyv_context {
+	/* Newer headers add operations at the front of verbs_context, and find them absent by `sz`.
+	 */
+	struct verbs_context verbs;
+	struct anyv_device *device;
+	struct anyv_node node;
+	struct anyv_list objects; /* oldest first; under the loop lock */
+	size_t device_memory_used;
+	struct anyv_lock event_lock; /* innermost */
+	struct anyv_list events;
+};
+
+/* The part of every object that lets ibv_close_device() destroy it. */
+struct anyv_object {
+	struct anyv_node node;
+	struct anyv_context *context;
+	uint32_t generation;
+	int (*destroy)(struct anyv_object *object);
+};
+
+static inline struct anyv_context *anyv_context_of(struct ibv_context *context)
+{
+	return ANYV_CONTAINER(context, struct anyv_context, verbs.context);
+}
+
+/* It is a forked parent's: its queues and keys stayed there, and it can only be destroyed. */
+static inline bool anyv_is_inherited(const struct anyv_object *object)
+{
+	return anyv_unlikely(object->generation != anyv_fork_generation);
+}
+
+/* Explains why an inherited object cannot be used, and gives -EINVAL. */
+int anyv_refuse_inherited(const char *what);
+
+/* These four need the loop lock. */
+int anyv_context_open(struct anyv_device *device, struct anyv_context **opened);
+void anyv_context_close(struct anyv_context *context);
+void anyv_object_add(struct anyv_object *object, struct ibv_context *context,
+		     int (*destroy)(struct anyv_object *object));
+void anyv_object_remove(struct anyv_object *object);
+
+/* `reported` counts the element's events that the program has taken, and so must acknowledge. */
+void anyv_event_raise(struct anyv_context *context, struct ibv_async_event event,
+		      uint32_t *reported);
+
+/* Withdraws the waiting events that would count in `reported`. */
+void anyv_events_withdraw(struct anyv_context *context, const uint32_t *reported);
+
+/* Blocks unless the program has made async_fd non-blocking. */
+int anyv_event_take(struct anyv_context *context, struct ibv_async_event *event);

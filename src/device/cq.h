@@ -1,0 +1,98 @@
+/* Completion queues. The entries are private: what peers complete reaches them through a lane. */
+#pragma once
+
+#include "base/timer.h"
+#include "device/channel.h"
+#include "device/domain.h"
+#include "device/shared.h"
+
+struct anyv_cqe {
+	struct ibv_wc wc;
+	uint64_t timestamp; /* only if the CQ asks for it */
+	/* A send queue's entries become free when a completion is polled, as on an adapter. */
+	atomic_uint *retired;
+	uint32_t retire_to;
+};
+
+struct anyv_cq {
+	union {
+		struct ibv_cq verbs;
+		struct ibv_cq_ex extended;
+	};
+	struct anyv_object object;
+	struct anyv_lock lock;
+	struct anyv_cqe *entries;
+	uint32_t capacity, head;
+	atomic_uint count;
+	uint32_t from_peers; /* completions delivered for which a peer reserved room */
+	atomic_uint polls;
+	struct anyv_shared_cq *shared;
+	struct anyv_channel *channel;
+	bool timestamps, ignores_overrun, single_threaded;
+	atomic_bool overrun;
+	struct anyv_cqe discarded; /* takes what does not fit */
+
+	struct anyv_lock batch_lock; /* held from start_poll to end_poll */
+	bool in_batch;
+	struct anyv_cqe current;
+
+	struct ibv_moderate_cq moderation;
+	uint32_t held_back; /* completions that moderation has not yet announced */
+	struct anyv_timer moderation_timer, overrun_timer;
+
+	struct anyv_pd *parent_domain;
+	unsigned users;
+	uint32_t events_reported, async_events_reported;
+	struct anyv_node node;
+};
+
+static inline struct anyv_cq *anyv_cq_of(struct ibv_cq *cq)
+{
+	return (struct anyv_cq *)cq;
+}
+
+/* These need the loop lock. */
+int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
+		   struct anyv_cq **created);
+int anyv_cq_resize(struct anyv_cq *cq, int entries);
+int anyv_cq_moderate(struct anyv_cq *cq, const struct ibv_modify_cq_attr *attr);
+
+/* Stops the CQ's events, so that the number to be acknowledged is final. -EBUSY while in use. */
+int anyv_cq_silence(struct anyv_cq *cq);
+
+/* Makes up for a peer that died in mid-request. Peers are paused and the lanes drained. */
+void anyv_cqs_recover(void);
+
+/* The rest works on any thread. */
+
+enum anyv_completion_kind {
+	ANYV_COMPLETION_PLAIN = 0,
+	ANYV_COMPLETION_SOLICITED = 1 << 0,
+	/* A peer has reserved its room and, unless the CQ is moderated, announced it. */
+	ANYV_COMPLETION_FROM_PEER = 1 << 1,
+};
+
+/* Locks the CQ and lends its next entry, zeroed, until anyv_cq_commit(). */
+struct anyv_cqe *anyv_cq_begin(struct anyv_cq *cq);
+void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind);
+
+/* Lets completions arrive, and returns whether there are any. */
+bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted);
+
+/* Take gathered completions: up to `most`, returning how many; or the oldest, if there is one. */
+int anyv_cq_take(struct anyv_cq *cq, int most, struct ibv_wc *wc);
+bool anyv_cq_take_entry(struct anyv_cq *cq, struct anyv_cqe *entry);
+
+int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only);
+
+/* Removes a QP's completions. */
+void anyv_cq_purge(struct anyv_cq *cq, uint32_t qpn);
+
+static inline bool anyv_arming_covers(uint32_t arming, bool solicited)
+{
+	return arming >= (solicited ? ANYV_ARMED_SOLICITED : ANYV_ARMED_ALL);
+}
+
+/* For the files that make up the CQ. */
+void anyv_cq_publish_room(struct anyv_cq *cq);
+void anyv_cq_notify(struct anyv_cq *cq, bool solicited);

@@ -1,0 +1,190 @@
+/* Completions going into and out of a CQ, and the events that announce them. */
+#include "device/cq.h"
+#include "device/link.h"
+#include "observe/log.h"
+
+/* A CQ that never runs short still looks at the lanes this often, or its sends could starve its
+ * receives. */
+enum { FAIRNESS_POLLS = 16 };
+
+static uint32_t wrap(const struct anyv_cq *cq, uint32_t index)
+{
+	return index >= cq->capacity ? index - cq->capacity : index;
+}
+
+void anyv_cq_publish_room(struct anyv_cq *cq)
+{
+	uint32_t free = cq->ignores_overrun ? cq->capacity : cq->capacity - anyv_load(&cq->count);
+
+	anyv_store(&cq->shared->room, cq->from_peers + free);
+}
+
+void anyv_cq_notify(struct anyv_cq *cq, bool solicited)
+{
+	uint32_t arming = atomic_load(&cq->shared->arming);
+
+	while (cq->channel && anyv_arming_covers(arming, solicited)) {
+		if (atomic_compare_exchange_weak(&cq->shared->arming, &arming, ANYV_UNARMED)) {
+			anyv_channel_signal(cq->channel->own_fd, cq->shared->token);
+			return;
+		}
+	}
+}
+
+static __attribute__((cold)) struct anyv_cqe *overflow(struct anyv_cq *cq)
+{
+	if (cq->ignores_overrun) {
+		struct anyv_cqe *oldest = &cq->entries[cq->head];
+
+		cq->head = wrap(cq, cq->head + 1);
+		anyv_store(&cq->count, cq->capacity - 1);
+		return oldest;
+	}
+	if (!atomic_exchange(&cq->overrun, true)) {
+		anyv_explain(
+			"CQ overrun: cqe is %u, and that many completions wait unpolled; a CQ must have room for all the work in flight on its queues",
+			cq->capacity);
+		anyv_timer_start(&cq->overrun_timer, anyv_now());
+	}
+	return &cq->discarded;
+}
+
+struct anyv_cqe *anyv_cq_begin(struct anyv_cq *cq)
+{
+	struct anyv_cqe *entry;
+	uint32_t count;
+
+	anyv_lock(&cq->lock);
+	count = anyv_load(&cq->count);
+	if (anyv_unlikely(count == cq->capacity || anyv_load(&cq->overrun)))
+		entry = overflow(cq);
+	else
+		entry = &cq->entries[wrap(cq, cq->head + count)];
+	memset(entry, 0, sizeof(*entry));
+	return entry;
+}
+
+/* Whether moderation lets an event out now. */
+static bool moderate(struct anyv_cq *cq, bool solicited)
+{
+	anyv_full_fence();
+	if (!anyv_arming_covers(anyv_load(&cq->shared->arming), solicited))
+		return false;
+	if (++cq->held_back >= cq->moderation.cq_count) {
+		cq->held_back = 0;
+		return true;
+	}
+	if (cq->held_back == 1)
+		anyv_timer_start(&cq->moderation_timer,
+				 anyv_now() + cq->moderation.cq_period * ANYV_US);
+	return false;
+}
+
+void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind)
+{
+	bool solicited = (kind & ANYV_COMPLETION_SOLICITED) || entry->wc.status != IBV_WC_SUCCESS;
+	bool announce = false;
+
+	if (anyv_unlikely(cq->timestamps) && !entry->timestamp)
+		entry->timestamp = anyv_now();
+	if (anyv_likely(entry != &cq->discarded))
+		anyv_store(&cq->count, anyv_load(&cq->count) + 1);
+	if (kind & ANYV_COMPLETION_FROM_PEER)
+		cq->from_peers++;
+	else
+		anyv_cq_publish_room(cq);
+	if (cq->channel)
+		announce = anyv_load(&cq->shared->moderated)
+				   ? moderate(cq, solicited)
+				   : !(kind & ANYV_COMPLETION_FROM_PEER) || entry->wc.status;
+	anyv_unlock(&cq->lock);
+	if (announce) {
+		/* Pairs with the fence in anyv_cq_arm(): it sees the entry, or we see it armed. */
+		anyv_full_fence();
+		anyv_cq_notify(cq, solicited);
+	}
+}
+
+bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)
+{
+	uint32_t polls = anyv_load(&cq->polls) + 1;
+
+	anyv_store(&cq->polls, polls);
+	/* A program with a channel takes a short poll for an empty CQ, and sleeps. */
+	if (!cq->channel)
+		wanted = 1;
+	if (anyv_load(&cq->count) < wanted || polls % FAIRNESS_POLLS == 0)
+		for (int round = 0; anyv_link_poll() && anyv_load(&cq->count) < wanted; round++)
+			if (round == ANYV_LINK_POLLS_PER_LANE)
+				break;
+	return anyv_load(&cq->count);
+}
+
+static const struct anyv_cqe *take_oldest(struct anyv_cq *cq)
+{
+	const struct anyv_cqe *entry = &cq->entries[cq->head];
+	uint32_t left = anyv_load(&cq->count) - 1;
+
+	if (entry->retired)
+		anyv_release(entry->retired, entry->retire_to);
+	/* Starting over keeps a large CQ within a few cache lines. */
+	cq->head = left ? wrap(cq, cq->head + 1) : 0;
+	anyv_store(&cq->count, left);
+	return entry;
+}
+
+int anyv_cq_take(struct anyv_cq *cq, int most, struct ibv_wc *wc)
+{
+	int taken = 0;
+
+	anyv_lock(&cq->lock);
+	while (taken < most && anyv_load(&cq->count))
+		wc[taken++] = take_oldest(cq)->wc;
+	anyv_cq_publish_room(cq);
+	anyv_unlock(&cq->lock);
+	return taken;
+}
+
+bool anyv_cq_take_entry(struct anyv_cq *cq, struct anyv_cqe *entry)
+{
+	bool any;
+
+	anyv_lock(&cq->lock);
+	any = anyv_load(&cq->count);
+	if (any)
+		*entry = *take_oldest(cq);
+	anyv_cq_publish_room(cq);
+	anyv_unlock(&cq->lock);
+	return any;
+}
+
+int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only)
+{
+	uint32_t wanted = solicited_only ? ANYV_ARMED_SOLICITED : ANYV_ARMED_ALL, arming;
+
+	if (anyv_is_inherited(&cq->object))
+		return anyv_refuse_inherited("CQ");
+	arming = anyv_load(&cq->shared->arming);
+	while (arming < wanted &&
+	       !atomic_compare_exchange_weak(&cq->shared->arming, &arming, wanted))
+		continue;
+	anyv_full_fence();
+	anyv_link_expect_sleep();
+	return 0;
+}
+
+void anyv_cq_purge(struct anyv_cq *cq, uint32_t qpn)
+{
+	uint32_t kept = 0;
+
+	anyv_lock(&cq->lock);
+	for (uint32_t i = 0; i < anyv_load(&cq->count); i++) {
+		const struct anyv_cqe *entry = &cq->entries[wrap(cq, cq->head + i)];
+
+		if (entry->wc.qp_num != qpn)
+			cq->entries[wrap(cq, cq->head + kept++)] = *entry;
+	}
+	anyv_store(&cq->count, kept);
+	anyv_cq_publish_room(cq);
+	anyv_unlock(&cq->lock);
+}

@@ -1,0 +1,16 @@
+#include "base/settings.h"
+#include "device/arena.h"
+#include "device/link.h"
+#include "observe/log.h"
+
+int anyv_device_join(void)
+{
+	int error;
+
+	if (anyv_member_self())
+		return 0;
+	if (anyv_settings()->error[0])
+		return anyv_fail(EINVAL, "%s", anyv_settings()->error);
+	error = anyv_arena_open();
+	return error ? error : anyv_link_start();
+}

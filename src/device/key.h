@@ -1,0 +1,68 @@
+/* Memory keys, and the one access check.
+ *
+ * A key is a 24-bit index above an 8-bit tag. The index is its slot and six random bits, times a
+ * secret odd number: unpredictable from the wire, yet one multiplication from its entry. */
+#pragma once
+
+#include "device/arena.h"
+#include "device/cause.h"
+
+#define ANYV_REMOTE_ACCESS \
+	(IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
+#define ANYV_LOCAL_READ (ANYV_KEY_VALID | ANYV_KEY_REGION)
+#define ANYV_LOCAL_WRITE (ANYV_LOCAL_READ | IBV_ACCESS_LOCAL_WRITE)
+
+/* Who asks, and the flags that a key must have. */
+struct anyv_access {
+	struct anyv_arena *arena;
+	uint32_t pd, qpn, needs;
+};
+
+static inline uint32_t anyv_key_slot(const struct anyv_arena *arena, uint32_t key)
+{
+	return ((key >> 8) * arena->key_inverse) & (ANYV_MAX_KEYS - 1);
+}
+
+static inline struct anyv_shared_key *anyv_key_entry(struct anyv_arena *arena, uint32_t key)
+{
+	return &arena->keys[anyv_key_slot(arena, key)];
+}
+
+static ANYV_ALWAYS_INLINE enum anyv_cause anyv_key_check(const struct anyv_access *access,
+							 const struct anyv_shared_key *entry,
+							 const struct ibv_sge *range)
+{
+	uint32_t missing = access->needs & ~anyv_acquire(&entry->access);
+	uint64_t offset = range->addr - entry->iova;
+
+	if (anyv_unlikely((missing & ANYV_LOCAL_READ) || entry->key != range->lkey))
+		return ANYV_CAUSE_KEY;
+	if (anyv_unlikely(entry->pd != access->pd))
+		return ANYV_CAUSE_DOMAIN;
+	if (anyv_unlikely(entry->qpn && entry->qpn != access->qpn))
+		return ANYV_CAUSE_WINDOW_QP;
+	if (anyv_unlikely(missing))
+		return ANYV_CAUSE_PERMISSION;
+	if (anyv_unlikely(offset > entry->length || range->length > entry->length - offset))
+		return ANYV_CAUSE_BOUNDS;
+	return ANYV_FINE;
+}
+
+/* Records the values behind a failed check with anyv_because(). */
+__attribute__((cold)) enum anyv_cause anyv_key_blame(enum anyv_cause cause,
+						     const struct anyv_access *access,
+						     const struct ibv_sge *range);
+
+/* The rest needs the loop lock and a joined process. */
+
+/* Gives an entry that admits nothing yet, with its key set; or NULL at the limit. */
+struct anyv_shared_key *anyv_key_allocate(void *owner);
+void anyv_key_free(struct anyv_shared_key *entry);
+
+/* The region or window behind a slot, or NULL. */
+void *anyv_key_owner(uint32_t slot);
+
+static inline uint32_t anyv_key_index(const struct anyv_shared_key *entry)
+{
+	return (uint32_t)(entry - anyv_arena->keys);
+}

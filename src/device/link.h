@@ -1,0 +1,58 @@
+/* What the device asks of the layers that move its work. */
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <stdbool.h>
+
+struct anyv_path;
+struct anyv_qp;
+struct anyv_send;
+
+/* The calls from here to the posting ones need the loop lock. */
+
+/* Starts the library thread, joins the fabric and listens. The arena is open. */
+int anyv_link_start(void);
+
+int anyv_link_attach(struct anyv_qp *qp);
+void anyv_link_detach(struct anyv_qp *qp);
+
+/* Refuses a destination that cannot be reached. */
+int anyv_link_check_route(const struct anyv_qp *qp, const struct anyv_path *path, uint32_t qpn);
+
+/* Sees a modification just made, with the QP's lock held too. `mask` says what changed. */
+void anyv_link_modified(struct anyv_qp *qp, enum ibv_qp_state before, int mask);
+
+/* Returns once no peer acts on anything that was withdrawn from the arena before the call. */
+void anyv_link_fence(void);
+
+/* Whether a fence has had to leave behind a stopped peer, which is still in mid-request. */
+bool anyv_link_has_stalled_peer(void);
+
+/* Delivers all that peers have left for this process, and sends the acknowledgements that it owes.
+ * Hold no QP's lock. */
+void anyv_link_drain(void);
+
+/* Peers may drop their mappings of the region in this key slot. */
+void anyv_link_region_gone(uint32_t slot, uint32_t serial);
+
+int anyv_link_join_group(const union ibv_gid *group);
+void anyv_link_leave_group(const union ibv_gid *group);
+
+/* Posting; hold the QP's lock. With an empty send queue, anyv_link_execute() may carry a request
+ * out whole, and then returns true. anyv_link_kick() starts on what is queued. */
+bool anyv_link_execute(struct anyv_qp *qp, const struct anyv_send *send);
+void anyv_link_kick(struct anyv_qp *qp);
+
+/* The rest is called with no lock. */
+
+/* Gives a local peer a moment to answer, so that the first request finds the way open. */
+void anyv_link_await_peer(struct anyv_qp *qp);
+
+/* Makes a little progress for a program that polls. True if peers have left more. */
+bool anyv_link_poll(void);
+
+/* So many polls deliver all that was waiting before the first. */
+#define ANYV_LINK_POLLS_PER_LANE 32
+
+/* The program is about to sleep, and can no longer be relied on to poll. */
+void anyv_link_expect_sleep(void);

@@ -1,0 +1,128 @@
+#include "device/multicast.h"
+
+#include "device/link.h"
+#include "fabric/groups.h"
+
+#include <arpa/inet.h>
+#include <stdlib.h>
+
+enum { FIRST_MULTICAST_LID = 0xc000, PERMISSIVE_LID = 0xffff };
+
+static struct group {
+	union ibv_gid gid; /* as anyv_group_canonical() gives it */
+	struct anyv_qp **qps;
+	unsigned count;
+} groups[ANYV_MAX_GROUPS];
+
+static void forget_groups(void)
+{
+	for (unsigned i = 0; i < ANYV_MAX_GROUPS; i++)
+		free(groups[i].qps);
+	memset(groups, 0, sizeof(groups));
+}
+
+static struct group *find_group(const union ibv_gid *gid)
+{
+	union ibv_gid canonical = anyv_group_canonical(gid);
+
+	for (struct group *group = groups; group < groups + ANYV_MAX_GROUPS; group++)
+		if (group->count && anyv_gid_equal(&group->gid, &canonical))
+			return group;
+	return NULL;
+}
+
+static struct anyv_qp **find_member(const struct group *group, const struct anyv_qp *qp)
+{
+	for (unsigned i = 0; group && i < group->count; i++)
+		if (group->qps[i] == qp)
+			return &group->qps[i];
+	return NULL;
+}
+
+static int check_attachment(const struct anyv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+	char text[INET6_ADDRSTRLEN];
+
+	if (anyv_is_inherited(&qp->object))
+		return anyv_refuse_inherited("QP");
+	if (qp->verbs.qp_type != IBV_QPT_UD || !anyv_gid_is_multicast(gid))
+		return anyv_fail(
+			EINVAL,
+			"attach_mcast: the QP is %s and gid %s; it takes UD and a multicast GID",
+			anyv_qp_type_name(qp->verbs.qp_type),
+			inet_ntop(AF_INET6, gid, text, sizeof(text)));
+	if (qp->shared->lid && (lid < FIRST_MULTICAST_LID || lid == PERMISSIVE_LID))
+		return anyv_fail(
+			EINVAL, "attach_mcast: lid is %#x; multicast LIDs are 0xc000..0xfffe", lid);
+	return 0;
+}
+
+int anyv_multicast_attach(struct anyv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+	static struct anyv_fork_hook hook = { .child = forget_groups };
+	struct group *group = find_group(gid);
+	int error = check_attachment(qp, gid, lid);
+	struct anyv_qp **grown;
+
+	if (error || find_member(group, qp))
+		return error;
+	anyv_loop_on_fork(&hook);
+	for (unsigned i = 0; !group && i < ANYV_MAX_GROUPS; i++)
+		group = groups[i].count ? NULL : &groups[i];
+	if (!group)
+		return anyv_fail(ENOMEM, "attach_mcast: a process is in at most %d groups",
+				 ANYV_MAX_GROUPS);
+	grown = reallocarray(group->qps, group->count + 1, sizeof(void *));
+	if (!grown)
+		return -ENOMEM;
+	group->qps = grown;
+	if (!group->count) {
+		group->gid = anyv_group_canonical(gid);
+		error = anyv_link_join_group(&group->gid);
+		if (error)
+			return error;
+		anyv_group_publish((unsigned)(group - groups), &group->gid);
+	}
+	anyv_link_drain();
+	group->qps[group->count++] = qp;
+	qp->groups++;
+	return 0;
+}
+
+static bool leave(struct group *group, struct anyv_qp *qp)
+{
+	struct anyv_qp **member = find_member(group, qp);
+
+	if (!member)
+		return false;
+	anyv_link_drain();
+	*member = group->qps[--group->count];
+	qp->groups--;
+	if (!group->count) {
+		anyv_group_publish((unsigned)(group - groups), NULL);
+		anyv_link_leave_group(&group->gid);
+	}
+	return true;
+}
+
+int anyv_multicast_detach(struct anyv_qp *qp, const union ibv_gid *gid)
+{
+	return leave(find_group(gid), qp)
+		       ? 0
+		       : anyv_fail(EINVAL, "detach_mcast: QP %#08x is not attached to that group",
+				   qp->verbs.qp_num);
+}
+
+void anyv_multicast_detach_all(struct anyv_qp *qp)
+{
+	for (unsigned i = 0; qp->groups && i < ANYV_MAX_GROUPS; i++)
+		leave(&groups[i], qp);
+}
+
+struct anyv_qp *const *anyv_multicast_members(const union ibv_gid *gid, unsigned *count)
+{
+	const struct group *group = find_group(gid);
+
+	*count = group ? group->count : 0;
+	return group ? group->qps : NULL;
+}

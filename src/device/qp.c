@@ -1,0 +1,365 @@
+/* Making, finding and destroying QPs. */
+#include "device/qp.h"
+
+#include "device/link.h"
+#include "device/multicast.h"
+#include "device/numbers.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static struct anyv_list qps;
+static struct anyv_numbers numbers = { .what = "QP", .limit = ANYV_MAX_QP };
+
+#define for_each_own_qp(qp) \
+	anyv_list_for_each (node, &qps) \
+		for (struct anyv_qp * (qp) = ANYV_CONTAINER(node, struct anyv_qp, node); \
+		     (qp) && !anyv_is_inherited(&(qp)->object); (qp) = NULL)
+
+static bool has_send_queue(enum ibv_qp_type type)
+{
+	return type != IBV_QPT_XRC_RECV;
+}
+
+static bool has_intake(enum ibv_qp_type type)
+{
+	return type != IBV_QPT_XRC_SEND && type != IBV_QPT_XRC_RECV;
+}
+
+static int check_features(const struct ibv_qp_init_attr_ex *attr)
+{
+	const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
+			       IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+	uint64_t operations = 0;
+
+	if (!anyv_qp_type_name(attr->qp_type))
+		return anyv_refuse(EOPNOTSUPP,
+				   "create_qp: qp_type is %d; the device has RC, UC, UD and XRC",
+				   attr->qp_type);
+	if (attr->comp_mask & ~known)
+		return anyv_refuse(EOPNOTSUPP,
+				   "create_qp: comp_mask is %#x; the device supports %#x",
+				   attr->comp_mask, known);
+	if ((attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) &&
+	    (attr->create_flags & ~(uint32_t)IBV_QP_CREATE_BLOCK_SELF_MCAST_LB))
+		return anyv_refuse(
+			EOPNOTSUPP,
+			"create_qp: create_flags is %#x; the device supports only BLOCK_SELF_MCAST_LB",
+			attr->create_flags);
+	for (unsigned opcode = 0; opcode < ANYV_SEND_OPCODES; opcode++)
+		if (anyv_send_kinds[opcode].qp_types & 1 << attr->qp_type)
+			operations |= anyv_send_kinds[opcode].ops_flag;
+	if ((attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
+	    (attr->send_ops_flags & ~operations))
+		return anyv_refuse(
+			EOPNOTSUPP,
+			"create_qp: send_ops_flags is %#" PRIx64 "; a %s QP supports %#" PRIx64,
+			attr->send_ops_flags, anyv_qp_type_name(attr->qp_type), operations);
+	return 0;
+}
+
+static int check_parts(const struct ibv_qp_init_attr_ex *attr)
+{
+	struct anyv_srq *srq = has_intake(attr->qp_type) ? anyv_srq_of(attr->srq) : NULL;
+
+	if (attr->qp_type == IBV_QPT_XRC_RECV)
+		return (attr->comp_mask & IBV_QP_INIT_ATTR_XRCD) && attr->xrcd
+			       ? 0
+			       : anyv_fail(EINVAL, "create_qp: an XRC_RECV QP needs an xrcd");
+	if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || !attr->pd || !attr->send_cq ||
+	    (has_intake(attr->qp_type) && !attr->recv_cq))
+		return anyv_fail(EINVAL, "create_qp: pd, send_cq or recv_cq is missing");
+	if (anyv_is_inherited(&anyv_cq_of(attr->send_cq)->object) ||
+	    (has_intake(attr->qp_type) && anyv_is_inherited(&anyv_cq_of(attr->recv_cq)->object)) ||
+	    (srq && anyv_is_inherited(&srq->object)))
+		return anyv_refuse_inherited("CQ or SRQ");
+	if (srq && srq->xrcd)
+		return anyv_fail(EINVAL,
+				 "create_qp: srq is an XRC SRQ, which only XRC messages reach");
+	return 0;
+}
+
+/* Zeroes the sizes of the queues that this QP does not have. */
+static int check_sizes(const struct ibv_qp_init_attr_ex *attr, struct ibv_qp_cap *cap)
+{
+	*cap = has_send_queue(attr->qp_type) ? attr->cap : (struct ibv_qp_cap){ 0 };
+	if (attr->srq || !has_intake(attr->qp_type))
+		cap->max_recv_wr = cap->max_recv_sge = 0;
+	if (ANYV_MAX(cap->max_send_wr, cap->max_recv_wr) > ANYV_MAX_WR)
+		return anyv_refuse(
+			EINVAL,
+			"create_qp: max_send_wr is %u and max_recv_wr %u; the device allows %d",
+			cap->max_send_wr, cap->max_recv_wr, ANYV_MAX_WR);
+	if (ANYV_MAX(cap->max_send_sge, cap->max_recv_sge) > ANYV_MAX_SGE)
+		return anyv_refuse(
+			EINVAL,
+			"create_qp: max_send_sge is %u and max_recv_sge %u; the device allows %d",
+			cap->max_send_sge, cap->max_recv_sge, ANYV_MAX_SGE);
+	if (cap->max_inline_data > ANYV_MAX_INLINE)
+		return anyv_refuse(EINVAL, "create_qp: max_inline_data is %u; the device allows %d",
+				   cap->max_inline_data, ANYV_MAX_INLINE);
+	/* Adapters round these up too, and programs that ask for none rely on it. */
+	if (cap->max_send_wr)
+		cap->max_send_sge = ANYV_MAX(cap->max_send_sge, 1);
+	if (cap->max_recv_wr)
+		cap->max_recv_sge = ANYV_MAX(cap->max_recv_sge, 1);
+	return 0;
+}
+
+static void count_user(unsigned *users, bool adding)
+{
+	*users = adding ? *users + 1 : *users - 1;
+}
+
+static void count_uses(struct anyv_qp *qp, bool adding)
+{
+	if (qp->verbs.pd)
+		count_user(&anyv_pd_of(qp->verbs.pd)->users, adding);
+	if (qp->verbs.send_cq)
+		count_user(&anyv_cq_of(qp->verbs.send_cq)->users, adding);
+	if (qp->verbs.recv_cq)
+		count_user(&anyv_cq_of(qp->verbs.recv_cq)->users, adding);
+	if (qp->verbs.srq)
+		count_user(&anyv_srq_of(qp->verbs.srq)->users, adding);
+	if (qp->xrcd)
+		count_user(&qp->xrcd->users, adding);
+}
+
+void anyv_qp_raise(struct anyv_qp *qp, enum ibv_event_type event)
+{
+	if (!qp->silenced)
+		anyv_event_raise(qp->object.context,
+				 (struct ibv_async_event){ { .qp = &qp->verbs }, event },
+				 &qp->events_reported);
+}
+
+static void silence(struct anyv_qp *qp)
+{
+	qp->silenced = true;
+	anyv_events_withdraw(qp->object.context, &qp->events_reported);
+}
+
+int anyv_qp_silence(struct anyv_qp *qp)
+{
+	if (qp->groups && !anyv_is_inherited(&qp->object))
+		return anyv_refuse(EBUSY, "destroy_qp: it is still attached to %u multicast groups",
+				   qp->groups);
+	silence(qp);
+	return 0;
+}
+
+static void release_qp(struct anyv_qp *qp)
+{
+	bool inherited = anyv_is_inherited(&qp->object);
+
+	if (--qp->handles)
+		return;
+	if (!inherited && qp->transport)
+		anyv_qp_reset(qp);
+	if (qp->transport)
+		anyv_link_detach(qp);
+	if (!inherited && qp->verbs.qp_num) {
+		anyv_store(&anyv_arena->qps[anyv_number_index(qp->verbs.qp_num)], 0);
+		anyv_link_fence();
+		anyv_number_free(&numbers, qp->verbs.qp_num);
+	}
+	if (!inherited)
+		anyv_arena_free(qp->shared, sizeof(*qp->shared));
+	anyv_rq_close(&qp->rq, inherited);
+	anyv_list_remove(&qps, &qp->node);
+	count_uses(qp, false);
+	free(qp->batch);
+	free(qp->sq.ring);
+	free(qp);
+}
+
+static int destroy_qp(struct anyv_object *object)
+{
+	struct anyv_qp *qp = ANYV_CONTAINER(object, struct anyv_qp, object);
+
+	silence(qp);
+	anyv_multicast_detach_all(qp);
+	anyv_object_remove(object);
+	if (!qp->original) {
+		release_qp(qp);
+		return 0;
+	}
+	release_qp(qp->original);
+	count_uses(qp, false);
+	free(qp);
+	return 0;
+}
+
+static struct anyv_qp *allocate_handle(struct ibv_context *context, void *qp_context,
+				       enum ibv_qp_type type)
+{
+	struct anyv_qp *qp = aligned_alloc(ANYV_CACHE_LINE, sizeof(*qp));
+
+	if (!qp)
+		return NULL;
+	memset(qp, 0, sizeof(*qp));
+	qp->verbs.context = context;
+	qp->verbs.qp_context = qp_context;
+	qp->verbs.qp_type = type;
+	pthread_mutex_init(&qp->verbs.mutex, NULL);
+	pthread_cond_init(&qp->verbs.cond, NULL);
+	qp->handles = 1;
+	anyv_object_add(&qp->object, context, destroy_qp);
+	return qp;
+}
+
+static void adopt_parts(struct anyv_qp *qp, const struct ibv_qp_init_attr_ex *attr)
+{
+	struct anyv_srq *srq = anyv_srq_of(attr->srq);
+
+	if (has_send_queue(attr->qp_type)) {
+		qp->verbs.pd = attr->pd;
+		qp->verbs.send_cq = attr->send_cq;
+		qp->pd = attr->pd->handle;
+		qp->send_cq = anyv_cq_of(attr->send_cq);
+		qp->sq.signals_all = attr->sq_sig_all;
+	} else {
+		qp->xrcd = anyv_xrcd_of(attr->xrcd);
+	}
+	if (has_intake(attr->qp_type)) {
+		qp->verbs.recv_cq = attr->recv_cq;
+		qp->verbs.srq = attr->srq;
+		qp->intake = (struct anyv_intake){ srq ? &srq->rq : &qp->rq, srq,
+						   anyv_cq_of(attr->recv_cq),
+						   srq ? srq->verbs.pd->handle : qp->pd };
+	}
+	if (attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS)
+		qp->create_flags = attr->create_flags;
+	count_uses(qp, true);
+}
+
+static void settle_later(struct anyv_timer *timer)
+{
+	anyv_qp_settle(ANYV_CONTAINER(timer, struct anyv_qp, settle_timer));
+}
+
+static int open_queues(struct anyv_qp *qp)
+{
+	struct ibv_qp_cap *cap = &qp->attr.cap;
+	int error = anyv_sq_open(&qp->sq, cap);
+
+	if (!error && qp->intake.rq == &qp->rq)
+		error = anyv_rq_open(&qp->rq, cap->max_recv_wr, cap->max_recv_sge, false);
+	if (!error && !(qp->shared = anyv_arena_alloc(sizeof(*qp->shared))))
+		error = -ENOMEM;
+	if (error || (error = anyv_number_take(&numbers, qp, &qp->verbs.qp_num)))
+		return error;
+	qp->verbs.handle = qp->shared->qpn = qp->verbs.qp_num;
+	qp->shared->type = (uint8_t)qp->verbs.qp_type;
+	qp->shared->pd = qp->pd;
+	qp->shared->lid = qp->object.context->device->identity.lid;
+	if (qp->intake.rq) {
+		qp->shared->rq = anyv_arena_offset(qp->intake.rq->shared);
+		qp->shared->cq = anyv_arena_offset(qp->intake.cq->shared);
+		qp->shared->receive_pd = qp->intake.pd;
+	}
+	anyv_release(&anyv_arena->qps[anyv_number_index(qp->verbs.qp_num)],
+		     anyv_arena_offset(qp->shared));
+	return anyv_link_attach(qp);
+}
+
+int anyv_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+		   struct anyv_qp **created)
+{
+	struct ibv_qp_cap cap;
+	struct anyv_qp *qp;
+	int error;
+
+	if ((error = check_features(attr)) || (error = check_parts(attr)) ||
+	    (error = check_sizes(attr, &cap)) || (error = anyv_device_join()))
+		return error;
+	qp = allocate_handle(context, attr->qp_context, attr->qp_type);
+	if (!qp)
+		return -ENOMEM;
+	qp->attr.cap = cap;
+	qp->settle_timer.fire = settle_later;
+	anyv_list_append(&qps, &qp->node);
+	adopt_parts(qp, attr);
+	error = open_queues(qp);
+	if (error) {
+		destroy_qp(&qp->object);
+		return error;
+	}
+	attr->cap = qp->attr.cap;
+	*created = qp;
+	return 0;
+}
+
+int anyv_qp_open(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
+		 struct ibv_qp **opened)
+{
+	const uint32_t needed =
+		IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+	struct anyv_qp *original = anyv_qp_find(attr->qp_num), *qp;
+
+	if ((attr->comp_mask & ~(uint32_t)IBV_QP_OPEN_ATTR_CONTEXT) != needed ||
+	    attr->qp_type != IBV_QPT_XRC_RECV)
+		return anyv_fail(
+			EINVAL,
+			"open_qp: comp_mask is %#x and qp_type %d; it needs NUM, XRCD and TYPE, and XRC_RECV",
+			attr->comp_mask, attr->qp_type);
+	if (!original || !original->xrcd ||
+	    !anyv_xrcd_same(original->xrcd, anyv_xrcd_of(attr->xrcd)))
+		return anyv_fail(EINVAL, "open_qp: qp_num %#08x is no XRC_RECV QP of that domain",
+				 attr->qp_num);
+	qp = allocate_handle(context,
+			     attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL,
+			     attr->qp_type);
+	if (!qp)
+		return -ENOMEM;
+	qp->verbs.qp_num = attr->qp_num;
+	qp->original = original;
+	original->handles++;
+	qp->xrcd = anyv_xrcd_of(attr->xrcd);
+	count_uses(qp, true);
+	*opened = &qp->verbs;
+	return 0;
+}
+
+struct anyv_qp *anyv_qp_find(uint32_t qpn)
+{
+	return anyv_number_find(&numbers, qpn);
+}
+
+static void fail_fatally(struct anyv_qp *qp)
+{
+	if (anyv_qp_state(qp) == IBV_QPS_RESET || anyv_qp_state(qp) == IBV_QPS_ERR)
+		return;
+	anyv_qp_fail(qp);
+	anyv_qp_raise(qp, IBV_EVENT_QP_FATAL);
+}
+
+void anyv_qps_fail_using(const struct anyv_cq *cq)
+{
+	for_each_own_qp(qp) if (qp->send_cq == cq || qp->intake.cq == cq) fail_fatally(qp);
+}
+
+void anyv_qps_forget_srq(const struct anyv_srq *srq)
+{
+	for_each_own_qp(qp)
+	{
+		if (qp->intake.srq != srq)
+			continue;
+		if (qp->held)
+			fail_fatally(qp);
+		qp->held = NULL;
+		qp->intake = (struct anyv_intake){ 0 };
+	}
+}
+
+void anyv_qps_recover(void)
+{
+	anyv_store(&anyv_arena->paused, true);
+	anyv_link_fence();
+	anyv_link_drain();
+	for_each_own_qp(qp) if (qp->intake.rq == &qp->rq)
+		anyv_rq_recover(&qp->rq, qp->held != NULL);
+	anyv_srqs_recover();
+	anyv_cqs_recover();
+	anyv_release(&anyv_arena->paused, false);
+}

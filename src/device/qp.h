@@ -1,0 +1,121 @@
+/* Queue pairs. The QP's lock guards its sending side and the loop lock its receiving side; the
+ * attributes change only with both. */
+#pragma once
+
+#include "device/send.h"
+#include "device/srq.h"
+
+#define ANYV_QPN_MASK 0xffffffU
+
+/* Where a QP's messages go. On XRC, each message picks it anew. */
+struct anyv_intake {
+	struct anyv_rq *rq;
+	struct anyv_srq *srq;
+	struct anyv_cq *cq;
+	uint32_t pd;
+};
+
+struct anyv_qp {
+	union {
+		struct ibv_qp verbs;
+		struct ibv_qp_ex extended;
+	};
+	struct anyv_object object;
+	struct anyv_lock lock;
+	_Atomic enum ibv_qp_state state;
+	bool wants_loop; /* the send queue cannot go on without the loop lock */
+	uint16_t pkey;
+	uint32_t pd;
+	struct anyv_sq sq;
+	struct anyv_cq *send_cq;
+	struct anyv_transport *transport;
+	struct anyv_path path;
+	struct ibv_qp_attr attr;
+	uint32_t create_flags;
+
+	/* Only with the ibv_wr_* interface. The lock comes before all others, and guards the tail.
+	 */
+	struct anyv_batch *batch;
+	struct anyv_lock batch_lock;
+
+	_Alignas(ANYV_CACHE_LINE) struct anyv_rq rq;
+	struct anyv_intake intake;
+	struct anyv_receive *held; /* for the message in progress */
+	struct anyv_shared_qp *shared;
+	uint32_t epoch;	     /* of the lane slots that are still good */
+	bool receive_failed; /* whatever else arrives is flushed */
+	bool settled;	     /* in ERR, with its receives flushed; set with the queue's lock too */
+	struct anyv_timer settle_timer;
+
+	struct anyv_xrcd *xrcd;
+	struct anyv_qp *original; /* in a handle from ibv_open_qp, the QP that it stands for */
+	unsigned handles;	  /* that keep this QP alive, its own included */
+	unsigned groups;
+	bool silenced;
+	uint32_t events_reported;
+	struct anyv_node node;
+};
+
+static inline struct anyv_qp *anyv_qp_of(struct ibv_qp *qp)
+{
+	return (struct anyv_qp *)qp;
+}
+
+static inline enum ibv_qp_state anyv_qp_state(const struct anyv_qp *qp)
+{
+	return anyv_load(&qp->state);
+}
+
+static inline bool anyv_qp_receives(const struct anyv_qp *qp)
+{
+	enum ibv_qp_state state = anyv_qp_state(qp);
+
+	return state >= IBV_QPS_RTR && state < IBV_QPS_ERR;
+}
+
+static inline bool anyv_qp_is_reliable(const struct anyv_qp *qp)
+{
+	return qp->verbs.qp_type != IBV_QPT_UD && qp->verbs.qp_type != IBV_QPT_UC;
+}
+
+const char *anyv_qp_state_name(enum ibv_qp_state state);
+const char *anyv_qp_type_name(enum ibv_qp_type type);
+
+/* Any thread. */
+void anyv_qp_raise(struct anyv_qp *qp, enum ibv_event_type event);
+
+/* With the QP's lock: moves it to ERR. Its receives are flushed soon after, and its sends by
+ * anyv_sq_flush(). */
+void anyv_qp_enter_error(struct anyv_qp *qp);
+
+/* With the QP's lock: lets peers act on it without its owner. */
+void anyv_qp_open_to_peers(struct anyv_qp *qp);
+
+/* The rest needs the loop lock, and no QP's. */
+
+/* Writes the sizes that the QP got back to attr->cap. */
+int anyv_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+		   struct anyv_qp **created);
+int anyv_qp_open(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
+		 struct ibv_qp **opened);
+int anyv_qp_modify(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask);
+int anyv_qp_query(struct anyv_qp *qp, struct ibv_qp_attr *attr, struct ibv_qp_init_attr *init);
+
+/* Stops the QP's events, so that the number to be acknowledged is final. -EBUSY while attached. */
+int anyv_qp_silence(struct anyv_qp *qp);
+
+/* Moves the QP to ERR and flushes it. */
+void anyv_qp_fail(struct anyv_qp *qp);
+
+/* Finishes the move to ERR: waits for peers to let go, and flushes the receives. */
+void anyv_qp_settle(struct anyv_qp *qp);
+
+/* Moves the QP to RESET, and discards its work and its completions. */
+void anyv_qp_reset(struct anyv_qp *qp);
+
+struct anyv_qp *anyv_qp_find(uint32_t qpn);
+void anyv_qps_fail_using(const struct anyv_cq *cq);
+void anyv_qps_forget_srq(const struct anyv_srq *srq);
+
+/* Takes back what a peer claimed and will never use, and sends the events that it owed. */
+void anyv_qps_recover(void);

@@ -1,0 +1,164 @@
+/* What happens when a QP changes state. */
+#include "device/link.h"
+#include "device/qp_rules.h"
+#include "device/receive.h"
+
+static uint32_t last_epoch;
+
+void anyv_qp_enter_error(struct anyv_qp *qp)
+{
+	if (anyv_qp_state(qp) == IBV_QPS_ERR)
+		return;
+	anyv_store(&qp->state, IBV_QPS_ERR);
+	anyv_store(&qp->shared->open, 0);
+	anyv_timer_start(&qp->settle_timer, anyv_now());
+}
+
+void anyv_qp_open_to_peers(struct anyv_qp *qp)
+{
+	if (anyv_qp_receives(qp) && qp->intake.rq && !qp->xrcd)
+		anyv_release(&qp->shared->open, qp->epoch);
+}
+
+void anyv_qp_fail(struct anyv_qp *qp)
+{
+	anyv_lock(&qp->lock);
+	anyv_qp_enter_error(qp);
+	anyv_sq_flush(qp);
+	anyv_unlock(&qp->lock);
+}
+
+/* What peers have completed is delivered; whatever comes after is void. */
+static void shut_out_peers(struct anyv_qp *qp)
+{
+	anyv_store(&qp->shared->open, 0);
+	anyv_link_fence();
+	anyv_link_drain();
+	qp->epoch = 0;
+	anyv_store(&qp->shared->expected, 0);
+	anyv_timer_cancel(&qp->settle_timer);
+}
+
+void anyv_qp_settle(struct anyv_qp *qp)
+{
+	shut_out_peers(qp);
+	if (qp->settled)
+		return;
+	anyv_receives_flush(qp);
+	if (qp->verbs.srq || qp->xrcd)
+		anyv_qp_raise(qp, IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+void anyv_qp_reset(struct anyv_qp *qp)
+{
+	enum ibv_qp_state before;
+
+	shut_out_peers(qp);
+	anyv_lock(&qp->lock);
+	before = anyv_qp_state(qp);
+	anyv_store(&qp->state, IBV_QPS_RESET);
+	anyv_timer_cancel(&qp->settle_timer);
+	anyv_receives_discard(qp);
+	if (qp->send_cq)
+		anyv_cq_purge(qp->send_cq, qp->verbs.qp_num);
+	if (qp->verbs.recv_cq && qp->intake.cq != qp->send_cq)
+		anyv_cq_purge(qp->intake.cq, qp->verbs.qp_num);
+	qp->sq.done = qp->sq.started = qp->sq.tail;
+	anyv_release(&qp->sq.retired, qp->sq.tail);
+	qp->attr = (struct ibv_qp_attr){ .cap = qp->attr.cap };
+	anyv_link_modified(qp, before, IBV_QP_STATE);
+	anyv_unlock(&qp->lock);
+}
+
+static void apply(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask,
+		  const struct anyv_path *path)
+{
+	enum ibv_qp_state before = anyv_qp_state(qp),
+			  to = mask & IBV_QP_STATE ? attr->qp_state : before;
+	struct anyv_shared_qp *shared = qp->shared;
+
+	if (to != before)
+		qp->attr.en_sqd_async_notify = 0;
+	anyv_qp_copy_attributes(&qp->attr, attr, mask);
+	qp->attr.rq_psn &= ANYV_QPN_MASK;
+	qp->attr.sq_psn &= ANYV_QPN_MASK;
+	qp->attr.dest_qp_num &= ANYV_QPN_MASK;
+	if (mask & IBV_QP_AV)
+		qp->path = *path;
+	if (qp->verbs.qp_type == IBV_QPT_UD)
+		qp->attr.path_mtu = qp->object.context->device->identity.active_mtu;
+	qp->pkey = qp->object.context->device->identity.pkeys[qp->attr.pkey_index];
+	anyv_store(&shared->access, qp->attr.qp_access_flags);
+	anyv_store(&shared->qkey, qp->attr.qkey);
+	anyv_store(&shared->pkey, qp->pkey);
+	anyv_store(&shared->min_rnr_timer, qp->attr.min_rnr_timer);
+	/* Without resources for them, a responder serves no READ or atomic. */
+	if (!qp->attr.max_dest_rd_atomic)
+		atomic_fetch_and(&shared->access, IBV_ACCESS_REMOTE_WRITE);
+	if (before == IBV_QPS_INIT && to == IBV_QPS_RTR) {
+		qp->epoch = ++last_epoch ? last_epoch : ++last_epoch;
+		shared->dest_qpn = qp->attr.dest_qp_num;
+		shared->mtu = anyv_mtu_bytes(qp->attr.path_mtu);
+		anyv_store(&shared->expected, (uint64_t)qp->epoch << 32 | qp->attr.rq_psn);
+	}
+	anyv_store(&qp->state, to);
+	/* A connected QP in RTR must see its first message, to raise COMM_EST. */
+	if (to > IBV_QPS_RTR || qp->verbs.qp_type == IBV_QPT_UD)
+		anyv_qp_open_to_peers(qp);
+	anyv_link_modified(qp, before, mask);
+}
+
+int anyv_qp_modify(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask)
+{
+	enum ibv_qp_state to = mask & IBV_QP_STATE ? attr->qp_state : IBV_QPS_UNKNOWN;
+	struct anyv_path path;
+	int error;
+
+	if (anyv_is_inherited(&qp->object))
+		return anyv_refuse_inherited("QP");
+	qp = qp->original ? qp->original : qp;
+	/* What has already arrived meets the QP as it was. */
+	anyv_link_drain();
+	anyv_lock(&qp->lock);
+	error = anyv_qp_check_modification(qp, attr, mask, &path);
+	if (!error && (mask & IBV_QP_AV))
+		error = anyv_link_check_route(
+			qp, &path,
+			(mask & IBV_QP_DEST_QPN ? attr : &qp->attr)->dest_qp_num & ANYV_QPN_MASK);
+	if (!error && to != IBV_QPS_RESET && to != IBV_QPS_ERR)
+		apply(qp, attr, mask, &path);
+	anyv_unlock(&qp->lock);
+	if (error)
+		return error;
+	if (to == IBV_QPS_RESET) {
+		anyv_qp_reset(qp);
+	} else if (to == IBV_QPS_ERR) {
+		anyv_qp_fail(qp);
+		anyv_qp_settle(qp);
+	} else if (mask & IBV_QP_ACCESS_FLAGS) {
+		anyv_link_fence();
+	}
+	return 0;
+}
+
+int anyv_qp_query(struct anyv_qp *handle, struct ibv_qp_attr *attr, struct ibv_qp_init_attr *init)
+{
+	struct anyv_qp *qp = handle->original ? handle->original : handle;
+
+	if (anyv_is_inherited(&qp->object))
+		return anyv_refuse_inherited("QP");
+	anyv_link_drain();
+	anyv_lock(&qp->lock);
+	*attr = qp->attr;
+	attr->qp_state = attr->cur_qp_state = handle->verbs.state = anyv_qp_state(qp);
+	attr->sq_draining = attr->qp_state == IBV_QPS_SQD && qp->sq.done != qp->sq.started;
+	anyv_unlock(&qp->lock);
+	*init = (struct ibv_qp_init_attr){ .qp_context = handle->verbs.qp_context,
+					   .send_cq = qp->verbs.send_cq,
+					   .recv_cq = qp->verbs.recv_cq,
+					   .srq = qp->verbs.srq,
+					   .cap = attr->cap,
+					   .qp_type = qp->verbs.qp_type,
+					   .sq_sig_all = qp->sq.signals_all };
+	return 0;
+}

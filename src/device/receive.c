@@ -1,0 +1,231 @@
+#include "device/receive.h"
+
+#include "device/address.h"
+
+#include <inttypes.h>
+#include <valgrind/memcheck.h>
+
+/* The receive is free before its completion shows, so that a poller can post again at once. */
+static struct anyv_cqe *begin_completion(struct anyv_qp *qp, struct anyv_receive *receive)
+{
+	uint64_t wr_id = receive->wr_id;
+	struct anyv_cqe *entry;
+
+	qp->held = NULL;
+	anyv_rq_release(qp->intake.rq, receive);
+	entry = anyv_cq_begin(qp->intake.cq);
+	entry->wc.wr_id = wr_id;
+	entry->wc.qp_num = qp->verbs.qp_num;
+	return entry;
+}
+
+static void complete_in_error(struct anyv_qp *qp, struct anyv_receive *receive,
+			      enum ibv_wc_status status, enum anyv_cause cause, unsigned kind)
+{
+	struct anyv_cqe *entry = begin_completion(qp, receive);
+
+	entry->wc.status = status;
+	entry->wc.vendor_err = cause;
+	anyv_cq_commit(qp->intake.cq, entry, kind);
+}
+
+/* Hold the queue's lock, which once the QP has settled stands in for the loop lock. */
+static void flush_posted(struct anyv_qp *qp)
+{
+	for (struct anyv_receive *receive; (receive = anyv_rq_oldest(&qp->rq));)
+		complete_in_error(qp, receive, IBV_WC_WR_FLUSH_ERR, ANYV_FINE,
+				  ANYV_COMPLETION_PLAIN);
+}
+
+static __attribute__((cold)) int refuse_post(const struct anyv_qp *qp)
+{
+	if (anyv_is_inherited(&qp->object))
+		return anyv_refuse_inherited("QP");
+	if (qp->intake.rq != &qp->rq)
+		return anyv_fail(
+			EINVAL,
+			"post_recv: QP %#08x has no receive queue of its own; post to its SRQ",
+			qp->verbs.qp_num);
+	return anyv_fail(EINVAL, "post_recv: QP %#08x is in RESET; it must first reach INIT",
+			 qp->verbs.qp_num);
+}
+
+int anyv_receive_post(struct anyv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+	int error = 0;
+
+	if (anyv_is_inherited(&qp->object) ||
+	    anyv_unlikely(!qp->rq.shared || anyv_qp_state(qp) == IBV_QPS_RESET)) {
+		*bad_wr = wr;
+		return refuse_post(qp);
+	}
+	anyv_lock(&qp->rq.lock);
+	while (wr && !(error = anyv_rq_post(&qp->rq, wr)))
+		wr = wr->next;
+	if (anyv_unlikely(qp->settled))
+		flush_posted(qp);
+	anyv_unlock(&qp->rq.lock);
+	if (error)
+		*bad_wr = wr;
+	return error;
+}
+
+struct anyv_receive *anyv_receive_take(struct anyv_qp *qp)
+{
+	struct anyv_shared_rq *shared = qp->intake.rq->shared;
+	struct anyv_claim claim;
+
+	do {
+		if (!anyv_rq_peek(anyv_arena, shared, &claim))
+			return NULL;
+	} while (!anyv_rq_claim(shared, &claim));
+	if (anyv_claim_crosses_limit(shared, &claim))
+		anyv_srq_limit_reached(qp->intake.srq);
+	return anyv_rq_redeem(qp->intake.rq, claim.index);
+}
+
+static __attribute__((cold)) void fail_receive(struct anyv_qp *qp, struct anyv_receive *receive,
+					       enum anyv_cause cause, uint64_t needed,
+					       unsigned kind)
+{
+	enum ibv_wc_status status = IBV_WC_LOC_PROT_ERR;
+
+	if (cause == ANYV_CAUSE_RECEIVE_TOO_SHORT) {
+		uint64_t room = 0;
+
+		for (unsigned i = 0; i < receive->num_sge; i++)
+			room += receive->sges[i].length;
+		anyv_because(cause,
+			     "its length is %" PRIu64 ", and the message needs %" PRIu64 " or more",
+			     room, needed);
+		status = IBV_WC_LOC_LEN_ERR;
+	}
+	anyv_cause_explain(cause, ANYV_RECEIVING, qp->verbs.qp_num,
+			   "the receive with wr_id %" PRIu64 " failed with %s", receive->wr_id,
+			   anyv_status_name(status));
+	qp->receive_failed = true;
+	anyv_lock(&qp->lock);
+	anyv_qp_enter_error(qp);
+	complete_in_error(qp, receive, status, cause, kind);
+	anyv_sq_flush(qp);
+	anyv_unlock(&qp->lock);
+}
+
+static ANYV_ALWAYS_INLINE enum anyv_cause resolve(const struct anyv_qp *qp,
+						  const struct anyv_receive *receive,
+						  uint32_t offset, uint32_t length,
+						  struct anyv_spans *spans)
+{
+	struct anyv_access access = { anyv_arena, qp->intake.pd, 0, ANYV_LOCAL_WRITE };
+
+	return anyv_spans_resolve(spans, &access, receive->sges, receive->num_sge, offset, length);
+}
+
+enum anyv_cause anyv_receive_fill(struct anyv_qp *qp, struct anyv_receive *receive, uint32_t offset,
+				  const void *data, uint32_t length, unsigned kind)
+{
+	struct anyv_spans spans;
+	enum anyv_cause cause = resolve(qp, receive, offset, length, &spans);
+
+	if (anyv_unlikely(cause))
+		fail_receive(qp, receive, cause, (uint64_t)offset + length, kind);
+	else
+		anyv_spans_scatter(&spans, data, false);
+	return cause;
+}
+
+void anyv_receive_complete(struct anyv_qp *qp, struct anyv_receive *receive,
+			   const struct anyv_arrival *arrival)
+{
+	const struct anyv_path *path = arrival->path;
+	struct anyv_cqe *entry = begin_completion(qp, receive);
+
+	entry->wc.opcode = arrival->opcode;
+	entry->wc.wc_flags = arrival->wc_flags;
+	entry->wc.byte_len = arrival->length;
+	entry->wc.src_qp = arrival->src_qpn;
+	entry->wc.pkey_index = qp->attr.pkey_index;
+	if (arrival->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
+		entry->wc.imm_data = arrival->immediate;
+	entry->wc.slid = path ? path->slid : qp->path.dlid;
+	entry->wc.sl = path ? path->sl : qp->path.sl;
+	if (path) {
+		entry->wc.byte_len += (uint32_t)sizeof(struct ibv_grh);
+		entry->wc.wc_flags |= path->global ? IBV_WC_GRH : 0;
+	}
+	entry->timestamp = arrival->timestamp;
+	anyv_cq_commit(qp->intake.cq, entry, arrival->kind);
+}
+
+static bool fill_datagram(struct anyv_qp *qp, struct anyv_receive *receive,
+			  const struct anyv_arrival *arrival, const void *data)
+{
+	struct anyv_spans spans;
+	struct ibv_grh grh;
+	enum anyv_cause cause =
+		resolve(qp, receive, 0, (uint32_t)sizeof(grh) + arrival->length, &spans);
+
+	if (cause) {
+		fail_receive(qp, receive, cause, sizeof(grh) + arrival->length, arrival->kind);
+		return false;
+	}
+	anyv_path_to_grh(arrival->path, arrival->length, &grh);
+	return !(arrival->path->global &&
+		 anyv_receive_fill(qp, receive, 0, &grh, sizeof(grh), arrival->kind)) &&
+	       !anyv_receive_fill(qp, receive, sizeof(grh), data, arrival->length, arrival->kind);
+}
+
+/* Valgrind cannot see what a peer wrote. */
+static void mark_defined(struct anyv_qp *qp, const struct anyv_receive *receive, uint32_t length)
+{
+	struct anyv_spans spans;
+
+	if (!RUNNING_ON_VALGRIND || resolve(qp, receive, 0, length, &spans))
+		return;
+	for (unsigned i = 0; i < spans.count; i++)
+		VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(spans.at[i].address, spans.at[i].length);
+}
+
+void anyv_receive_deliver(struct anyv_qp *qp, struct anyv_receive *receive,
+			  const struct anyv_arrival *arrival, const void *data)
+{
+	if (anyv_unlikely(qp->receive_failed)) {
+		complete_in_error(qp, receive, IBV_WC_WR_FLUSH_ERR, ANYV_FINE, arrival->kind);
+		return;
+	}
+	if (!data) {
+		if (arrival->opcode == IBV_WC_RECV)
+			mark_defined(qp, receive, arrival->length);
+	} else if (arrival->path ? !fill_datagram(qp, receive, arrival, data)
+				 : anyv_receive_fill(qp, receive, 0, data, arrival->length,
+						     arrival->kind) != ANYV_FINE) {
+		return;
+	}
+	anyv_receive_complete(qp, receive, arrival);
+}
+
+void anyv_receives_flush(struct anyv_qp *qp)
+{
+	if (qp->held)
+		complete_in_error(qp, qp->held, IBV_WC_WR_FLUSH_ERR, ANYV_FINE,
+				  ANYV_COMPLETION_PLAIN);
+	anyv_lock(&qp->rq.lock);
+	if (qp->rq.shared)
+		flush_posted(qp);
+	qp->settled = true;
+	anyv_unlock(&qp->rq.lock);
+}
+
+void anyv_receives_discard(struct anyv_qp *qp)
+{
+	if (qp->held)
+		anyv_rq_release(qp->intake.rq, qp->held);
+	qp->held = NULL;
+	qp->receive_failed = false;
+	anyv_lock(&qp->rq.lock);
+	qp->settled = false;
+	anyv_store(&qp->rq.completed, qp->rq.tail);
+	anyv_unlock(&qp->rq.lock);
+	if (qp->rq.shared)
+		anyv_rq_recover(&qp->rq, 0);
+}

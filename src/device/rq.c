@@ -1,0 +1,143 @@
+#include "device/rq.h"
+
+#include "device/arena.h"
+#include "observe/log.h"
+
+#include <stdlib.h>
+
+enum state { FREE, POSTED, REDEEMED };
+
+static struct anyv_receive *receive_at(const struct anyv_rq *rq, uint32_t index)
+{
+	return (struct anyv_receive *)(void *)(rq->receives + (size_t)index * rq->stride);
+}
+
+static size_t ring_size(const struct anyv_rq *rq, size_t element)
+{
+	return (rq->mask + 1) * element;
+}
+
+int anyv_rq_open(struct anyv_rq *rq, uint32_t capacity, uint32_t max_sge, bool pooled)
+{
+	*rq = (struct anyv_rq){
+		.capacity = capacity,
+		.max_sge = max_sge,
+		.mask = anyv_power_of_two_above(capacity) - 1,
+		.stride =
+			(uint32_t)(sizeof(struct anyv_receive) + max_sge * sizeof(struct ibv_sge)),
+	};
+	rq->shared = anyv_arena_alloc(sizeof(*rq->shared));
+	rq->receives = anyv_arena_alloc(ring_size(rq, rq->stride));
+	if (pooled) {
+		rq->order = anyv_arena_alloc(ring_size(rq, sizeof(*rq->order)));
+		rq->free = calloc(capacity, sizeof(*rq->free));
+	}
+	if (!rq->shared || !rq->receives || (pooled && (!rq->order || !rq->free)))
+		return -ENOMEM;
+	for (; pooled && rq->free_count < capacity; rq->free_count++)
+		rq->free[rq->free_count] = capacity - 1 - rq->free_count;
+	rq->shared->mask = rq->mask;
+	rq->shared->stride = rq->stride;
+	rq->shared->receives = anyv_arena_offset(rq->receives);
+	rq->shared->order = pooled ? anyv_arena_offset(rq->order) : 0;
+	return 0;
+}
+
+void anyv_rq_close(struct anyv_rq *rq, bool inherited)
+{
+	free(rq->free);
+	if (inherited)
+		return;
+	anyv_arena_free(rq->order, ring_size(rq, sizeof(*rq->order)));
+	anyv_arena_free(rq->receives, ring_size(rq, rq->stride));
+	anyv_arena_free(rq->shared, sizeof(*rq->shared));
+}
+
+static void enqueue(struct anyv_rq *rq, uint32_t index)
+{
+	struct anyv_receive *receive = receive_at(rq, index);
+
+	receive->position = rq->tail;
+	receive->state = POSTED;
+	if (rq->order)
+		rq->order[rq->tail & rq->mask] = index;
+	anyv_release(&rq->shared->tail, ++rq->tail);
+}
+
+int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr)
+{
+	struct anyv_receive *receive;
+	uint32_t index;
+
+	if (anyv_unlikely((uint32_t)wr->num_sge > rq->max_sge))
+		return anyv_fail(EINVAL, "post_recv: num_sge is %d; the queue was made for %u",
+				 wr->num_sge, rq->max_sge);
+	if (anyv_unlikely(rq->order ? !rq->free_count
+				    : rq->tail - anyv_acquire(&rq->completed) >= rq->capacity))
+		return anyv_refuse(ENOMEM,
+				   "post_recv: the queue is full; it was made for %u requests",
+				   rq->capacity);
+	index = rq->order ? rq->free[--rq->free_count] : rq->tail & rq->mask;
+	receive = receive_at(rq, index);
+	receive->wr_id = wr->wr_id;
+	receive->num_sge = (uint16_t)wr->num_sge;
+	for (int i = 0; i < wr->num_sge; i++)
+		receive->sges[i] = wr->sg_list[i];
+	enqueue(rq, index);
+	/* A sender has read these lines; owning them early keeps the next posts from waiting. */
+	if (!rq->order)
+		__builtin_prefetch(receive_at(rq, (index + 4) & rq->mask), 1);
+	return 0;
+}
+
+struct anyv_receive *anyv_rq_redeem(struct anyv_rq *rq, uint32_t index)
+{
+	struct anyv_receive *receive;
+
+	if (!rq->order) {
+		uint32_t oldest = anyv_load(&rq->completed);
+
+		return oldest == anyv_acquire(&rq->shared->tail)
+			       ? NULL
+			       : receive_at(rq, oldest & rq->mask);
+	}
+	if (index >= rq->capacity || receive_at(rq, index)->state != POSTED)
+		return NULL;
+	receive = receive_at(rq, index);
+	receive->state = REDEEMED;
+	return receive;
+}
+
+void anyv_rq_release(struct anyv_rq *rq, struct anyv_receive *receive)
+{
+	if (!rq->order) {
+		anyv_release(&rq->completed, anyv_load(&rq->completed) + 1);
+		return;
+	}
+	anyv_lock(&rq->lock);
+	receive->state = FREE;
+	rq->free[rq->free_count++] = (uint32_t)((char *)receive - rq->receives) / rq->stride;
+	anyv_unlock(&rq->lock);
+}
+
+struct anyv_receive *anyv_rq_oldest(struct anyv_rq *rq)
+{
+	return anyv_rq_redeem(rq, 0);
+}
+
+void anyv_rq_recover(struct anyv_rq *rq, uint32_t held)
+{
+	uint64_t head = anyv_load(&rq->shared->head);
+	uint32_t position = rq->order ? (uint32_t)head : anyv_load(&rq->completed) + held;
+
+	anyv_lock(&rq->lock);
+	for (uint32_t index = 0; rq->order && index < rq->capacity; index++) {
+		const struct anyv_receive *receive = receive_at(rq, index);
+
+		if (receive->state == POSTED && (int32_t)(position - receive->position) > 0)
+			enqueue(rq, index);
+	}
+	anyv_store(&rq->shared->seen_tail, rq->tail);
+	anyv_release(&rq->shared->head, ((head >> 32) + 1) << 32 | position);
+	anyv_unlock(&rq->lock);
+}

@@ -1,0 +1,94 @@
+/* Receive queues, a QP's own or shared. The receives lie in the arena, where senders claim them. */
+#pragma once
+
+#include "device/shared.h"
+
+struct anyv_rq {
+	struct anyv_lock lock; /* guards posting and an SRQ's pool */
+	struct anyv_shared_rq *shared;
+	char *receives;
+	uint32_t capacity, max_sge, mask, stride, tail;
+	/* A QP's own queue completes in order. Written with the loop lock; releases the entry. */
+	atomic_uint completed;
+	/* An SRQ completes in any order, so its receives come from a pool. */
+	uint32_t *order, *free;
+	uint32_t free_count;
+};
+
+/* A look at the next receive, which binds nothing until anyv_rq_claim() succeeds. */
+struct anyv_claim {
+	uint64_t head;
+	uint32_t index;
+	const struct anyv_receive *receive;
+};
+
+/* The queue may be a peer's. False if it is empty. */
+static inline bool anyv_rq_peek(struct anyv_arena *arena, struct anyv_shared_rq *rq,
+				struct anyv_claim *claim)
+{
+	uint32_t position;
+
+	claim->head = anyv_acquire(&rq->head);
+	position = (uint32_t)claim->head;
+	if ((int32_t)(anyv_acquire(&rq->seen_tail) - position) <= 0) {
+		uint32_t tail = anyv_acquire(&rq->tail);
+
+		if ((int32_t)(tail - position) <= 0)
+			return false;
+		anyv_release(&rq->seen_tail, tail);
+	}
+	claim->index = position & rq->mask;
+	if (rq->order)
+		claim->index = *(uint32_t *)anyv_arena_at(arena, rq->order + claim->index * 4);
+	claim->receive = anyv_arena_at(arena, rq->receives + claim->index * rq->stride);
+	return true;
+}
+
+static inline uint64_t anyv_claim_next_head(const struct anyv_claim *claim)
+{
+	return (claim->head & ~(uint64_t)UINT32_MAX) | (uint32_t)(claim->head + 1);
+}
+
+static inline bool anyv_rq_claim(struct anyv_shared_rq *rq, const struct anyv_claim *claim)
+{
+	uint64_t head = claim->head;
+
+	return atomic_compare_exchange_strong(&rq->head, &head, anyv_claim_next_head(claim));
+}
+
+/* False if another claim has followed; the owner must then recover the receive. */
+static inline bool anyv_rq_unclaim(struct anyv_shared_rq *rq, const struct anyv_claim *claim)
+{
+	uint64_t head = anyv_claim_next_head(claim);
+
+	return atomic_compare_exchange_strong(&rq->head, &head, claim->head);
+}
+
+/* Whether the claim takes an SRQ below its armed limit. */
+static inline bool anyv_claim_crosses_limit(struct anyv_shared_rq *rq,
+					    const struct anyv_claim *claim)
+{
+	uint32_t limit = anyv_load(&rq->limit), after = (uint32_t)claim->head + 1;
+
+	return limit && anyv_load(&rq->seen_tail) - after < limit &&
+	       anyv_load(&rq->tail) - after < limit;
+}
+
+/* Hold the queue's lock. */
+int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr);
+
+/* The rest needs the loop lock. */
+int anyv_rq_open(struct anyv_rq *rq, uint32_t capacity, uint32_t max_sge, bool pooled);
+void anyv_rq_close(struct anyv_rq *rq, bool inherited);
+
+/* The receive that a claim is good for, or NULL if it is good for none. In a QP's own queue that
+ * is the oldest, whatever the index, since claims by different senders arrive in any order. */
+struct anyv_receive *anyv_rq_redeem(struct anyv_rq *rq, uint32_t index);
+void anyv_rq_release(struct anyv_rq *rq, struct anyv_receive *receive);
+
+/* The oldest receive of a QP's own queue, claimed or not; or NULL. Hold the queue's lock too. */
+struct anyv_receive *anyv_rq_oldest(struct anyv_rq *rq);
+
+/* Takes back the claims that will never be redeemed. `held` counts the receives of a QP's own queue
+ * that are in use. Peers are fenced off and the lanes drained. */
+void anyv_rq_recover(struct anyv_rq *rq, uint32_t held);

@@ -1,0 +1,329 @@
+/* Posting to a send queue, and completing from it. */
+#include "device/send.h"
+
+#include "device/address.h"
+#include "device/link.h"
+#include "device/qp.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define RELIABLE (1 << IBV_QPT_RC | 1 << IBV_QPT_XRC_SEND)
+#define CONNECTED (RELIABLE | 1 << IBV_QPT_UC)
+#define ANY (CONNECTED | 1 << IBV_QPT_UD)
+#define KIND(name, traits, qp_types, access, completion) \
+	[IBV_WR_##name] = { \
+		#name, traits, qp_types, access, IBV_QP_EX_WITH_##name, IBV_WC_##completion \
+	}
+
+const struct anyv_send_kind anyv_send_kinds[ANYV_SEND_OPCODES] = {
+	KIND(SEND, ANYV_SENDS, ANY, 0, SEND),
+	KIND(SEND_WITH_IMM, ANYV_SENDS | ANYV_WITH_IMMEDIATE, ANY, 0, SEND),
+	KIND(SEND_WITH_INV, ANYV_SENDS, RELIABLE, 0, SEND),
+	KIND(RDMA_WRITE, ANYV_WRITES, CONNECTED, IBV_ACCESS_REMOTE_WRITE, RDMA_WRITE),
+	KIND(RDMA_WRITE_WITH_IMM, ANYV_WRITES | ANYV_WITH_IMMEDIATE, CONNECTED,
+	     IBV_ACCESS_REMOTE_WRITE, RDMA_WRITE),
+	KIND(RDMA_READ, ANYV_READS | ANYV_FILLS_BUFFER, RELIABLE, IBV_ACCESS_REMOTE_READ,
+	     RDMA_READ),
+	KIND(ATOMIC_CMP_AND_SWP, ANYV_ATOMIC | ANYV_FILLS_BUFFER, RELIABLE,
+	     IBV_ACCESS_REMOTE_ATOMIC, COMP_SWAP),
+	KIND(ATOMIC_FETCH_AND_ADD, ANYV_ATOMIC | ANYV_FILLS_BUFFER, RELIABLE,
+	     IBV_ACCESS_REMOTE_ATOMIC, FETCH_ADD),
+	KIND(ATOMIC_WRITE, ANYV_ATOMIC, RELIABLE, IBV_ACCESS_REMOTE_WRITE, ATOMIC_WRITE),
+	KIND(LOCAL_INV, ANYV_LOCAL, CONNECTED, 0, LOCAL_INV),
+	KIND(BIND_MW, ANYV_LOCAL, CONNECTED, 0, BIND_MW),
+};
+
+/* An entry is the request, then its scatter list; or one SGE and the inline data that it names. */
+int anyv_sq_open(struct anyv_sq *sq, struct ibv_qp_cap *cap)
+{
+	uint32_t list_size = (uint32_t)sizeof(struct ibv_sge) * ANYV_MAX(cap->max_send_sge, 1);
+
+	cap->max_inline_data = ANYV_MAX(cap->max_inline_data, list_size);
+	sq->capacity = cap->max_send_wr;
+	sq->max_sge = cap->max_send_sge;
+	sq->max_inline = cap->max_inline_data;
+	sq->mask = anyv_power_of_two_above(sq->capacity) - 1;
+	sq->stride = (uint32_t)anyv_align_up(
+		sizeof(struct anyv_send) + sizeof(struct ibv_sge) + sq->max_inline, 8);
+	sq->ring = reallocarray(NULL, sq->mask + 1, sq->stride);
+	return sq->ring ? 0 : -ENOMEM;
+}
+
+static int describe_bind(const struct ibv_send_wr *wr, struct anyv_bind *bind)
+{
+	const struct ibv_mw_bind_info *info = &wr->bind_mw.bind_info;
+
+	if (!wr->bind_mw.mw || (!info->mr && info->length))
+		return anyv_fail(
+			EINVAL,
+			"post_send: a bind needs bind_mw.mw, and bind_info.mr unless its length is 0");
+	*bind = (struct anyv_bind){ .address = info->addr,
+				    .length = info->length,
+				    .window_key = wr->bind_mw.mw->rkey,
+				    .new_key = wr->bind_mw.rkey,
+				    .region_key = info->mr ? info->mr->lkey : 0,
+				    .access = info->mw_access_flags };
+	return 0;
+}
+
+static ANYV_ALWAYS_INLINE int describe_target(const struct anyv_qp *qp,
+					      const struct ibv_send_wr *wr, struct anyv_send *send)
+{
+	unsigned traits = anyv_send_traits(send);
+
+	if (qp->verbs.qp_type == IBV_QPT_UD) {
+		if (!wr->wr.ud.ah)
+			return anyv_fail(
+				EINVAL,
+				"post_send: wr.ud.ah is NULL; a datagram needs an address handle");
+		send->datagram.path = ((const struct anyv_ah *)wr->wr.ud.ah)->path;
+		send->datagram.qpn = wr->wr.ud.remote_qpn & ANYV_QPN_MASK;
+		/* The high bit asks for the QP's own Q_Key. */
+		send->datagram.qkey =
+			wr->wr.ud.remote_qkey >> 31 ? qp->attr.qkey : wr->wr.ud.remote_qkey;
+	} else if ((traits & ANYV_ATOMIC) && (traits & ANYV_FILLS_BUFFER)) {
+		send->remote.address = wr->wr.atomic.remote_addr;
+		send->remote.rkey = wr->wr.atomic.rkey;
+		send->remote.compare_add = wr->wr.atomic.compare_add;
+		send->remote.swap = wr->wr.atomic.swap;
+	} else if (wr->opcode == IBV_WR_BIND_MW) {
+		return describe_bind(wr, &send->bind);
+	} else {
+		send->remote.address = wr->wr.rdma.remote_addr;
+		send->remote.rkey = wr->wr.rdma.rkey;
+	}
+	return 0;
+}
+
+static __attribute__((cold)) int refuse_opcode(const struct anyv_qp *qp, unsigned opcode)
+{
+	if (opcode >= ANYV_SEND_OPCODES || !anyv_send_kinds[opcode].name)
+		return anyv_fail(EOPNOTSUPP, "post_send: opcode %u is not supported", opcode);
+	return anyv_fail(EINVAL, "post_send: opcode is IBV_WR_%s; a %s QP cannot carry it",
+			 anyv_send_kinds[opcode].name, anyv_qp_type_name(qp->verbs.qp_type));
+}
+
+/* `send` borrows the scatter list of `wr`. */
+static ANYV_ALWAYS_INLINE int describe(const struct anyv_qp *qp, const struct ibv_send_wr *wr,
+				       uint32_t ahead, struct anyv_send *send)
+{
+	const struct anyv_sq *sq = &qp->sq;
+	unsigned opcode = wr->opcode, flags = wr->send_flags, num_sge = (unsigned)wr->num_sge;
+
+	if (anyv_unlikely(opcode >= ANYV_SEND_OPCODES ||
+			  !(anyv_send_kinds[opcode].qp_types & 1 << qp->verbs.qp_type)))
+		return refuse_opcode(qp, opcode);
+	if (anyv_send_kinds[opcode].traits & (ANYV_LOCAL | ANYV_FILLS_BUFFER))
+		flags &= ~(unsigned)IBV_SEND_INLINE;
+	if (anyv_send_kinds[opcode].traits & ANYV_LOCAL)
+		num_sge = 0;
+	if (anyv_unlikely(num_sge > (flags & IBV_SEND_INLINE ? ANYV_MAX_SGE : sq->max_sge)))
+		return anyv_fail(EINVAL, "post_send: num_sge is %d; the QP was made for %u",
+				 wr->num_sge, sq->max_sge);
+	if (anyv_unlikely(sq->tail + ahead - anyv_acquire(&sq->retired) >= sq->capacity))
+		return anyv_refuse(
+			ENOMEM,
+			"post_send: the queue is full; max_send_wr is %u, and an entry is free once a signalled completion at or after it is polled",
+			sq->capacity);
+	send->wr_id = wr->wr_id;
+	send->sges = wr->sg_list;
+	send->num_sge = (uint8_t)num_sge;
+	send->opcode = (uint8_t)opcode;
+	send->flags = (uint8_t)(flags | (sq->signals_all ? IBV_SEND_SIGNALED : 0));
+	send->immediate = wr->imm_data;
+	send->srqn = wr->qp_type.xrc.remote_srqn;
+	send->length = 0;
+	for (unsigned i = 0; i < num_sge; i++)
+		send->length += wr->sg_list[i].length;
+	if (anyv_unlikely((flags & IBV_SEND_INLINE) && send->length > sq->max_inline))
+		return anyv_fail(EINVAL,
+				 "post_send: %" PRIu64 " bytes are inline; max_inline_data is %u",
+				 send->length, sq->max_inline);
+	return describe_target(qp, wr, send);
+}
+
+static void store(struct anyv_sq *sq, const struct anyv_send *send, uint32_t position)
+{
+	struct anyv_send *entry = anyv_sq_at(sq, position);
+	struct ibv_sge *sges = (struct ibv_sge *)(entry + 1);
+	char *data = (char *)(sges + 1);
+
+	*entry = *send;
+	entry->sges = sges;
+	if (!(send->flags & IBV_SEND_INLINE)) {
+		for (unsigned i = 0; i < send->num_sge; i++)
+			sges[i] = send->sges[i];
+		return;
+	}
+	entry->num_sge = 1;
+	sges[0] = (struct ibv_sge){ (uintptr_t)data, (uint32_t)send->length, 0 };
+	for (unsigned i = 0; i < send->num_sge; data += send->sges[i++].length)
+		if (send->sges[i].length)
+			memcpy(data, anyv_pointer(send->sges[i].addr), send->sges[i].length);
+}
+
+enum anyv_cause anyv_send_resolve(const struct anyv_qp *qp, const struct anyv_send *send,
+				  uint32_t skip, uint32_t length, struct anyv_spans *spans)
+{
+	struct anyv_access access = { anyv_arena, qp->pd, 0,
+				      anyv_send_traits(send) & ANYV_FILLS_BUFFER
+					      ? ANYV_LOCAL_WRITE
+					      : ANYV_LOCAL_READ };
+
+	if (!(send->flags & IBV_SEND_INLINE))
+		return anyv_spans_resolve(spans, &access, send->sges, send->num_sge, skip, length);
+	/* Inline data has one SGE once it is stored, and until then is only resolved whole. */
+	spans->count = 0;
+	for (unsigned i = 0; i < send->num_sge; i++)
+		if (send->sges[i].length)
+			spans->at[spans->count++] =
+				(struct anyv_span){ send->sges[i].addr + skip,
+						    ANYV_MIN(send->sges[i].length - skip, length),
+						    0 };
+	return ANYV_FINE;
+}
+
+static void finish(struct anyv_qp *qp, const struct anyv_send *send, enum ibv_wc_status status,
+		   enum anyv_cause cause)
+{
+	struct anyv_sq *sq = &qp->sq;
+	struct anyv_cqe *entry;
+
+	if (sq->started == sq->done++)
+		sq->started++;
+	if (!(send->flags & IBV_SEND_SIGNALED) && status == IBV_WC_SUCCESS)
+		return;
+	entry = anyv_cq_begin(qp->send_cq);
+	entry->wc.wr_id = send->wr_id;
+	entry->wc.status = status;
+	entry->wc.vendor_err = cause;
+	entry->wc.qp_num = qp->verbs.qp_num;
+	/* An adapter leaves these undefined in an error completion. */
+	if (anyv_likely(status == IBV_WC_SUCCESS)) {
+		entry->wc.opcode = anyv_send_kinds[send->opcode].completion;
+		entry->wc.byte_len = (uint32_t)send->length;
+	}
+	entry->retired = &sq->retired;
+	entry->retire_to = sq->done;
+	anyv_cq_commit(qp->send_cq, entry, ANYV_COMPLETION_PLAIN);
+}
+
+void anyv_sq_complete(struct anyv_qp *qp)
+{
+	finish(qp, anyv_sq_at(&qp->sq, qp->sq.done), IBV_WC_SUCCESS, ANYV_FINE);
+}
+
+void anyv_sq_flush(struct anyv_qp *qp)
+{
+	while (qp->sq.done != qp->sq.tail)
+		finish(qp, anyv_sq_at(&qp->sq, qp->sq.done), IBV_WC_WR_FLUSH_ERR, ANYV_FINE);
+}
+
+void anyv_sq_fail(struct anyv_qp *qp, enum ibv_wc_status status, enum anyv_cause cause)
+{
+	const struct anyv_send *send = anyv_sq_at(&qp->sq, qp->sq.done);
+
+	anyv_cause_explain(
+		cause, ANYV_SENDING, qp->verbs.qp_num, "%s with wr_id %" PRIu64 " failed with %s",
+		anyv_send_kinds[send->opcode].name, send->wr_id, anyv_status_name(status));
+	/* The state changes first, since the program may look at it when it sees the completion. */
+	if (anyv_qp_is_reliable(qp))
+		anyv_qp_enter_error(qp);
+	else
+		anyv_store(&qp->state, IBV_QPS_SQE);
+	finish(qp, send, status, cause);
+	anyv_sq_flush(qp);
+}
+
+static int check_state(const struct anyv_qp *qp)
+{
+	enum ibv_qp_state state = anyv_qp_state(qp);
+
+	if (anyv_unlikely(state < IBV_QPS_RTS))
+		return anyv_fail(EINVAL, "post_send: QP %#08x is in %s; it must first reach RTS",
+				 qp->verbs.qp_num, anyv_qp_state_name(state));
+	return 0;
+}
+
+static void start_queued(struct anyv_qp *qp)
+{
+	if (anyv_qp_state(qp) >= IBV_QPS_SQE)
+		anyv_sq_flush(qp);
+	else
+		anyv_link_kick(qp);
+}
+
+/* The loop lock comes before the QP's, so work that needs it starts over with both. */
+static void unlock_and_catch_up(struct anyv_qp *qp)
+{
+	bool wants_loop = qp->wants_loop;
+
+	qp->wants_loop = false;
+	anyv_unlock(&qp->lock);
+	if (anyv_likely(!wants_loop))
+		return;
+	anyv_loop_lock();
+	anyv_lock(&qp->lock);
+	start_queued(qp);
+	anyv_unlock(&qp->lock);
+	anyv_loop_unlock();
+}
+
+int anyv_sq_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+{
+	struct anyv_sq *sq = &qp->sq;
+	struct anyv_send send;
+	int error;
+
+	if (anyv_is_inherited(&qp->object)) {
+		*bad_wr = wr;
+		return anyv_refuse_inherited("QP");
+	}
+	if (qp->batch)
+		anyv_lock(&qp->batch_lock);
+	anyv_lock(&qp->lock);
+	error = check_state(qp);
+	for (; !error && wr && !(error = describe(qp, wr, 0, &send)); wr = wr->next) {
+		if (sq->done == sq->tail && anyv_qp_state(qp) == IBV_QPS_RTS &&
+		    anyv_link_execute(qp, &send))
+			finish(qp, &send, IBV_WC_SUCCESS, ANYV_FINE);
+		else
+			store(sq, &send, sq->tail);
+		sq->tail++;
+	}
+	if (sq->done != sq->tail)
+		start_queued(qp);
+	if (qp->batch)
+		anyv_unlock(&qp->batch_lock);
+	unlock_and_catch_up(qp);
+	if (error)
+		*bad_wr = wr;
+	return error;
+}
+
+int anyv_sq_stage(struct anyv_qp *qp, const struct ibv_send_wr *wr, uint32_t ahead)
+{
+	struct anyv_send send;
+	int error = describe(qp, wr, ahead, &send);
+
+	if (!error)
+		store(&qp->sq, &send, qp->sq.tail + ahead);
+	return error;
+}
+
+int anyv_sq_submit(struct anyv_qp *qp, uint32_t count)
+{
+	int error;
+
+	if (anyv_is_inherited(&qp->object))
+		return anyv_refuse_inherited("QP");
+	anyv_lock(&qp->lock);
+	error = check_state(qp);
+	if (!error) {
+		qp->sq.tail += count;
+		start_queued(qp);
+	}
+	unlock_and_catch_up(qp);
+	return error;
+}

@@ -1,0 +1,99 @@
+/* Send queues and their requests. Hold the QP's lock unless a call says otherwise. */
+#pragma once
+
+#include "device/path.h"
+#include "device/spans.h"
+#include "device/window.h"
+
+struct anyv_qp;
+
+/* A work request in the one form that both posting interfaces produce. */
+struct anyv_send {
+	uint64_t wr_id;
+	const struct ibv_sge *sges;
+	uint64_t length;
+	uint8_t opcode; /* enum ibv_wr_opcode */
+	uint8_t flags;	/* enum ibv_send_flags */
+	uint8_t num_sge;
+	union {
+		__be32 immediate;
+		uint32_t invalidate_key;
+	};
+	uint32_t srqn;
+	uint32_t first_psn, packets; /* the transport's */
+	union {
+		struct {
+			uint64_t address, compare_add, swap;
+			uint32_t rkey;
+		} remote;
+		struct {
+			struct anyv_path path;
+			uint32_t qpn, qkey;
+		} datagram;
+		struct anyv_bind bind;
+	};
+};
+
+enum anyv_send_trait {
+	ANYV_SENDS = 1 << 0,
+	ANYV_WRITES = 1 << 1,
+	ANYV_READS = 1 << 2,
+	ANYV_ATOMIC = 1 << 3,
+	ANYV_LOCAL = 1 << 4,
+	ANYV_WITH_IMMEDIATE = 1 << 5,
+	ANYV_FILLS_BUFFER = 1 << 6, /* the response is written to its scatter list */
+};
+
+struct anyv_send_kind {
+	const char *name; /* NULL for an opcode that the device lacks */
+	uint16_t traits;
+	uint16_t qp_types;	/* a bit for each enum ibv_qp_type that may post it */
+	uint16_t remote_access; /* what the responder must allow */
+	uint16_t ops_flag;	/* enum ibv_qp_create_send_ops_flags */
+	enum ibv_wc_opcode completion;
+};
+
+#define ANYV_SEND_OPCODES (IBV_WR_ATOMIC_WRITE + 1)
+extern const struct anyv_send_kind anyv_send_kinds[ANYV_SEND_OPCODES];
+
+static inline unsigned anyv_send_traits(const struct anyv_send *send)
+{
+	return anyv_send_kinds[send->opcode].traits;
+}
+
+/* retired <= done <= started <= tail, all counting requests since creation. */
+struct anyv_sq {
+	char *ring;
+	uint32_t stride, mask, capacity, max_sge, max_inline;
+	uint32_t tail, started, done;
+	atomic_uint retired; /* written by whoever polls the CQ */
+	bool signals_all;
+};
+
+static inline struct anyv_send *anyv_sq_at(const struct anyv_sq *sq, uint32_t position)
+{
+	return (struct anyv_send *)(void *)(sq->ring + (size_t)(position & sq->mask) * sq->stride);
+}
+
+/* May raise the inline size in `cap`. */
+int anyv_sq_open(struct anyv_sq *sq, struct ibv_qp_cap *cap);
+
+/* These two take the locks themselves. anyv_sq_submit() posts `count` requests that were stored
+ * from the tail on. */
+int anyv_sq_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr);
+int anyv_sq_submit(struct anyv_qp *qp, uint32_t count);
+
+/* Checks `wr` and stores it `ahead` places past the tail. Needs only the QP's batch lock. */
+int anyv_sq_stage(struct anyv_qp *qp, const struct ibv_send_wr *wr, uint32_t ahead);
+
+/* Completes the oldest request. */
+void anyv_sq_complete(struct anyv_qp *qp);
+
+/* Fails the oldest request and explains it, flushes the rest, and changes the QP's state. */
+void anyv_sq_fail(struct anyv_qp *qp, enum ibv_wc_status status, enum anyv_cause cause);
+
+void anyv_sq_flush(struct anyv_qp *qp);
+
+/* Resolves part of the request's own buffers. */
+enum anyv_cause anyv_send_resolve(const struct anyv_qp *qp, const struct anyv_send *send,
+				  uint32_t skip, uint32_t length, struct anyv_spans *spans);

@@ -1,0 +1,113 @@
+/* What a process shows its peers. Everything here lies in its arena, a sparse memfd that each peer
+ * maps, and refers to other parts by offset. Changing a layout changes ANYV_FABRIC_VERSION.
+ *
+ * A peer reads these only while it shows its in-flight mark, and an owner takes nothing away
+ * without anyv_link_fence(). So what a peer has seen to be valid stays so until its mark clears. */
+#pragma once
+
+#include "base/lock.h"
+#include "device/device.h"
+#include "fabric/member.h"
+
+#define ANYV_OWN_LINE _Alignas(ANYV_CACHE_LINE)
+
+#define ANYV_ARENA_SIZE (1U << 30)
+/* Anything that starts at a masked offset ends within the mapping. */
+#define ANYV_ARENA_MAPPED_SIZE (ANYV_ARENA_SIZE + (1U << 16))
+#define ANYV_LANES_OFFSET (32U << 20)
+#define ANYV_LANE_SIZE (512U << 10)
+#define ANYV_HEAP_OFFSET (ANYV_LANES_OFFSET + ANYV_SLOTS * ANYV_LANE_SIZE)
+#define ANYV_QPN_INDEXES (1U << ANYV_QPN_INDEX_BITS)
+
+/* They share a word with enum ibv_access_flags. */
+enum anyv_key_flag {
+	ANYV_KEY_VALID = 1 << 24,
+	ANYV_KEY_DIRECT = 1 << 25, /* plain memory, which a peer may use without the owner's help */
+	ANYV_KEY_REGION = 1 << 26, /* not a window, so it serves as an lkey */
+	ANYV_KEY_NULL = 1 << 27,
+	ANYV_KEY_SHAREABLE = 1 << 28,  /* known to lie in a memfd, at least in part */
+	ANYV_KEY_UNMAPPABLE = 1 << 29, /* known not to */
+};
+
+struct anyv_shared_key {
+	ANYV_OWN_LINE atomic_uint access; /* releases the rest */
+	uint32_t key;
+	uint32_t pd;
+	uint32_t qpn;	 /* the one QP that a type 2 window admits; otherwise 0 */
+	uint32_t region; /* the slot of the region underneath, which may be this one */
+	uint32_t serial; /* tells one registration in this slot from the next */
+	uint64_t iova, length;
+	uint64_t address; /* where `iova` is in the owner's memory */
+};
+
+struct anyv_receive {
+	uint64_t wr_id;
+	uint32_t position; /* in the queue's order */
+	uint16_t num_sge;
+	uint8_t state; /* the owner's business */
+	struct ibv_sge sges[];
+};
+
+/* The owner posts at `tail`. Whoever delivers a message claims the receive at `head`. */
+struct anyv_shared_rq {
+	uint32_t mask, stride, receives;
+	uint32_t order;	   /* an SRQ's ring of indexes; 0 where receives are used in turn */
+	atomic_uint limit; /* an SRQ's armed limit */
+	ANYV_OWN_LINE atomic_uint tail;
+	/* The position is the low half. The owner raises the high half when it takes claims back.
+	 */
+	ANYV_OWN_LINE _Atomic uint64_t head;
+	atomic_uint seen_tail; /* spares claimants the owner's cache line */
+};
+
+enum anyv_arming {
+	ANYV_UNARMED,
+	ANYV_NOTIFYING, /* a peer has taken the arming and owes the event */
+	ANYV_ARMED_SOLICITED,
+	ANYV_ARMED_ALL,
+};
+
+struct anyv_shared_cq {
+	uint32_t channel; /* names its FIFO; 0 without one */
+	uint32_t token;	  /* what an event writes there */
+	bool timestamps;
+	atomic_bool moderated; /* the owner decides when to notify */
+	ANYV_OWN_LINE atomic_uint arming;
+	/* Peers count the completions that they cause, and stop short of `room`. */
+	ANYV_OWN_LINE atomic_uint reserved;
+	atomic_uint seen_room;
+	ANYV_OWN_LINE atomic_uint room;
+};
+
+struct anyv_shared_qp {
+	/* The QP's epoch while peers may act without the owner; otherwise 0. Releases the rest. */
+	atomic_uint open;
+	uint32_t qpn, dest_qpn, mtu;
+	uint32_t pd, receive_pd; /* an SRQ has a domain of its own */
+	uint32_t rq, cq;
+	uint16_t lid;
+	uint8_t type;
+	atomic_uint access, qkey;
+	_Atomic uint16_t pkey;
+	_Atomic uint8_t min_rnr_timer;
+	/* The epoch above the next PSN. Whoever executes a request advances it. */
+	ANYV_OWN_LINE _Atomic uint64_t expected;
+};
+
+struct anyv_arena {
+	atomic_bool paused; /* peers must do nothing without the owner */
+	uint32_t key_inverse;
+	/* Nonzero, and new each time, while the library thread waits for a doorbell. */
+	ANYV_OWN_LINE atomic_uint asleep;
+	/* A bit for each eight lanes, set by the sender on a lane that is not being polled. */
+	ANYV_OWN_LINE _Atomic uint64_t ready;
+	ANYV_OWN_LINE atomic_uint qps[ANYV_QPN_INDEXES];
+	struct anyv_shared_key keys[ANYV_MAX_KEYS];
+};
+
+_Static_assert(sizeof(struct anyv_arena) <= ANYV_LANES_OFFSET, "the lanes follow the tables");
+
+static inline void *anyv_arena_at(struct anyv_arena *arena, uint32_t offset)
+{
+	return (char *)arena + (offset & (ANYV_ARENA_SIZE - 1));
+}

@@ -1,0 +1,80 @@
+/* Scatter/gather lists turned into checked ranges of their owner's memory. */
+#pragma once
+
+#include "device/key.h"
+
+#include <sys/uio.h>
+
+struct anyv_span {
+	uint64_t address; /* 0 in a null region, which reads as zeros and ignores writes */
+	uint32_t length;
+	uint32_t region;
+};
+
+struct anyv_spans {
+	unsigned count;
+	struct anyv_span at[ANYV_MAX_SGE];
+};
+
+/* Faults in the pages of this process that an on-demand key covers, or of a null key none. */
+enum anyv_cause anyv_span_prepare(struct anyv_span *span, const struct anyv_access *access,
+				  const struct anyv_shared_key *entry, const struct ibv_sge *range);
+
+/* With ANYV_KEY_DIRECT in `needs` the arena may be a peer's, and a failure is not explained. */
+static ANYV_ALWAYS_INLINE enum anyv_cause anyv_span_resolve(struct anyv_span *span,
+							    const struct anyv_access *access,
+							    const struct ibv_sge *range)
+{
+	const struct anyv_shared_key *entry = anyv_key_entry(access->arena, range->lkey);
+	enum anyv_cause cause = anyv_key_check(access, entry, range);
+	bool direct = access->needs & ANYV_KEY_DIRECT;
+
+	if (anyv_unlikely(cause))
+		return direct ? cause : anyv_key_blame(cause, access, range);
+	*span = (struct anyv_span){ entry->address + (range->addr - entry->iova), range->length,
+				    entry->region };
+	if (!direct &&
+	    anyv_unlikely(anyv_load(&entry->access) & (IBV_ACCESS_ON_DEMAND | ANYV_KEY_NULL)))
+		return anyv_span_prepare(span, access, entry, range);
+	return ANYV_FINE;
+}
+
+/* Resolves `length` bytes of the list, from `skip` on. Entries outside them are not checked. */
+static ANYV_ALWAYS_INLINE enum anyv_cause
+anyv_spans_resolve(struct anyv_spans *spans, const struct anyv_access *access,
+		   const struct ibv_sge *sges, unsigned num_sge, uint32_t skip, uint32_t length)
+{
+	spans->count = 0;
+	for (unsigned i = 0; length && i < ANYV_MIN(num_sge, ANYV_MAX_SGE); i++) {
+		struct ibv_sge range = sges[i];
+		enum anyv_cause cause;
+
+		if (skip >= range.length) {
+			skip -= range.length;
+			continue;
+		}
+		range.addr += skip;
+		range.length = ANYV_MIN(range.length - skip, length);
+		skip = 0;
+		cause = anyv_span_resolve(&spans->at[spans->count], access, &range);
+		if (cause)
+			return cause;
+		spans->count++;
+		length -= range.length;
+	}
+	return length ? ANYV_CAUSE_RECEIVE_TOO_SHORT : ANYV_FINE;
+}
+
+/* memcpy may store a byte twice, which would resurrect a flag that the target has seen and cleared.
+ * This stores the last word once, and after the rest. */
+void anyv_copy_ordered(void *to, const void *from, size_t length);
+
+/* Fills spans of this process. With `ends_message`, the last word lands last. */
+void anyv_spans_scatter(const struct anyv_spans *spans, const void *from, bool ends_message);
+void anyv_spans_gather(const struct anyv_spans *spans, void *to);
+
+/* For spans that hold at most one packet's payload. */
+void anyv_spans_to_iovecs(const struct anyv_spans *spans, struct iovec iovecs[ANYV_MAX_SGE]);
+
+/* Makes the pages present, as a fault would. False if they are unmapped or forbid the access. */
+bool anyv_memory_touch(uint64_t address, uint64_t length, bool for_writing);

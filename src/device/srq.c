@@ -1,0 +1,174 @@
+#include "device/srq.h"
+
+#include "device/numbers.h"
+#include "device/qp.h"
+
+#include <stdlib.h>
+
+static struct anyv_list srqs;
+static struct anyv_numbers numbers = { .what = "SRQ", .limit = ANYV_MAX_SRQ };
+
+static enum ibv_srq_type type_of(const struct ibv_srq_init_attr_ex *attr)
+{
+	return attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC;
+}
+
+static int check_attributes(const struct ibv_srq_init_attr_ex *attr)
+{
+	const uint32_t xrc_mask = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+	bool xrc = type_of(attr) == IBV_SRQT_XRC;
+
+	if (!xrc && type_of(attr) != IBV_SRQT_BASIC)
+		return anyv_refuse(EOPNOTSUPP, "create_srq: srq_type %d is not supported",
+				   attr->srq_type);
+	if (attr->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED ||
+	    !(attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !attr->pd)
+		return anyv_fail(EINVAL,
+				 "create_srq: comp_mask is %#x; it needs a PD, and no unknown bit",
+				 attr->comp_mask);
+	if (xrc && ((attr->comp_mask & xrc_mask) != xrc_mask || !attr->xrcd || !attr->cq))
+		return anyv_fail(EINVAL, "create_srq: comp_mask is %#x; XRC needs an XRCD and a CQ",
+				 attr->comp_mask);
+	if (xrc && anyv_is_inherited(&anyv_cq_of(attr->cq)->object))
+		return anyv_refuse_inherited("CQ");
+	if (!attr->attr.max_wr || attr->attr.max_wr > ANYV_MAX_WR ||
+	    attr->attr.max_sge > ANYV_MAX_SGE)
+		return anyv_refuse(
+			EINVAL,
+			"create_srq: max_wr is %u and max_sge %u; the device allows 1..%d and %d",
+			attr->attr.max_wr, attr->attr.max_sge, ANYV_MAX_WR, ANYV_MAX_SGE);
+	return 0;
+}
+
+int anyv_srq_silence(struct anyv_srq *srq)
+{
+	if (srq->users)
+		return anyv_refuse(EBUSY, "destroy_srq: %u QPs still use it", srq->users);
+	if (srq->number && !anyv_is_inherited(&srq->object)) {
+		anyv_qps_forget_srq(srq);
+		anyv_number_free(&numbers, srq->number);
+	}
+	srq->number = 0;
+	anyv_events_withdraw(srq->object.context, &srq->events_reported);
+	return 0;
+}
+
+static int destroy_srq(struct anyv_object *object)
+{
+	struct anyv_srq *srq = ANYV_CONTAINER(object, struct anyv_srq, object);
+	int error = anyv_srq_silence(srq);
+
+	if (error)
+		return error;
+	anyv_rq_close(&srq->rq, anyv_is_inherited(object));
+	if (srq->xrcd)
+		srq->xrcd->users--;
+	if (srq->cq)
+		srq->cq->users--;
+	anyv_pd_of(srq->verbs.pd)->users--;
+	anyv_list_remove(&srqs, &srq->node);
+	anyv_object_remove(object);
+	free(srq);
+	return 0;
+}
+
+int anyv_srq_create(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
+		    struct ibv_srq **created)
+{
+	int error = check_attributes(attr);
+	struct anyv_srq *srq;
+
+	if (error || (error = anyv_device_join()))
+		return error;
+	srq = calloc(1, sizeof(*srq));
+	if (!srq)
+		return -ENOMEM;
+	srq->verbs = (struct ibv_srq){ .context = context,
+				       .srq_context = attr->srq_context,
+				       .pd = attr->pd };
+	pthread_mutex_init(&srq->verbs.mutex, NULL);
+	pthread_cond_init(&srq->verbs.cond, NULL);
+	anyv_pd_of(attr->pd)->users++;
+	anyv_object_add(&srq->object, context, destroy_srq);
+	anyv_list_append(&srqs, &srq->node);
+	attr->attr.max_sge = ANYV_MAX(attr->attr.max_sge, 1);
+	error = anyv_rq_open(&srq->rq, attr->attr.max_wr, attr->attr.max_sge, true);
+	if (!error && type_of(attr) == IBV_SRQT_XRC) {
+		srq->xrcd = anyv_xrcd_of(attr->xrcd);
+		srq->xrcd->users++;
+		srq->cq = anyv_cq_of(attr->cq);
+		srq->cq->users++;
+		error = anyv_number_take(&numbers, srq, &srq->number);
+	}
+	if (error)
+		destroy_srq(&srq->object);
+	else
+		*created = &srq->verbs;
+	return error;
+}
+
+int anyv_srq_modify(struct anyv_srq *srq, const struct ibv_srq_attr *attr, int mask)
+{
+	if (anyv_is_inherited(&srq->object))
+		return anyv_refuse_inherited("SRQ");
+	if (mask & ~IBV_SRQ_LIMIT)
+		return anyv_fail(EOPNOTSUPP,
+				 "modify_srq: srq_attr_mask is %#x; only IBV_SRQ_LIMIT can change",
+				 mask);
+	if (mask && attr->srq_limit > srq->rq.capacity)
+		return anyv_fail(EINVAL, "modify_srq: srq_limit is %u; max_wr is %u",
+				 attr->srq_limit, srq->rq.capacity);
+	if (mask)
+		atomic_store(&srq->rq.shared->limit, attr->srq_limit);
+	return 0;
+}
+
+int anyv_srq_query(struct anyv_srq *srq, struct ibv_srq_attr *attr)
+{
+	if (anyv_is_inherited(&srq->object))
+		return anyv_refuse_inherited("SRQ");
+	*attr = (struct ibv_srq_attr){ srq->rq.capacity, srq->rq.max_sge,
+				       anyv_load(&srq->rq.shared->limit) };
+	return 0;
+}
+
+int anyv_srq_post(struct anyv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+	int error = 0;
+
+	if (anyv_is_inherited(&srq->object)) {
+		*bad_wr = wr;
+		return anyv_refuse_inherited("SRQ");
+	}
+	anyv_lock(&srq->rq.lock);
+	while (wr && !(error = anyv_rq_post(&srq->rq, wr)))
+		wr = wr->next;
+	anyv_unlock(&srq->rq.lock);
+	if (error)
+		*bad_wr = wr;
+	return error;
+}
+
+struct anyv_srq *anyv_srq_find(uint32_t number)
+{
+	return anyv_number_find(&numbers, number);
+}
+
+void anyv_srq_limit_reached(struct anyv_srq *srq)
+{
+	anyv_store(&srq->rq.shared->limit, 0);
+	anyv_event_raise(
+		srq->object.context,
+		(struct ibv_async_event){ { .srq = &srq->verbs }, IBV_EVENT_SRQ_LIMIT_REACHED },
+		&srq->events_reported);
+}
+
+void anyv_srqs_recover(void)
+{
+	anyv_list_for_each (node, &srqs) {
+		struct anyv_srq *srq = ANYV_CONTAINER(node, struct anyv_srq, node);
+
+		if (!anyv_is_inherited(&srq->object))
+			anyv_rq_recover(&srq->rq, 0);
+	}
+}

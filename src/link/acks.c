@@ -1,0 +1,89 @@
+#include "link/acks.h"
+
+#include "link/parking.h"
+#include "link/progress.h"
+#include "link/roce/wire.h"
+#include "transport/carrier.h"
+
+#define DEFERRED (1ULL << 63)
+
+static struct anyv_list owing, deferring;
+
+void anyv_carrier_reply_soon(struct anyv_qp *qp)
+{
+	anyv_list_append(&owing, &anyv_endpoint_of(qp)->owing);
+}
+
+/* Only while the library thread naps: its waking bounds the delay if the program goes quiet. */
+static bool defer(struct anyv_endpoint *endpoint)
+{
+	struct anyv_packet ack;
+
+	if (endpoint->route.kind != ANYV_ROUTE_WIRE || !anyv_progress_is_napping() ||
+	    !atomic_exchange(&endpoint->converses, false) ||
+	    !anyv_responder_take_ack(endpoint->transport.qp, &ack))
+		return false;
+	anyv_store(&endpoint->deferred_ack, DEFERRED | (uint64_t)ack.msn << 32 | ack.psn);
+	anyv_list_append(&deferring, &endpoint->deferring);
+	return true;
+}
+
+bool anyv_acks_send_owed(void)
+{
+	bool any = owing.first;
+
+	anyv_list_for_each (node, &owing) {
+		struct anyv_endpoint *endpoint = ANYV_CONTAINER(node, struct anyv_endpoint, owing);
+
+		if (defer(endpoint) || anyv_responder_reply(endpoint->transport.qp))
+			anyv_list_remove(&owing, node);
+	}
+	if (owing.first)
+		anyv_parking_remind();
+	return any;
+}
+
+void anyv_acks_append_deferred(struct anyv_endpoint *endpoint)
+{
+	struct anyv_qp *qp = endpoint->transport.qp;
+	uint64_t deferred = anyv_load(&endpoint->deferred_ack);
+	struct anyv_packet ack;
+
+	if (!deferred || !(deferred = atomic_exchange(&endpoint->deferred_ack, 0)))
+		return;
+	ack = anyv_packet_for(qp, ANYV_ACKNOWLEDGE, (uint32_t)deferred);
+	ack.syndrome = ANYV_ACK_NO_CREDITS;
+	ack.msn = (deferred >> 32) & ANYV_PSN_MASK;
+	anyv_wire_send(&qp->path, &ack, NULL, 0);
+}
+
+void anyv_acks_send_deferred(void)
+{
+	if (!deferring.first)
+		return;
+	for (struct anyv_node *node; (node = anyv_list_pop(&deferring));)
+		anyv_acks_append_deferred(ANYV_CONTAINER(node, struct anyv_endpoint, deferring));
+	anyv_wire_flush();
+}
+
+void anyv_acks_forget(struct anyv_endpoint *endpoint)
+{
+	anyv_list_remove(&owing, &endpoint->owing);
+	anyv_list_remove(&deferring, &endpoint->deferring);
+	anyv_store(&endpoint->deferred_ack, 0);
+}
+
+void anyv_acks_forget_all(void)
+{
+	owing = deferring = (struct anyv_list){ 0 };
+}
+
+/* The program has seen these messages arrive, so their sender must too. */
+__attribute__((destructor)) static void acknowledge_at_exit(void)
+{
+	if (!deferring.first)
+		return;
+	anyv_loop_lock();
+	anyv_acks_send_deferred();
+	anyv_loop_unlock();
+}

@@ -1,0 +1,17 @@
+/* When responders answer. Acknowledgements are coalesced over a batch of packets. On the wire,
+ * where each costs a trip through the network stack, one may wait to ride with the program's reply.
+ */
+#pragma once
+
+#include "link/endpoint.h"
+
+/* These need the loop lock. The first returns whether any QP owed something. */
+bool anyv_acks_send_owed(void);
+void anyv_acks_send_deferred(void);
+void anyv_acks_forget(struct anyv_endpoint *endpoint);
+
+/* Adds the QP's deferred acknowledgement, if it has one, to the wire's batch. */
+void anyv_acks_append_deferred(struct anyv_endpoint *endpoint);
+
+/* In a forked child. */
+void anyv_acks_forget_all(void);

@@ -1,0 +1,91 @@
+#include "link/dispatch.h"
+
+#include "device/multicast.h"
+#include "link/acks.h"
+#include "link/progress.h"
+#include "link/relay.h"
+#include "link/roce/counters.h"
+#include "link/roce/wire.h"
+
+static bool is_datagram(const struct anyv_packet *packet)
+{
+	return (packet->opcode & ANYV_SERVICE_MASK) == ANYV_UD;
+}
+
+static void dispatch_to_group(anyv_member from, const struct anyv_path *path,
+			      const struct anyv_packet *packet, const void *payload)
+{
+	unsigned count;
+	struct anyv_qp *const *qps = anyv_multicast_members(&path->dgid, &count);
+
+	for (unsigned i = 0; i < count; i++)
+		if (from == ANYV_WIRE || packet->src_qpn != qps[i]->verbs.qp_num ||
+		    !(qps[i]->create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB))
+			anyv_transport_receive(qps[i], path, packet, payload);
+}
+
+/* A connected QP hears only its peer, and only by the route that it has to it. */
+static bool is_from_peer(const struct anyv_qp *qp, anyv_member from, const struct anyv_path *path,
+			 const struct anyv_packet *packet)
+{
+	const struct anyv_route *route = &anyv_endpoint_of(qp)->route;
+
+	if (from != ANYV_WIRE)
+		return route->member == from && packet->src_qpn == qp->attr.dest_qp_num;
+	return route->kind == ANYV_ROUTE_WIRE && path &&
+	       anyv_gid_equal(&path->sgid, &qp->path.dgid) &&
+	       anyv_gid_equal(&path->dgid, &qp->path.sgid);
+}
+
+static void drop(anyv_member from, const struct anyv_path *path, const struct anyv_packet *packet)
+{
+	if (from == ANYV_WIRE && path)
+		anyv_wire_drop(ANYV_WIRE_MISADDRESSED, &path->sgid,
+			       "its QP does not exist, or is not connected to the sender");
+	else
+		anyv_detail(
+			"dropped a packet from QP %#08x: QP %#08x does not exist, or is not connected to it",
+			packet->src_qpn, packet->dest_qpn);
+}
+
+void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct anyv_packet *packet,
+		   const void *payload)
+{
+	uint32_t traits = anyv_opcode_traits(packet->opcode);
+	struct anyv_qp *qp = anyv_qp_find(packet->dest_qpn);
+
+	/* More is about to follow these, and a local sender waits for its answer. */
+	anyv_progress_note_traffic(
+		from != ANYV_WIRE && !(traits & ANYV_IS_RESPONSE) &&
+		((traits & (ANYV_IS_READ | ANYV_IS_ATOMIC)) || !(traits & ANYV_ENDS)));
+	if (qp && (qp->verbs.qp_type == IBV_QPT_UD || is_from_peer(qp, from, path, packet)))
+		anyv_transport_receive(qp, path, packet, payload);
+	else if (packet->dest_qpn == ANYV_MULTICAST_QPN && path && is_datagram(packet))
+		dispatch_to_group(from, path, packet, payload);
+	else if (packet->dest_qpn == ANYV_GSI_QPN && path && is_datagram(packet) &&
+		 packet->qkey == ANYV_GSI_QKEY && packet->length == ANYV_MAD_SIZE)
+		anyv_gsi_received(from, path, payload);
+	else
+		drop(from, path, packet);
+}
+
+void anyv_dispatch_batch_done(void)
+{
+	anyv_acks_send_owed();
+}
+
+void anyv_wire_received(const struct anyv_path *path, const struct anyv_packet *packet,
+			const void *payload)
+{
+	anyv_member owner = anyv_member_at(anyv_qpn_slot(packet->dest_qpn));
+
+	if (owner && owner != anyv_member_self() && anyv_member_has_gid(owner, &path->dgid))
+		anyv_relay_stray(owner, path, packet, payload);
+	else
+		anyv_dispatch(ANYV_WIRE, path, packet, payload);
+}
+
+void anyv_wire_batch_done(void)
+{
+	anyv_dispatch_batch_done();
+}

@@ -1,0 +1,10 @@
+/* Takes incoming packets to their QPs. Hold the loop lock. */
+#pragma once
+
+#include "link/gsi.h"
+#include "transport/packet.h"
+
+/* `path` may be NULL for a connected packet from a member. */
+void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct anyv_packet *packet,
+		   const void *payload);
+void anyv_dispatch_batch_done(void);

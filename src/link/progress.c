@@ -1,0 +1,225 @@
+#include "link/progress.h"
+
+#include "device/link.h"
+#include "device/pages.h"
+#include "link/acks.h"
+#include "link/parking.h"
+#include "link/relay.h"
+#include "link/roce/wire.h"
+#include "link/shm/inbox.h"
+#include "link/shm/peer.h"
+#include "transport/carrier.h"
+
+#define NAP ANYV_MS
+#define POLL_FRESHNESS (100 * ANYV_US)
+#define TRAFFIC_FRESHNESS (10 * ANYV_MS)
+#define LINGER (50 * ANYV_US)
+#define BAN_AFTER_ARMING (10 * ANYV_MS)
+/* For a program that polls now and then but waits by other means, such as spinning on memory. */
+#define BAN_AFTER_MISSES (200 * ANYV_MS)
+
+enum {
+	MISSES_BEFORE_BAN = 3,
+	POLL_BUDGET = ANYV_LANE_SLOTS / ANYV_LINK_POLLS_PER_LANE,
+	WIRE_BATCHES = 64
+};
+
+static struct progress {
+	/* Polls read the clock only while `watching`, which lasts as long as traffic is fresh. */
+	ANYV_OWN_LINE atomic_bool watching;
+	atomic_bool napping;
+	_Atomic uint64_t last_poll, banned_until;
+	/* With the loop lock. */
+	bool saw_traffic, expects_more;
+	uint64_t last_traffic, linger_until;
+	unsigned misses;
+	uint32_t sleeps;
+} progress;
+
+void anyv_progress_note_traffic(bool expect_more)
+{
+	progress.saw_traffic = true;
+	progress.expects_more |= expect_more;
+}
+
+void anyv_progress_note_poll(uint64_t now)
+{
+	anyv_store(&progress.last_poll, now);
+}
+
+/* A long post is no sign that a polling program has stopped. */
+void anyv_progress_note_post(void)
+{
+	if (anyv_load(&progress.napping))
+		anyv_progress_note_poll(anyv_now());
+}
+
+static bool polled_at(uint64_t now)
+{
+	return (int64_t)(now - anyv_load(&progress.last_poll)) < (int64_t)POLL_FRESHNESS;
+}
+
+bool anyv_progress_is_polled(void)
+{
+	return polled_at(anyv_now());
+}
+
+bool anyv_progress_is_napping(void)
+{
+	return anyv_load(&progress.napping);
+}
+
+bool anyv_link_poll(void)
+{
+	bool has_work = anyv_inbox_has_work(), parked = anyv_parking_is_due(), more = false;
+	bool wire = anyv_load(&anyv_wire_users);
+
+	if (anyv_unlikely(anyv_load(&progress.watching)))
+		anyv_progress_note_poll(anyv_now());
+	/* A completion in a lane has happened, and must not be missed for want of the lock. */
+	if (has_work)
+		anyv_loop_lock();
+	else if (!(parked || wire) || !anyv_loop_try_lock())
+		return false;
+	if (has_work)
+		more = anyv_inbox_drain(POLL_BUDGET);
+	if (wire) {
+		anyv_acks_send_deferred();
+		if (anyv_wire_poll())
+			anyv_progress_note_poll(anyv_now());
+	}
+	if (parked)
+		anyv_parked_resume();
+	anyv_loop_unlock();
+	return more;
+}
+
+void anyv_link_drain(void)
+{
+	anyv_inbox_drain(ANYV_LANE_SLOTS);
+	anyv_acks_send_deferred();
+}
+
+void anyv_carrier_catch_up(void)
+{
+	for (unsigned batch = 0; batch < WIRE_BATCHES && anyv_wire_poll(); batch++)
+		continue;
+	anyv_link_drain();
+}
+
+void anyv_link_expect_sleep(void)
+{
+	int cancel_state;
+
+	if (!anyv_load(&progress.watching))
+		return;
+	atomic_store(&progress.banned_until, anyv_now() + BAN_AFTER_ARMING);
+	if (!atomic_load(&progress.napping))
+		return;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	anyv_loop_wake();
+	pthread_setcancelstate(cancel_state, NULL);
+}
+
+static void set_napping(bool napping)
+{
+	if (atomic_exchange(&progress.napping, napping) != napping)
+		anyv_wire_mute(napping);
+}
+
+static void take_stock(uint64_t now)
+{
+	if (progress.saw_traffic)
+		progress.last_traffic = now;
+	if (progress.expects_more)
+		progress.linger_until = anyv_now() + LINGER;
+	progress.saw_traffic = progress.expects_more = false;
+	anyv_store(&progress.watching, now - progress.last_traffic < TRAFFIC_FRESHNESS);
+}
+
+static void end_nap(uint64_t now)
+{
+	set_napping(false);
+	anyv_acks_send_deferred();
+	if (polled_at(now) || !(anyv_inbox_has_work() || anyv_wire_poll()) ||
+	    ++progress.misses < MISSES_BEFORE_BAN)
+		return;
+	progress.misses = 0;
+	anyv_store(&progress.banned_until, now + BAN_AFTER_MISSES);
+}
+
+static int64_t choose_wait(uint64_t now)
+{
+	bool was_napping = anyv_load(&progress.napping);
+
+	take_stock(now);
+	if (anyv_load(&progress.watching) && polled_at(now) &&
+	    now >= anyv_load(&progress.banned_until)) {
+		if (was_napping)
+			progress.misses = 0;
+		anyv_store(&anyv_arena->asleep, 0);
+		set_napping(true);
+		anyv_acks_send_deferred();
+		return NAP;
+	}
+	if (was_napping)
+		end_nap(now);
+	/* The last look follows the announcement, and what comes after it rings the doorbell. */
+	if (now >= progress.linger_until)
+		anyv_store(&anyv_arena->asleep,
+			   ++progress.sleeps ? progress.sleeps : ++progress.sleeps);
+	else
+		anyv_store(&anyv_arena->asleep, 0);
+	anyv_full_fence();
+	anyv_inbox_drain(ANYV_LANE_SLOTS);
+	take_stock(now);
+	if (now < progress.linger_until)
+		return 0;
+	return anyv_load(&progress.watching) ? (int64_t)TRAFFIC_FRESHNESS : -1;
+}
+
+static int64_t before_waiting(void)
+{
+	/* Read first: waiting for the lock is no sign that the program has stopped polling. */
+	uint64_t now = anyv_now();
+	int64_t wait;
+
+	anyv_loop_lock();
+	wait = choose_wait(now);
+	anyv_loop_unlock();
+	return wait;
+}
+
+static void forget_link(void)
+{
+	memset(&progress, 0, sizeof(progress));
+	anyv_store(&anyv_wire_users, 0);
+	anyv_parking_forget();
+	anyv_acks_forget_all();
+	anyv_relay_forget();
+}
+
+static int begin(void)
+{
+	int error = anyv_member_join();
+
+	if (error)
+		return error;
+	error = anyv_wire_open();
+	if (!error)
+		error = anyv_peers_listen();
+	if (error)
+		anyv_member_leave();
+	else
+		anyv_pages_note_library_thread();
+	return error;
+}
+
+int anyv_link_start(void)
+{
+	static const struct anyv_loop_hooks hooks = { begin, before_waiting };
+	static struct anyv_fork_hook fork_hook = { .child = forget_link };
+
+	anyv_loop_on_fork(&fork_hook);
+	return anyv_loop_start(&hooks);
+}

@@ -1,0 +1,16 @@
+/* Packets that no QP of this process sends: management datagrams, and strays from the wire. Nothing
+ * would send them again, so they queue here until their lane takes them. Hold the loop lock. */
+#pragma once
+
+#include "link/gsi.h"
+#include "transport/packet.h"
+
+/* Fails with -ENOBUFS when too many wait for that member. */
+int anyv_relay_stray(anyv_member to, const struct anyv_path *path, const struct anyv_packet *packet,
+		     const void *payload);
+
+/* Returns whether any went. */
+bool anyv_relay_flush(void);
+
+/* In a forked child. */
+void anyv_relay_forget(void);

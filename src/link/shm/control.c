@@ -1,0 +1,332 @@
+#include "link/shm/control.h"
+
+#include "base/random.h"
+#include "base/settings.h"
+#include "base/timer.h"
+#include "device/qp.h"
+#include "link/parking.h"
+#include "link/progress.h"
+#include "link/shm/mapping.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <valgrind/valgrind.h>
+
+#define SOCKET_TYPE (SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC)
+#define ACCEPT_PAUSE (100 * ANYV_MS)
+
+enum { MAX_FDS = 2 };
+
+union fd_message {
+	struct cmsghdr header;
+	char space[CMSG_SPACE(MAX_FDS * sizeof(int))];
+};
+
+static struct anyv_watch listener;
+static struct anyv_list sockets;
+static pid_t library_thread;
+static uint64_t canary;
+
+static bool send_with_fds(int socket_fd, struct anyv_control *message, const int *fds, size_t count)
+{
+	union fd_message rights = { .header = { CMSG_LEN(count * sizeof(int)), SOL_SOCKET,
+						SCM_RIGHTS } };
+	struct msghdr header = { .msg_iov = &(struct iovec){ message, sizeof(*message) },
+				 .msg_iovlen = 1,
+				 .msg_control = &rights,
+				 .msg_controllen = count ? CMSG_SPACE(count * sizeof(int)) : 0 };
+	bool sent;
+
+	message->version = ANYV_FABRIC_VERSION;
+	memcpy(CMSG_DATA(&rights.header), fds, count * sizeof(int));
+	/* The message has padding. */
+	VALGRIND_DISABLE_ERROR_REPORTING;
+	sent = syscall(SYS_sendmsg, socket_fd, &header, MSG_NOSIGNAL) >= 0;
+	VALGRIND_ENABLE_ERROR_REPORTING;
+	return sent;
+}
+
+void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd)
+{
+	const struct anyv_socket *socket = peer->sockets[0] ? peer->sockets[0] : peer->sockets[1];
+
+	if (socket)
+		send_with_fds(socket->watch.fd, &message, &fd, fd >= 0);
+	else if (peer->is_self && message.type == ANYV_DOORBELL)
+		anyv_loop_wake();
+}
+
+static bool say_hello(int socket_fd)
+{
+	bool allows_copy = anyv_settings()->memory != ANYV_MEMORY_RING;
+	int fds[MAX_FDS] = { anyv_arena_fd(),
+			     allows_copy ? open("/proc/self/mem", O_RDWR | O_CLOEXEC) : -1 };
+	struct anyv_control hello = { .type = ANYV_HELLO,
+				      .hello = { anyv_member_self(), getpid(), library_thread,
+						 allows_copy, (uintptr_t)&canary, canary } };
+	bool sent = send_with_fds(socket_fd, &hello, fds, fds[1] < 0 ? 1 : 2);
+
+	if (fds[1] >= 0)
+		close(fds[1]);
+	return sent;
+}
+
+static void close_socket(struct anyv_socket *socket)
+{
+	struct anyv_peer *peer = socket->peer;
+
+	if (peer) {
+		anyv_lock(&peer->lock);
+		peer->sockets[peer->sockets[1] == socket] = NULL;
+		anyv_unlock(&peer->lock);
+	}
+	anyv_list_remove(&sockets, &socket->node);
+	anyv_loop_unwatch(&socket->watch);
+	close(socket->watch.fd);
+	free(socket);
+}
+
+void anyv_control_hang_up(struct anyv_peer *peer)
+{
+	for (size_t i = 0; i < ANYV_COUNT(peer->sockets); i++)
+		if (peer->sockets[i])
+			close_socket(peer->sockets[i]);
+}
+
+void anyv_control_forget(void)
+{
+	for (struct anyv_node *node; (node = anyv_list_pop(&sockets));)
+		free(ANYV_CONTAINER(node, struct anyv_socket, node));
+}
+
+static bool assign_socket(struct anyv_socket *socket, struct anyv_peer *peer)
+{
+	struct anyv_socket **place = &peer->sockets[peer->sockets[0] != NULL];
+
+	if (*place)
+		return false;
+	anyv_lock(&peer->lock);
+	*place = socket;
+	anyv_unlock(&peer->lock);
+	socket->peer = peer;
+	return true;
+}
+
+/* process_vm_writev goes by a number, which means the peer only if we share its pid namespace and
+ * find its canary there. The number is its library thread's, which does not survive an exec. */
+static void prove_thread(struct anyv_peer *peer, int socket_fd, const struct anyv_control *message)
+{
+	struct ucred credentials = { 0 };
+	uint64_t found = 0;
+
+	getsockopt(socket_fd, SOL_SOCKET, SO_PEERCRED, &credentials,
+		   &(socklen_t){ sizeof(credentials) });
+	if (credentials.pid != message->hello.pid)
+		return;
+	peer->pid = credentials.pid;
+	if (message->hello.allows_copy && anyv_settings()->memory != ANYV_MEMORY_RING &&
+	    process_vm_readv(
+		    message->hello.thread, &(struct iovec){ &found, sizeof(found) }, 1,
+		    &(struct iovec){ anyv_pointer(message->hello.canary_address), sizeof(found) },
+		    1, 0) > 0 &&
+	    found == message->hello.canary)
+		peer->thread = message->hello.thread;
+}
+
+/* A caller's lane must be empty before it learns where that is, so its predecessor goes first. */
+static bool greet_caller(struct anyv_socket *socket, anyv_member member)
+{
+	struct anyv_peer *peer;
+
+	if (!anyv_member_alive(member))
+		return false;
+	if (anyv_peer_of(member)->member && anyv_peer_of(member)->member != member)
+		anyv_peers_reap();
+	peer = anyv_peer_admit(member);
+	return peer && assign_socket(socket, peer) && say_hello(socket->watch.fd);
+}
+
+static bool take_hello(struct anyv_socket *socket, const struct anyv_control *message, int *fds)
+{
+	struct anyv_arena *arena;
+
+	if (fds[0] < 0) {
+		anyv_explain(
+			"cannot take a peer's descriptors; each peer needs up to four, so raise ulimit -n");
+		return false;
+	}
+	if (!socket->peer && !greet_caller(socket, message->hello.member))
+		return false;
+	if (anyv_peer_is_ready(socket->peer->member))
+		return true;
+	arena = anyv_arena_map(fds[0]);
+	if (!arena) {
+		anyv_explain("cannot map a peer's queues, which take 1 GiB of address space: %s",
+			     strerror(errno));
+		return false;
+	}
+	prove_thread(socket->peer, socket->watch.fd, message);
+	/* The descriptor is only needed where the faster call is refused. */
+	anyv_peer_establish(socket->peer, arena, socket->peer->thread ? -1 : fds[1]);
+	if (!socket->peer->thread)
+		fds[1] = -1;
+	anyv_parked_resume();
+	return true;
+}
+
+/* False if the socket is of no more use. Sets the descriptors that it keeps to -1. */
+static bool take_message(struct anyv_socket *socket, const struct anyv_control *message, int *fds)
+{
+	if (message->version != ANYV_FABRIC_VERSION) {
+		anyv_explain(
+			"a process of the fabric has format %u, and this anyverbs has format %u; they cannot talk",
+			message->version, ANYV_FABRIC_VERSION);
+		return false;
+	}
+	if (message->type == ANYV_HELLO)
+		return take_hello(socket, message, fds);
+	if (!socket->peer)
+		return false;
+	if (message->type == ANYV_DOORBELL)
+		anyv_progress_note_traffic(false);
+	else if (message->type == ANYV_RECOVER)
+		anyv_qps_recover();
+	else
+		anyv_mapping_take_message(socket->peer, message, fds[0]);
+	return true;
+}
+
+/* 1 for a message that was taken, 0 if none waits, -1 if the socket is of no more use. */
+static int receive_message(struct anyv_socket *socket)
+{
+	struct anyv_control message = { 0 };
+	union fd_message rights = { 0 };
+	struct msghdr header = { .msg_iov = &(struct iovec){ &message, sizeof(message) },
+				 .msg_iovlen = 1,
+				 .msg_control = &rights,
+				 .msg_controllen = sizeof(rights) };
+	ssize_t length = recvmsg(socket->watch.fd, &header, MSG_CMSG_CLOEXEC);
+	int fds[MAX_FDS] = { -1, -1 };
+	bool taken;
+
+	if (length <= 0)
+		return length < 0 && errno == EAGAIN ? 0 : -1;
+	if (rights.header.cmsg_type == SCM_RIGHTS)
+		memcpy(fds, CMSG_DATA(&rights.header),
+		       ANYV_MIN(rights.header.cmsg_len - CMSG_LEN(0), sizeof(fds)));
+	taken = take_message(socket, &message, fds);
+	for (size_t i = 0; i < MAX_FDS; i++)
+		if (fds[i] >= 0)
+			close(fds[i]);
+	return taken ? 1 : -1;
+}
+
+/* One message a turn: the library thread looks at the lanes before it comes back for another. */
+static void socket_ready(struct anyv_watch *watch, uint32_t events)
+{
+	struct anyv_socket *socket = ANYV_CONTAINER(watch, struct anyv_socket, watch);
+
+	(void)events;
+	if (receive_message(socket) >= 0)
+		return;
+	close_socket(socket);
+	anyv_peers_reap();
+}
+
+/* Takes the descriptor. */
+static struct anyv_socket *watch_socket(int fd)
+{
+	struct anyv_socket *socket = calloc(1, sizeof(*socket));
+
+	if (socket) {
+		socket->watch = (struct anyv_watch){ fd, socket_ready };
+		if (!anyv_loop_watch(&socket->watch)) {
+			anyv_list_append(&sockets, &socket->node);
+			return socket;
+		}
+	}
+	free(socket);
+	close(fd);
+	return NULL;
+}
+
+static void listen_again(struct anyv_timer *timer)
+{
+	(void)timer;
+	anyv_loop_mute(&listener, false);
+}
+
+static void accept_caller(struct anyv_watch *watch, uint32_t events)
+{
+	static struct anyv_timer pause = { .fire = listen_again };
+	int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+
+	(void)events;
+	if (fd >= 0) {
+		watch_socket(fd);
+	} else if (errno != EAGAIN && errno != ECONNABORTED) {
+		anyv_explain("cannot accept a peer: %s", strerror(errno));
+		anyv_loop_mute(watch, true);
+		anyv_timer_start(&pause, anyv_now() + ACCEPT_PAUSE);
+	}
+}
+
+/* Through the directory's descriptor, since the fabric's own path may not fit a socket address. */
+static struct sockaddr_un address_of(anyv_member member)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	char name[ANYV_MEMBER_FILE_SIZE];
+
+	anyv_member_file(member, "socket", name);
+	(void)snprintf(address.sun_path, sizeof(address.sun_path), "/proc/thread-self/fd/%d/%s",
+		       anyv_fabric_fd(), name);
+	return address;
+}
+
+int anyv_control_listen(void)
+{
+	struct sockaddr_un address = address_of(anyv_member_self());
+	int error;
+
+	library_thread = gettid();
+	canary = (uint64_t)anyv_random() << 32 | anyv_random() | 1;
+	listener = (struct anyv_watch){ socket(AF_UNIX, SOCKET_TYPE, 0), accept_caller };
+	unlink(address.sun_path);
+	if (listener.fd < 0 || bind(listener.fd, (struct sockaddr *)&address, sizeof(address)) ||
+	    listen(listener.fd, SOMAXCONN))
+		error = -errno;
+	else
+		error = anyv_loop_watch(&listener);
+	if (!error)
+		return 0;
+	if (listener.fd >= 0)
+		close(listener.fd);
+	return anyv_fail(-error, "cannot listen in the fabric %s: %s", anyv_settings()->fabric,
+			 strerror(-error));
+}
+
+int anyv_control_dial(struct anyv_peer *peer)
+{
+	struct sockaddr_un address = address_of(peer->member);
+	int fd = socket(AF_UNIX, SOCKET_TYPE, 0), error;
+	struct anyv_socket *dialled;
+
+	if (fd >= 0 && !connect(fd, (struct sockaddr *)&address, sizeof(address)) &&
+	    say_hello(fd)) {
+		dialled = watch_socket(fd);
+		return dialled && assign_socket(dialled, peer) ? 0 : -ENOMEM;
+	}
+	error = errno;
+	if (fd >= 0)
+		close(fd);
+	/* The others are what a process that is starting or ending looks like. */
+	if (error != ENOENT && error != ECONNREFUSED && error != EPIPE)
+		anyv_explain("cannot reach a process of the fabric %s: %s", anyv_settings()->fabric,
+			     strerror(error));
+	return -error;
+}

@@ -1,0 +1,44 @@
+/* The socket between two peers: a handshake that passes descriptors, then doorbells and a few rare
+ * requests. Its closing is the prompt to look whether the peer has died. */
+#pragma once
+
+#include "link/shm/peer.h"
+
+enum anyv_control_type {
+	ANYV_HELLO, /* with the arena, and perhaps /proc/self/mem */
+	ANYV_DOORBELL,
+	ANYV_RECOVER, /* the sender has claimed a receive or an arming that it could not use */
+	ANYV_MAP_REQUEST,
+	ANYV_MAP_GRANT, /* with the memfd */
+	ANYV_UNMAP,
+};
+
+struct anyv_control {
+	uint32_t version; /* first in every version */
+	uint32_t type;
+	union {
+		struct {
+			anyv_member member;
+			pid_t pid, thread;
+			bool allows_copy;
+			uint64_t canary_address, canary;
+		} hello;
+		struct {
+			uint32_t slot, serial;
+			uint64_t start, length, file_offset;
+			bool writable;
+		} map;
+	};
+};
+
+/* Hold the peer's lock or the loop lock. Never blocks: a full socket will wake the peer anyway, and
+ * nothing else that it carries is vital. `fd` may be -1. Not a cancellation point. */
+void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd);
+
+/* These need the loop lock. */
+int anyv_control_listen(void);
+int anyv_control_dial(struct anyv_peer *peer);
+void anyv_control_hang_up(struct anyv_peer *peer);
+
+/* In a forked child. */
+void anyv_control_forget(void);

@@ -1,0 +1,231 @@
+#include "link/shm/inbox.h"
+
+#include "device/receive.h"
+#include "link/dispatch.h"
+#include "link/shm/control.h"
+
+/* Lanes go unpolled only when there are more than this many, and after this many drains unused. */
+enum { ALWAYS_POLLED = 8, DRAINS_PER_SWEEP = 4096 };
+
+struct reader {
+	atomic_uint
+		next; /* moves on once the slot is delivered, for those who look without a lock */
+	uint32_t bytes;
+	uint32_t next_at_sweep;
+	uint32_t mark_at_sweep; /* a sender still at this mark may not know to set the ready bit */
+	bool listed;
+};
+
+static struct inbox {
+	atomic_uint polled_count;
+	/* Odd while a lane is between the ready word and the list, where nobody would see it. */
+	atomic_uint changes;
+	_Atomic uint16_t polled[ANYV_SLOTS];
+	struct reader readers[ANYV_SLOTS];
+	unsigned drains;
+	bool draining;
+} inbox;
+
+static struct anyv_slot *next_slot(unsigned sender)
+{
+	uint32_t next = anyv_acquire(&inbox.readers[sender].next);
+	struct anyv_slot *slot = &anyv_lane_in(anyv_arena, sender)->slots[next % ANYV_LANE_SLOTS];
+
+	return anyv_acquire(&slot->stamp) == next + 1 ? slot : NULL;
+}
+
+bool anyv_inbox_has_work(void)
+{
+	unsigned changes = anyv_acquire(&inbox.changes), count = anyv_acquire(&inbox.polled_count);
+
+	for (unsigned i = 0; i < count; i++)
+		if (next_slot(anyv_acquire(&inbox.polled[i])))
+			return true;
+	return anyv_acquire(&anyv_arena->ready) || changes % 2 ||
+	       changes != anyv_load(&inbox.changes);
+}
+
+static void recover(struct anyv_timer *timer)
+{
+	(void)timer;
+	anyv_qps_recover();
+}
+
+static void deliver_message(const struct anyv_slot *slot, const struct anyv_preface *preface,
+			    const char *payload)
+{
+	static struct anyv_timer recovery = { .fire = recover };
+	struct anyv_qp *qp = anyv_qp_find(slot->message.qpn);
+	struct anyv_receive *receive = NULL;
+	unsigned flags = slot->flags;
+	struct anyv_arrival arrival = {
+		.opcode = flags & ANYV_SLOT_IS_WRITE ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV,
+		.wc_flags = flags & ANYV_SLOT_IMMEDIATE ? IBV_WC_WITH_IMM : 0,
+		.kind = ANYV_COMPLETION_FROM_PEER |
+			(flags & ANYV_SLOT_SOLICITED ? ANYV_COMPLETION_SOLICITED : 0),
+		.length = slot->message.length,
+		.src_qpn = slot->message.src_qpn,
+		.immediate = slot->message.immediate,
+		.timestamp = preface ? preface->timestamp : 0,
+		.path = preface && (flags & ANYV_SLOT_DATAGRAM) ? &preface->path : NULL,
+	};
+
+	if (anyv_likely(qp && qp->epoch == slot->message.epoch && qp->intake.rq))
+		receive = anyv_rq_redeem(qp->intake.rq, slot->message.index);
+	/* Otherwise it comes from a sender that was stopped while its QP went away. */
+	if (anyv_likely(receive))
+		anyv_receive_deliver(qp, receive, &arrival,
+				     flags & ANYV_SLOT_IN_PLACE ? NULL : payload);
+	else
+		anyv_timer_start(&recovery, anyv_now());
+}
+
+/* Returns whether it was a packet. */
+static bool deliver(unsigned sender, const struct anyv_slot *slot)
+{
+	struct reader *reader = &inbox.readers[sender];
+	uint32_t size = ANYV_MIN(slot->lines * (uint32_t)ANYV_CACHE_LINE, ANYV_LANE_BYTES);
+	uint32_t start = anyv_lane_place(reader->bytes, size);
+	const char *payload = &anyv_lane_in(anyv_arena, sender)->bytes[start % ANYV_LANE_BYTES];
+	const struct anyv_preface *preface = NULL;
+	bool is_packet = slot->flags & ANYV_SLOT_PACKET;
+
+	reader->bytes = start + size;
+	if ((slot->flags & ANYV_SLOT_PREFACE) && size) {
+		preface = (const void *)payload;
+		payload += sizeof(*preface);
+		size -= (uint32_t)sizeof(*preface);
+	} else if (!size && !is_packet) {
+		payload = slot->message.payload;
+		size = sizeof(slot->message.payload);
+	}
+	if (!is_packet) {
+		if ((slot->flags & ANYV_SLOT_IN_PLACE) || slot->message.length <= size)
+			deliver_message(slot, preface, payload);
+	} else if (slot->packet.length <= size) {
+		anyv_dispatch(slot->flags & ANYV_SLOT_FROM_WIRE ? ANYV_WIRE
+								: anyv_peers[sender].member,
+			      preface ? &preface->path : NULL, &slot->packet, payload);
+	}
+	return is_packet;
+}
+
+static bool drain_lane(unsigned sender, unsigned budget)
+{
+	struct reader *reader = &inbox.readers[sender];
+	const struct anyv_slot *slot = next_slot(sender);
+	bool any_packet = false;
+
+	if (!slot)
+		return false;
+	for (; slot && budget; budget--, slot = next_slot(sender)) {
+		any_packet |= deliver(sender, slot);
+		anyv_release(&reader->next, anyv_load(&reader->next) + 1);
+	}
+	/* Answers go first: a sender that finds its packet read and unanswered counts a time-out.
+	 */
+	if (any_packet)
+		anyv_dispatch_batch_done();
+	anyv_release(&anyv_lane_in(anyv_arena, sender)->consumed,
+		     ((struct anyv_lane_position){ anyv_load(&reader->next), reader->bytes }));
+	return slot;
+}
+
+static void start_polling(unsigned sender)
+{
+	unsigned count = anyv_load(&inbox.polled_count);
+
+	anyv_store(&anyv_lane_in(anyv_arena, sender)->polled, true);
+	if (inbox.readers[sender].listed)
+		return;
+	inbox.readers[sender].listed = true;
+	anyv_release(&inbox.polled[count], (uint16_t)sender);
+	anyv_release(&inbox.polled_count, count + 1);
+}
+
+static void stop_polling(unsigned index)
+{
+	unsigned last = anyv_load(&inbox.polled_count) - 1;
+
+	atomic_fetch_add(&inbox.changes, 1);
+	inbox.readers[anyv_load(&inbox.polled[index])].listed = false;
+	anyv_release(&inbox.polled[index], anyv_load(&inbox.polled[last]));
+	anyv_release(&inbox.polled_count, last);
+	atomic_fetch_add(&inbox.changes, 1);
+}
+
+static void poll_ready_lanes(void)
+{
+	uint64_t ready;
+
+	atomic_fetch_add(&inbox.changes, 1);
+	ready = atomic_exchange(&anyv_arena->ready, 0);
+	anyv_list_for_each (node, &anyv_peer_list) {
+		unsigned sender =
+			anyv_member_slot(ANYV_CONTAINER(node, struct anyv_peer, node)->member);
+
+		if ((ready & anyv_ready_bit(sender)) && next_slot(sender))
+			start_polling(sender);
+	}
+	atomic_fetch_add(&inbox.changes, 1);
+}
+
+/* One sweep tells an idle lane's sender to set the ready bit; the next stops polling the lane. */
+static void sweep_idle_lanes(void)
+{
+	for (unsigned index = anyv_load(&inbox.polled_count); index-- > 0;) {
+		unsigned sender = anyv_load(&inbox.polled[index]);
+		struct anyv_lane *lane = anyv_lane_in(anyv_arena, sender);
+		struct reader *reader = &inbox.readers[sender];
+
+		if (reader->next_at_sweep != anyv_load(&reader->next)) {
+			reader->next_at_sweep = anyv_load(&reader->next);
+		} else if (atomic_exchange(&lane->polled, false)) {
+			reader->mark_at_sweep = atomic_load(&lane->mark);
+		} else if ((reader->mark_at_sweep % 2 == 0 ||
+			    reader->mark_at_sweep != anyv_acquire(&lane->mark)) &&
+			   !next_slot(sender)) {
+			stop_polling(index);
+		}
+	}
+}
+
+bool anyv_inbox_drain(unsigned budget)
+{
+	bool more = false;
+
+	if (inbox.draining)
+		return false;
+	inbox.draining = true;
+	if (anyv_unlikely(anyv_load(&anyv_arena->ready)))
+		poll_ready_lanes();
+	for (unsigned i = 0; i < anyv_load(&inbox.polled_count); i++)
+		more |= drain_lane(anyv_load(&inbox.polled[i]), budget);
+	if (anyv_load(&inbox.polled_count) > ALWAYS_POLLED &&
+	    ++inbox.drains % DRAINS_PER_SWEEP == 0)
+		sweep_idle_lanes();
+	inbox.draining = false;
+	return more;
+}
+
+bool anyv_inbox_close(unsigned sender_slot)
+{
+	struct anyv_lane *lane = anyv_lane_in(anyv_arena, sender_slot);
+	bool in_mid_request = anyv_load(&lane->mark) % 2;
+
+	inbox.draining = true;
+	drain_lane(sender_slot, ANYV_LANE_SLOTS);
+	inbox.draining = false;
+	for (unsigned i = 0; inbox.readers[sender_slot].listed; i++)
+		if (anyv_load(&inbox.polled[i]) == sender_slot)
+			stop_polling(i);
+	anyv_arena_release(lane, ANYV_LANE_SIZE);
+	anyv_store(&inbox.readers[sender_slot].next, 0);
+	inbox.readers[sender_slot].bytes = 0;
+	return in_mid_request;
+}
+
+void anyv_inbox_forget(void)
+{
+	memset(&inbox, 0, sizeof(inbox));
+}

@@ -1,0 +1,151 @@
+#include "link/shm/peer.h"
+
+#include "base/settings.h"
+#include "base/timer.h"
+#include "device/qp.h"
+#include "link/parking.h"
+#include "link/shm/control.h"
+#include "link/shm/inbox.h"
+#include "link/shm/mapping.h"
+
+#include <sys/mman.h>
+
+#define REAP_INTERVAL (100 * ANYV_MS)
+
+struct anyv_peer anyv_peers[ANYV_SLOTS];
+struct anyv_list anyv_peer_list;
+
+static void reap_now(struct anyv_timer *timer)
+{
+	(void)timer;
+	anyv_peers_reap();
+}
+
+static struct anyv_timer reaper = { .fire = reap_now };
+
+void anyv_peers_reap_soon(void)
+{
+	anyv_timer_start(&reaper, anyv_now());
+}
+
+static void close_descriptors(const struct anyv_peer *peer)
+{
+	if (peer->memory_fd >= 0)
+		close(peer->memory_fd);
+	if (peer->channel_fd >= 0)
+		close(peer->channel_fd);
+}
+
+/* The loop has closed the sockets, and no mapping of a peer is inherited. */
+static void forget_peers(void)
+{
+	for (struct anyv_node *node; (node = anyv_list_pop(&anyv_peer_list));) {
+		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
+
+		close_descriptors(peer);
+		memset(peer, 0, sizeof(*peer));
+	}
+	anyv_control_forget();
+	anyv_inbox_forget();
+}
+
+struct anyv_peer *anyv_peer_admit(anyv_member member)
+{
+	struct anyv_peer *peer = anyv_peer_of(member);
+
+	if (peer->member == member)
+		return peer;
+	if (peer->member) {
+		anyv_peers_reap_soon();
+		return NULL;
+	}
+	peer->member = member;
+	peer->memory_fd = peer->channel_fd = -1;
+	anyv_store(&peer->blocked_since, anyv_now());
+	anyv_list_append(&anyv_peer_list, &peer->node);
+	return peer;
+}
+
+void anyv_peer_establish(struct anyv_peer *peer, struct anyv_arena *arena, int memory_fd)
+{
+	anyv_lock(&peer->lock);
+	peer->arena = arena;
+	peer->lane = anyv_lane_in(arena, anyv_member_slot(anyv_member_self()));
+	peer->memory_fd = memory_fd;
+	peer->is_self = arena == anyv_arena;
+	peer->can_copy = anyv_settings()->memory != ANYV_MEMORY_RING &&
+			 (peer->is_self || memory_fd >= 0 || peer->thread);
+	anyv_store(&peer->blocked_since, 0);
+	anyv_release(&peer->ready, peer->member);
+	anyv_unlock(&peer->lock);
+}
+
+int anyv_peers_listen(void)
+{
+	static struct anyv_fork_hook hook = { .child = forget_peers };
+	int error = anyv_control_listen();
+
+	anyv_loop_on_fork(&hook);
+	if (!error)
+		anyv_peer_establish(anyv_peer_admit(anyv_member_self()), anyv_arena, -1);
+	return error;
+}
+
+void anyv_peer_connect(anyv_member member)
+{
+	struct anyv_peer *peer = anyv_peer_is_ready(member) ? NULL : anyv_peer_admit(member);
+
+	/* With no socket to close, only looking will show its death. */
+	if (peer && !peer->sockets[0] && !peer->sockets[1] && anyv_control_dial(peer))
+		anyv_timer_start(&reaper,
+				 anyv_now() + (anyv_member_alive(member) ? REAP_INTERVAL : 0));
+}
+
+static void release_peer(struct anyv_peer *peer)
+{
+	const size_t after_lock = offsetof(struct anyv_peer, arena);
+
+	anyv_control_hang_up(peer);
+	anyv_list_remove(&anyv_peer_list, &peer->node);
+	anyv_lock(&peer->lock);
+	anyv_store(&peer->ready, 0);
+	anyv_mappings_drop_all(peer);
+	close_descriptors(peer);
+	if (peer->arena)
+		munmap(peer->arena, ANYV_ARENA_MAPPED_SIZE);
+	memset((char *)peer + after_lock, 0, sizeof(*peer) - after_lock);
+	anyv_unlock(&peer->lock);
+}
+
+static void reap(struct anyv_peer *peer)
+{
+	anyv_member member = peer->member;
+	bool in_mid_request = anyv_inbox_close(anyv_member_slot(member));
+
+	release_peer(peer);
+	if (in_mid_request)
+		anyv_qps_recover();
+	anyv_gsi_member_died(member);
+}
+
+void anyv_peers_reap(void)
+{
+	bool any = false, unwatched = false;
+
+	anyv_list_for_each (node, &anyv_peer_list) {
+		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
+
+		if (anyv_member_alive(peer->member)) {
+			unwatched |= !peer->is_self && !peer->sockets[0] && !peer->sockets[1];
+			continue;
+		}
+		reap(peer);
+		any = true;
+	}
+	if (unwatched)
+		anyv_timer_start(&reaper, anyv_now() + REAP_INTERVAL);
+	if (!any)
+		return;
+	anyv_member_sweep();
+	anyv_parked_resume();
+}

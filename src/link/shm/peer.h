@@ -1,0 +1,106 @@
+/* The other processes of the fabric that this one deals with; and itself, for loopback.
+ * A peer's lock guards what goes out to it. The loop lock guards the rest, and both its life. */
+#pragma once
+
+#include "base/loop.h"
+#include "device/spans.h"
+#include "link/shm/lane.h"
+
+#include <unistd.h>
+
+struct anyv_socket {
+	struct anyv_watch watch;
+	struct anyv_peer *peer; /* NULL until it has said who it is */
+	struct anyv_node node;
+};
+
+struct anyv_peer {
+	ANYV_OWN_LINE struct anyv_lock lock;
+	_Atomic anyv_member ready; /* its member, once its arena is mapped */
+	struct anyv_arena *arena;
+	struct anyv_lane *lane;
+	uint32_t mark;
+	struct anyv_lane_position produced, seen_consumed;
+	uint32_t rung; /* the sleep that the doorbell last rang for */
+	/* The receive buffers of the slots before `undelivered_until` lie within these bounds. */
+	uint64_t undelivered_start, undelivered_end;
+	uint32_t undelivered_until;
+	_Atomic uint64_t blocked_since; /* how long it has taken nothing; 0 while it keeps up */
+
+	bool is_self, can_copy;
+	int memory_fd; /* its /proc/self/mem, or -1 */
+	pid_t thread;  /* its library thread, if process_vm_writev reaches that; or 0 */
+	pid_t pid;     /* if it shares our pid namespace; or 0 */
+	int channel_fd;
+	uint32_t channel;
+	struct anyv_mapping *mappings; /* by key slot */
+	uint32_t mappings_used;
+
+	anyv_member member; /* 0 for an unused entry */
+	/* Two if both sides connected at once. Closing one could lose a doorbell. */
+	struct anyv_socket *sockets[2];
+	bool stalled; /* a fence left it behind, at the mark that was defused */
+	struct anyv_node node;
+};
+
+extern struct anyv_peer anyv_peers[ANYV_SLOTS];
+extern struct anyv_list anyv_peer_list;
+
+static inline struct anyv_peer *anyv_peer_of(anyv_member member)
+{
+	return &anyv_peers[anyv_member_slot(member)];
+}
+
+static inline bool anyv_peer_is_ready(anyv_member member)
+{
+	return anyv_acquire(&anyv_peer_of(member)->ready) == member;
+}
+
+/* Takes the peer's lock and raises the in-flight mark; NULL if the peer is not ready. Until
+ * anyv_peer_leave() the thread waits for nothing and takes no other lock. */
+static inline struct anyv_peer *anyv_peer_enter(anyv_member member)
+{
+	static ANYV_THREAD_LOCAL struct {
+		pid_t id;
+		uint32_t generation;
+	} thread;
+	struct anyv_peer *peer = anyv_peer_of(member);
+
+	if (anyv_unlikely(thread.generation != anyv_fork_generation + 1)) {
+		thread.id = gettid();
+		thread.generation = anyv_fork_generation + 1;
+	}
+	anyv_lock(&peer->lock);
+	if (anyv_unlikely(anyv_load(&peer->ready) != member)) {
+		anyv_unlock(&peer->lock);
+		return NULL;
+	}
+	anyv_store(&peer->lane->thread, thread.id);
+	/* Pairs with the fence: the owner sees this mark, or we see what it has withdrawn. */
+	atomic_exchange(&peer->lane->mark, ++peer->mark);
+	return peer;
+}
+
+static inline void anyv_peer_leave(struct anyv_peer *peer)
+{
+	anyv_release(&peer->lane->mark, ++peer->mark);
+	anyv_unlock(&peer->lock);
+}
+
+/* The rest needs the loop lock. */
+
+/* Makes this process reachable, and its own peer. On the library thread. */
+int anyv_peers_listen(void);
+
+/* Starts a handshake unless one has been made or started. A failure is tried again next time. */
+void anyv_peer_connect(anyv_member member);
+
+/* For the handshake: the entry for `member`, made afresh if need be; NULL if it cannot be yet. */
+struct anyv_peer *anyv_peer_admit(anyv_member member);
+
+/* Takes the mapping and the descriptor, which may be -1. */
+void anyv_peer_establish(struct anyv_peer *peer, struct anyv_arena *arena, int memory_fd);
+
+/* Delivers what dead peers left, and lets go of them. Hold no QP's lock, and be in no drain. */
+void anyv_peers_reap(void);
+void anyv_peers_reap_soon(void);

@@ -1,0 +1,45 @@
+/* What the transport asks of whatever carries its packets. The link layer defines these; a
+ * simulation defines them otherwise. */
+#pragma once
+
+#include "device/qp.h"
+#include "transport/packet.h"
+
+enum anyv_outcome {
+	ANYV_DONE,
+	ANYV_USE_PACKETS, /* nothing lasting was done */
+	ANYV_PARKED,	  /* the carrier will call anyv_requester_resume() */
+	ANYV_NOT_READY,	  /* the responder has no receive; parked too */
+	ANYV_LOCAL_FAULT, /* registered memory is not mapped */
+	ANYV_REMOTE_FAULT,
+};
+
+/* Whether the request is worth holding back until those before it are done, for a direct try. */
+bool anyv_carrier_prefers_direct(const struct anyv_qp *qp, const struct anyv_send *send);
+
+/* Carries out a whole request without packets, and advances next_psn. Nothing is in flight.
+ * With ANYV_NOT_READY it sets `rnr_timer`. */
+enum anyv_outcome anyv_carrier_direct(struct anyv_qp *qp, const struct anyv_send *send,
+				      uint8_t *rnr_timer);
+
+/* `path` is a datagram's, or NULL. The payload is borrowed until the flush. False means no room;
+ * for a request the QP is then parked. A packet that cannot arrive counts as sent. */
+bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
+		       const struct anyv_packet *packet, const struct anyv_spans *payload);
+void anyv_carrier_flush(struct anyv_qp *qp);
+
+/* The responder owes something. The carrier calls anyv_responder_reply() after this batch of
+ * packets, and again until that returns true. */
+void anyv_carrier_reply_soon(struct anyv_qp *qp);
+
+/* Whether packets can be lost or reordered on the way. */
+bool anyv_carrier_is_lossy(const struct anyv_qp *qp);
+
+/* Whether a living peer has yet to read this QP's last request. */
+bool anyv_carrier_in_transit(const struct anyv_qp *qp);
+
+/* Delivers the packets that are waiting, before a time-out is believed. Hold no QP's lock. */
+void anyv_carrier_catch_up(void);
+
+/* The likeliest reason why nothing answers, recorded with anyv_because(). */
+enum anyv_cause anyv_carrier_blame(const struct anyv_qp *qp);

@@ -1,0 +1,280 @@
+/* Turns the send queue into direct operations and packets. */
+#include "transport/roles.h"
+
+#include <inttypes.h>
+
+enum { ACK_INTERVAL = 32 };
+
+static enum anyv_operation segment_operation(const struct anyv_send *send, bool first, bool last)
+{
+	unsigned base = anyv_send_traits(send) & ANYV_SENDS ? ANYV_SEND_FIRST : ANYV_WRITE_FIRST;
+
+	if (!last)
+		return base + (first ? ANYV_SEND_FIRST : ANYV_SEND_MIDDLE);
+	if (send->opcode == IBV_WR_SEND_WITH_INV)
+		return first ? ANYV_SEND_ONLY_INV : ANYV_SEND_LAST_INV;
+	if (anyv_send_traits(send) & ANYV_WITH_IMMEDIATE)
+		return base + (first ? ANYV_SEND_ONLY_IMM : ANYV_SEND_LAST_IMM);
+	return base + (first ? ANYV_SEND_ONLY : ANYV_SEND_LAST);
+}
+
+/* The packet of `send` that has `psn`. Returns how many PSNs it takes. */
+static uint32_t build_packet(const struct anyv_qp *qp, const struct anyv_send *send, uint32_t psn,
+			     struct anyv_packet *packet)
+{
+	uint32_t index = psn - send->first_psn, mtu = anyv_qp_mtu(qp), psns = 1;
+	uint32_t offset = index * mtu, left = (uint32_t)send->length - offset;
+	bool last = index + 1 == send->packets;
+
+	switch (send->opcode) {
+	case IBV_WR_RDMA_READ:
+		psns = ANYV_MIN(ANYV_READ_CHUNK - index % ANYV_READ_CHUNK, send->packets - index);
+		*packet = anyv_packet_for(qp, ANYV_READ_REQUEST, psn);
+		packet->dma_length = ANYV_MIN(left, psns * mtu);
+		break;
+	case IBV_WR_ATOMIC_CMP_AND_SWP:
+		*packet = anyv_packet_for(qp, ANYV_COMPARE_SWAP, psn);
+		packet->compare = send->remote.compare_add;
+		packet->operand = send->remote.swap;
+		break;
+	case IBV_WR_ATOMIC_FETCH_AND_ADD:
+		*packet = anyv_packet_for(qp, ANYV_FETCH_ADD, psn);
+		packet->operand = send->remote.compare_add;
+		break;
+	default:
+		*packet = anyv_packet_for(qp,
+					  send->opcode == IBV_WR_ATOMIC_WRITE
+						  ? ANYV_ATOMIC_WRITE
+						  : segment_operation(send, !index, last),
+					  psn);
+		packet->length = ANYV_MIN(left, mtu);
+		packet->dma_length = left;
+		packet->immediate = send->immediate;
+		if (last && (send->flags & IBV_SEND_SOLICITED) &&
+		    (anyv_send_traits(send) & (ANYV_SENDS | ANYV_WITH_IMMEDIATE)))
+			packet->flags |= ANYV_SOLICITED;
+	}
+	if (qp->verbs.qp_type == IBV_QPT_UD) {
+		packet->dest_qpn = send->datagram.qpn;
+		packet->qkey = send->datagram.qkey;
+	} else {
+		packet->srqn = send->srqn & ANYV_QPN_MASK;
+		packet->address = send->remote.address + offset;
+		packet->rkey = send->opcode == IBV_WR_SEND_WITH_INV ? send->invalidate_key
+								    : send->remote.rkey;
+	}
+	return psns;
+}
+
+/* Whether a reliable packet fits the window. If so, decides whether it asks for an answer. */
+static bool admit(struct anyv_qp *qp, const struct anyv_send *send, struct anyv_packet *packet,
+		  uint32_t psns)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+	uint32_t window =
+		anyv_carrier_is_lossy(qp) ? requester->congestion.window : ANYV_MAX_WINDOW;
+	uint32_t in_flight = requester->send_psn - requester->unacked_psn;
+	uint32_t sent = requester->send_psn - send->first_psn + psns;
+
+	if (in_flight && in_flight + psns > window)
+		return false;
+	if (anyv_expects_data(send) && requester->reads >= ANYV_MAX(qp->attr.max_rd_atomic, 1))
+		return false;
+	/* After silence every packet asks, so that whichever gets through shows progress. */
+	if (sent == send->packets || sent % ANYV_MIN(ACK_INTERVAL, window / 2) == 0 ||
+	    in_flight + psns >= window || anyv_expects_data(send) || requester->probes ||
+	    requester->retries)
+		packet->flags |= ANYV_ACK_REQUEST;
+	return true;
+}
+
+static void note_sent(struct anyv_qp *qp, const struct anyv_packet *packet, uint32_t psns)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+	uint32_t psn = requester->send_psn;
+
+	requester->send_psn += psns;
+	if ((int32_t)(requester->send_psn - requester->high_psn) <= 0 || !anyv_qp_is_reliable(qp))
+		return;
+	if (requester->unacked_psn == requester->high_psn)
+		anyv_requester_restart_clock(qp, anyv_now());
+	if ((packet->flags & ANYV_ACK_REQUEST) && !requester->congestion.timing)
+		anyv_congestion_sent(&requester->congestion, psn, anyv_now());
+	requester->high_psn = requester->send_psn;
+}
+
+/* Sends one packet. False if it must wait. */
+static bool transmit(struct anyv_qp *qp)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+	uint32_t position = qp->sq.started - requester->unsent;
+	const struct anyv_send *send = anyv_sq_at(&qp->sq, position);
+	struct anyv_packet packet;
+	uint32_t psns = build_packet(qp, send, requester->send_psn, &packet);
+	uint32_t offset = (requester->send_psn - send->first_psn) * anyv_qp_mtu(qp);
+	struct anyv_spans payload;
+	enum anyv_cause cause;
+
+	if (anyv_qp_is_reliable(qp) && !admit(qp, send, &packet, psns))
+		return false;
+	cause = anyv_send_resolve(qp, send, offset, packet.length, &payload);
+	if (cause) {
+		anyv_carrier_flush(qp);
+		if (position == qp->sq.done)
+			anyv_sq_fail(qp, IBV_WC_LOC_PROT_ERR, cause);
+		return false;
+	}
+	if (!anyv_carrier_send(qp, qp->verbs.qp_type == IBV_QPT_UD ? &send->datagram.path : NULL,
+			       &packet, &payload))
+		return false;
+	note_sent(qp, &packet, psns);
+	requester->reads += anyv_expects_data(send);
+	if (requester->send_psn != send->first_psn + send->packets)
+		return true;
+	requester->unsent--;
+	if (!anyv_qp_is_reliable(qp)) {
+		anyv_carrier_flush(qp);
+		anyv_sq_complete(qp);
+	}
+	return true;
+}
+
+static bool execute_locally(struct anyv_qp *qp, const struct anyv_send *send)
+{
+	enum anyv_cause cause;
+
+	if (!anyv_loop_held()) {
+		qp->wants_loop = true;
+		return false;
+	}
+	cause = send->opcode == IBV_WR_BIND_MW
+			? anyv_window_bind(&send->bind, qp->pd, qp->verbs.qp_num)
+			: anyv_window_invalidate(send->invalidate_key, qp->pd, 0);
+	if (cause)
+		anyv_sq_fail(qp, IBV_WC_MW_BIND_ERR, cause);
+	else
+		anyv_sq_complete(qp);
+	return !cause;
+}
+
+static void fail_for_fault(struct anyv_qp *qp, const struct anyv_send *send, bool local)
+{
+	anyv_because(ANYV_CAUSE_UNMAPPED, "the %s buffer of %" PRIu64 " bytes is not all there",
+		     local ? "local" : "peer's", send->length);
+	if (local)
+		anyv_sq_fail(qp, IBV_WC_LOC_PROT_ERR, ANYV_CAUSE_UNMAPPED);
+	else
+		anyv_sq_fail(qp,
+			     anyv_send_traits(send) & ANYV_SENDS ? IBV_WC_REM_OP_ERR
+								 : IBV_WC_REM_ACCESS_ERR,
+			     ANYV_CAUSE_UNMAPPED);
+}
+
+static enum anyv_outcome try_direct(struct anyv_qp *qp, const struct anyv_send *send)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+	uint8_t rnr_timer = 0;
+	enum anyv_outcome outcome = anyv_carrier_direct(qp, send, &rnr_timer);
+
+	if (outcome == ANYV_DONE) {
+		requester->rnr_retries = 0;
+		requester->rnr_until = 0;
+		anyv_sq_complete(qp);
+	} else if (outcome == ANYV_NOT_READY && !requester->rnr_until) {
+		anyv_requester_await_receive(qp, rnr_timer, true);
+	} else if (outcome == ANYV_LOCAL_FAULT || outcome == ANYV_REMOTE_FAULT) {
+		fail_for_fault(qp, send, outcome == ANYV_LOCAL_FAULT);
+	}
+	return outcome;
+}
+
+/* Finds what would fail the request at this end, before any of it is sent. */
+static enum anyv_cause vet(const struct anyv_qp *qp, const struct anyv_send *send)
+{
+	uint64_t most = qp->verbs.qp_type == IBV_QPT_UD ? anyv_qp_mtu(qp) : ANYV_MAX_MESSAGE;
+	struct anyv_spans spans;
+
+	if (send->length > most)
+		return anyv_because(ANYV_CAUSE_MESSAGE_TOO_LONG,
+				    "its length is %" PRIu64 ", above %" PRIu64, send->length,
+				    most);
+	if ((anyv_send_traits(send) & ANYV_ATOMIC) && send->length != sizeof(uint64_t))
+		return anyv_because(ANYV_CAUSE_ATOMIC_LENGTH, "its length is %" PRIu64,
+				    send->length);
+	return anyv_send_resolve(qp, send, 0, (uint32_t)send->length, &spans);
+}
+
+/* Completes the next request, or gives it its PSNs. False if it must wait. */
+static bool start_next(struct anyv_qp *qp)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+	struct anyv_send *send = anyv_sq_at(&qp->sq, qp->sq.started);
+	bool idle = qp->sq.done == qp->sq.started;
+	enum anyv_cause cause;
+
+	if (qp->sq.started == qp->sq.tail || anyv_qp_state(qp) != IBV_QPS_RTS)
+		return false;
+	if (anyv_send_traits(send) & ANYV_LOCAL)
+		return idle && execute_locally(qp, send);
+	if ((send->flags & IBV_SEND_FENCE) && requester->reads)
+		return false;
+	if (anyv_carrier_prefers_direct(qp, send)) {
+		enum anyv_outcome outcome = idle ? try_direct(qp, send) : ANYV_PARKED;
+
+		if (outcome != ANYV_USE_PACKETS)
+			return outcome == ANYV_DONE;
+	}
+	cause = vet(qp, send);
+	if (cause) {
+		bool length =
+			cause == ANYV_CAUSE_MESSAGE_TOO_LONG || cause == ANYV_CAUSE_ATOMIC_LENGTH;
+
+		if (idle)
+			anyv_sq_fail(qp, length ? IBV_WC_LOC_LEN_ERR : IBV_WC_LOC_PROT_ERR, cause);
+		return false;
+	}
+	if (idle)
+		requester->unacked_psn = requester->send_psn = requester->high_psn =
+			requester->next_psn;
+	send->first_psn = requester->next_psn;
+	send->packets = anyv_packet_count(send->length, qp->attr.path_mtu);
+	requester->next_psn += send->packets;
+	requester->unsent++;
+	qp->sq.started++;
+	return true;
+}
+
+void anyv_requester_run(struct anyv_qp *qp)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+
+	if (!anyv_qp_sends(qp) || requester->rnr_until)
+		return;
+	while (requester->unsent ? transmit(qp) : start_next(qp))
+		continue;
+	anyv_carrier_flush(qp);
+	anyv_requester_watch(qp);
+	if (anyv_qp_state(qp) == IBV_QPS_SQD && qp->sq.done == qp->sq.started &&
+	    qp->attr.en_sqd_async_notify) {
+		qp->attr.en_sqd_async_notify = 0;
+		anyv_qp_raise(qp, IBV_EVENT_SQ_DRAINED);
+	}
+}
+
+void anyv_requester_resume(struct anyv_qp *qp)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+
+	if (requester->rnr_until && requester->rnr_is_local && anyv_qp_state(qp) == IBV_QPS_RTS)
+		try_direct(qp, anyv_sq_at(&qp->sq, qp->sq.done));
+	anyv_requester_run(qp);
+}
+
+void anyv_requester_rewind(struct anyv_qp *qp)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+
+	requester->send_psn = requester->unacked_psn;
+	requester->unsent = qp->sq.started - qp->sq.done;
+	requester->reads = 0;
+}

@@ -1,0 +1,43 @@
+/* What the files of the transport call in each other. */
+#pragma once
+
+#include "transport/carrier.h"
+#include "transport/transport.h"
+
+/* A long READ goes as several requests of this many packets, since nothing else would hold its
+ * responses to the window. They start at fixed offsets, so a resent one lies within its original.
+ */
+#define ANYV_READ_CHUNK 64
+
+static inline bool anyv_qp_sends(const struct anyv_qp *qp)
+{
+	return anyv_qp_state(qp) == IBV_QPS_RTS || anyv_qp_state(qp) == IBV_QPS_SQD;
+}
+
+static inline bool anyv_expects_data(const struct anyv_send *send)
+{
+	return anyv_send_traits(send) & (ANYV_READS | ANYV_ATOMIC);
+}
+
+/* With the QP's lock. */
+void anyv_requester_receive(struct anyv_qp *qp, const struct anyv_packet *packet,
+			    const void *payload);
+void anyv_requester_rewind(struct anyv_qp *qp);
+void anyv_requester_await_receive(struct anyv_qp *qp, uint8_t rnr_timer, bool local);
+void anyv_requester_watch(struct anyv_qp *qp);
+void anyv_requester_restart_clock(struct anyv_qp *qp, uint64_t now);
+
+/* With the loop lock. */
+void anyv_requester_timer_fired(struct anyv_timer *timer);
+void anyv_responder_receive(struct anyv_qp *qp, const struct anyv_packet *packet,
+			    const void *payload);
+void anyv_responder_acknowledge(struct anyv_qp *qp, uint8_t syndrome, uint32_t psn);
+
+/* Turns the request at `psn` down for good: a reliable QP sends `syndrome` and fails. */
+void anyv_responder_refuse(struct anyv_qp *qp, uint32_t psn, enum anyv_syndrome syndrome,
+			   enum anyv_cause cause);
+
+/* A resource for a new READ or atomic, or NULL if it has been refused. */
+struct anyv_resource *anyv_resource_take(struct anyv_qp *qp, const struct anyv_packet *request,
+					 uint32_t packets);
+void anyv_resource_repeat(struct anyv_qp *qp, const struct anyv_packet *request);

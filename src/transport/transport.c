@@ -1,0 +1,142 @@
+/* The transport's life, and the sorting of packets. */
+#include "device/receive.h"
+#include "transport/roles.h"
+
+#include <stdlib.h>
+
+#define CNP_INTERVAL (50 * ANYV_US)
+
+static enum anyv_service service_of(const struct anyv_qp *qp)
+{
+	switch (qp->verbs.qp_type) {
+	case IBV_QPT_RC:
+		return ANYV_RC;
+	case IBV_QPT_UC:
+		return ANYV_UC;
+	case IBV_QPT_UD:
+		return ANYV_UD;
+	default:
+		return ANYV_XRC;
+	}
+}
+
+struct anyv_packet anyv_packet_for(const struct anyv_qp *qp, enum anyv_operation operation,
+				   uint32_t psn)
+{
+	return (struct anyv_packet){ .opcode = (uint8_t)(service_of(qp) | operation),
+				     .pkey = qp->pkey,
+				     .dest_qpn = qp->attr.dest_qp_num,
+				     .src_qpn = qp->verbs.qp_num,
+				     .psn = psn & ANYV_PSN_MASK };
+}
+
+void anyv_transport_open(struct anyv_transport *transport, struct anyv_qp *qp)
+{
+	transport->qp = qp;
+	transport->requester.timer.fire = anyv_requester_timer_fired;
+	qp->transport = transport;
+}
+
+void anyv_transport_close(struct anyv_transport *transport)
+{
+	anyv_timer_cancel(&transport->requester.timer);
+	free(transport->responder.resources);
+	*transport = (struct anyv_transport){ 0 };
+}
+
+void anyv_transport_modified(struct anyv_qp *qp, enum ibv_qp_state before, int mask)
+{
+	struct anyv_transport *transport = qp->transport;
+
+	if (anyv_qp_state(qp) == IBV_QPS_RESET) {
+		anyv_transport_close(transport);
+		anyv_transport_open(transport, qp);
+		return;
+	}
+	if (mask & IBV_QP_SQ_PSN) {
+		transport->requester.next_psn = qp->attr.sq_psn;
+		anyv_congestion_start(&transport->requester.congestion);
+	}
+	if (before == IBV_QPS_SQE)
+		transport->requester.unsent = 0;
+	anyv_requester_run(qp);
+}
+
+static void receive_datagram(struct anyv_qp *qp, const struct anyv_path *path,
+			     const struct anyv_packet *packet, const void *payload)
+{
+	struct anyv_arrival arrival = {
+		.opcode = IBV_WC_RECV,
+		.wc_flags = anyv_opcode_traits(packet->opcode) & ANYV_HAS_IMM ? IBV_WC_WITH_IMM : 0,
+		.kind = packet->flags & ANYV_SOLICITED ? ANYV_COMPLETION_SOLICITED : 0,
+		.length = packet->length,
+		.src_qpn = packet->src_qpn,
+		.immediate = packet->immediate,
+		.path = path,
+	};
+	struct anyv_receive *receive;
+
+	if (packet->qkey != qp->attr.qkey) {
+		anyv_explain(
+			"QP %#08x dropped a datagram: remote_qkey is %#x, and its qkey %#x; they must be equal",
+			qp->verbs.qp_num, packet->qkey, qp->attr.qkey);
+		return;
+	}
+	receive = anyv_receive_take(qp);
+	if (receive)
+		anyv_receive_deliver(qp, receive, &arrival, payload);
+	else
+		anyv_detail("QP %#08x dropped a datagram: no receive is posted", qp->verbs.qp_num);
+}
+
+static void send_congestion_notice(struct anyv_qp *qp)
+{
+	struct anyv_packet notice = anyv_packet_for(qp, 0, 0);
+	uint64_t now = anyv_now();
+
+	if (now - qp->transport->responder.last_cnp < CNP_INTERVAL)
+		return;
+	qp->transport->responder.last_cnp = now;
+	notice.opcode = ANYV_OPCODE_CNP;
+	anyv_carrier_send(qp, NULL, &notice, NULL);
+	anyv_carrier_flush(qp);
+}
+
+static void receive_for_requester(struct anyv_qp *qp, const struct anyv_packet *packet,
+				  const void *payload)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+
+	anyv_lock(&qp->lock);
+	if (anyv_qp_sends(qp) && anyv_qp_is_reliable(qp)) {
+		if (packet->opcode == ANYV_OPCODE_CNP || (packet->flags & ANYV_CONGESTED))
+			anyv_congestion_signalled(&requester->congestion, requester->high_psn);
+		if (packet->opcode != ANYV_OPCODE_CNP)
+			anyv_requester_receive(qp, packet, payload);
+	}
+	anyv_unlock(&qp->lock);
+}
+
+void anyv_transport_receive(struct anyv_qp *qp, const struct anyv_path *path,
+			    const struct anyv_packet *packet, const void *payload)
+{
+	uint32_t traits = anyv_opcode_traits(packet->opcode);
+
+	if (!traits || !anyv_qp_receives(qp) || !anyv_pkeys_match(packet->pkey, qp->pkey) ||
+	    (!(traits & ANYV_IS_CNP) && (packet->opcode & ANYV_SERVICE_MASK) != service_of(qp))) {
+		anyv_detail(
+			"QP %#08x dropped a packet with opcode %#x and P_Key %#x: it is %s, in %s, with P_Key %#x",
+			qp->verbs.qp_num, packet->opcode, packet->pkey,
+			anyv_qp_type_name(qp->verbs.qp_type), anyv_qp_state_name(anyv_qp_state(qp)),
+			qp->pkey);
+	} else if (traits & (ANYV_IS_RESPONSE | ANYV_IS_CNP)) {
+		receive_for_requester(qp, packet, payload);
+	} else if (qp->verbs.qp_type == IBV_QPT_UD) {
+		if (path)
+			receive_datagram(qp, path, packet, payload);
+	} else if (qp->verbs.qp_type != IBV_QPT_XRC_SEND) {
+		if (packet->flags & ANYV_CONGESTED)
+			send_congestion_notice(qp);
+		anyv_responder_receive(qp, packet, payload);
+	}
+}

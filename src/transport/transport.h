@@ -1,0 +1,106 @@
+/* The InfiniBand transport: a state machine that takes requests, packets and time, and does no I/O.
+ * The same code serves the wire and the lanes. The requester runs with the QP's lock and the
+ * responder with the loop lock. */
+#pragma once
+
+#include "device/qp.h"
+#include "transport/congestion.h"
+#include "transport/packet.h"
+
+/* Its PSNs count on past 24 bits, so that they compare by subtraction. */
+struct anyv_requester {
+	uint32_t next_psn;    /* for the next request to start */
+	uint32_t unacked_psn; /* unacked <= send <= high <= next, while requests are in flight */
+	uint32_t send_psn;
+	uint32_t high_psn;		      /* one past the highest that was ever sent */
+	uint32_t unsent;		      /* started requests that have packets left to send */
+	uint32_t reads;			      /* READs and atomics in flight */
+	uint8_t retries, rnr_retries, probes; /* used since the last progress */
+	bool rewound;	   /* at this unacked_psn; further signs of the same loss mean nothing */
+	bool rnr_is_local; /* no packet was sent, so trying again early costs nothing */
+	bool out_of_sequence;
+	uint32_t peer_psn; /* what the responder expects, if out_of_sequence */
+	uint64_t rnr_until, waiting_since, probe_at;
+	uint64_t timer_due;
+	struct anyv_timer timer;
+	struct anyv_congestion congestion;
+};
+
+/* A READ or an atomic that the responder remembers, so as to answer its duplicates alike. */
+struct anyv_resource {
+	uint32_t first_psn, packets;
+	uint8_t operation;
+	bool pending, started, repeated;
+	/* What is left of the answer. An atomic's original value is in `address`. */
+	uint32_t psn, rkey, length, pd, msn;
+	uint64_t address;
+};
+
+struct anyv_responder {
+	uint32_t msn;
+	uint32_t message; /* ANYV_IS_SEND or ANYV_IS_WRITE in mid-message; otherwise 0 */
+	uint32_t offset;
+	struct ibv_sge write;
+	bool established;
+	bool awaiting_resend; /* it has sent a NAK, and is silent until the expected PSN comes */
+	bool ack_due;
+	uint8_t syndrome, cause;
+	uint32_t ack_psn;
+	uint64_t last_cnp;
+	struct anyv_resource *resources;
+	uint32_t depth, taken, serving; /* resources from `serving` to `taken` may be pending */
+};
+
+struct anyv_transport {
+	struct anyv_qp *qp;
+	struct anyv_requester requester;
+	struct anyv_responder responder;
+};
+
+static inline uint32_t anyv_packet_count(uint64_t length, enum ibv_mtu mtu)
+{
+	return length ? (uint32_t)((length - 1) >> (7 + mtu)) + 1 : 1;
+}
+
+static inline uint32_t anyv_qp_mtu(const struct anyv_qp *qp)
+{
+	return anyv_mtu_bytes(qp->attr.path_mtu);
+}
+
+/* These need the loop lock; anyv_transport_modified() needs the QP's too. `transport` is zeroed. */
+void anyv_transport_open(struct anyv_transport *transport, struct anyv_qp *qp);
+void anyv_transport_close(struct anyv_transport *transport);
+void anyv_transport_modified(struct anyv_qp *qp, enum ibv_qp_state before, int mask);
+
+/* Takes a packet addressed to the QP. `path` is needed for a datagram. Hold the loop lock. */
+void anyv_transport_receive(struct anyv_qp *qp, const struct anyv_path *path,
+			    const struct anyv_packet *packet, const void *payload);
+
+/* Sends what the queue and the window allow. Hold the QP's lock. */
+void anyv_requester_run(struct anyv_qp *qp);
+
+/* The same for a QP that the carrier parked; it may also cut an RNR wait short. */
+void anyv_requester_resume(struct anyv_qp *qp);
+
+/* Sends the responses that the QP owes. False if some are left. Hold the loop lock. */
+bool anyv_responder_reply(struct anyv_qp *qp);
+
+/* If all that it owes is a positive acknowledgement, hands that over for the caller to send. */
+bool anyv_responder_take_ack(struct anyv_qp *qp, struct anyv_packet *ack);
+
+/* A header with the QP's addresses, and `operation` in its service. */
+struct anyv_packet anyv_packet_for(const struct anyv_qp *qp, enum anyv_operation operation,
+				   uint32_t psn);
+
+/* Atomics are CPU atomics on the real word, whichever process executes them. Gives the old value.
+ */
+static inline uint64_t anyv_atomic_apply(_Atomic uint64_t *word, enum anyv_operation operation,
+					 uint64_t operand, uint64_t compare)
+{
+	if (operation == ANYV_FETCH_ADD)
+		return atomic_fetch_add(word, operand);
+	if (operation == ANYV_ATOMIC_WRITE)
+		return atomic_exchange(word, operand);
+	atomic_compare_exchange_strong(word, &compare, operand);
+	return compare;
+}

@@ -1,0 +1,157 @@
+/* The requester's waits: for an answer, and for the responder to post a receive.
+ * The timer is moved only to make it earlier; when it fires too soon it is set again. */
+#include "transport/roles.h"
+
+enum { RNR_FOR_EVER = 7, EAGER_RNR_RETRIES = 16 };
+
+/* Adapters have a floor too. Ours covers a peer that is waiting for a core. */
+#define MIN_WIRE_TIMEOUT (16 * ANYV_MS)
+
+static uint64_t rnr_delay(uint8_t code)
+{
+	const uint64_t unit = 10 * ANYV_US;
+
+	if (code < 2)
+		return code ? unit : unit << 16;
+	return unit * (code % 2 ? 3U : 2U) << (code / 2 - 1);
+}
+
+/* When the present attempt has failed. */
+static uint64_t attempt_deadline(const struct anyv_qp *qp)
+{
+	uint64_t timeout = 4096ULL << qp->attr.timeout;
+
+	if (!qp->attr.timeout)
+		return UINT64_MAX;
+	return qp->transport->requester.waiting_since +
+	       ANYV_MAX(timeout, anyv_carrier_is_lossy(qp) ? MIN_WIRE_TIMEOUT : ANYV_MS);
+}
+
+/* A loss at the end of a burst shows only as silence, and programs ask for long time-outs. So a
+ * lossy path is probed earlier by resends that use up no retry, unless the program allows none. */
+static void schedule_probe(struct anyv_qp *qp, uint64_t now)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+
+	requester->probe_at = UINT64_MAX;
+	if (anyv_carrier_is_lossy(qp) && qp->attr.retry_cnt)
+		requester->probe_at = now + anyv_congestion_probe_delay(&requester->congestion,
+									requester->probes);
+}
+
+void anyv_requester_restart_clock(struct anyv_qp *qp, uint64_t now)
+{
+	qp->transport->requester.waiting_since = now;
+	schedule_probe(qp, now);
+}
+
+static bool awaits_answer(const struct anyv_qp *qp)
+{
+	const struct anyv_requester *requester = &qp->transport->requester;
+
+	return anyv_qp_is_reliable(qp) && qp->sq.done != qp->sq.started &&
+	       requester->unacked_psn != requester->high_psn;
+}
+
+void anyv_requester_watch(struct anyv_qp *qp)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+	uint64_t due = requester->rnr_until;
+
+	if (!due && awaits_answer(qp))
+		due = ANYV_MIN(attempt_deadline(qp), requester->probe_at);
+	if (!due || due == UINT64_MAX || (requester->timer_due && requester->timer_due <= due))
+		return;
+	requester->timer_due = due;
+	anyv_timer_start(&requester->timer, due);
+}
+
+void anyv_requester_await_receive(struct anyv_qp *qp, uint8_t rnr_timer, bool local)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+	uint64_t delay = rnr_delay(rnr_timer);
+
+	if (qp->attr.rnr_retry != RNR_FOR_EVER && requester->rnr_retries >= qp->attr.rnr_retry) {
+		anyv_because(ANYV_CAUSE_NO_RECEIVE,
+			     "rnr_retry is %u, and QP %#08x has min_rnr_timer %u and no receive",
+			     qp->attr.rnr_retry, qp->attr.dest_qp_num, rnr_timer);
+		anyv_sq_fail(qp, IBV_WC_RNR_RETRY_EXC_ERR, ANYV_CAUSE_NO_RECEIVE);
+		return;
+	}
+	/* A long wait must not cost a core, and a program that polls tries sooner by itself. */
+	if (requester->rnr_retries < EAGER_RNR_RETRIES)
+		requester->rnr_retries++;
+	else
+		delay = ANYV_MAX(delay, ANYV_MS);
+	requester->rnr_is_local = local;
+	requester->rnr_until = anyv_now() + delay;
+	anyv_requester_watch(qp);
+}
+
+static void give_up(struct anyv_qp *qp)
+{
+	const struct anyv_requester *requester = &qp->transport->requester;
+	enum anyv_cause cause = requester->out_of_sequence
+					? anyv_because(ANYV_CAUSE_SEQUENCE,
+						       "its PSN is %u, and QP %#08x expects %u",
+						       requester->unacked_psn & ANYV_PSN_MASK,
+						       qp->attr.dest_qp_num, requester->peer_psn)
+					: anyv_carrier_blame(qp);
+
+	anyv_sq_fail(qp, IBV_WC_RETRY_EXC_ERR, cause);
+}
+
+static void judge_silence(struct anyv_qp *qp, uint64_t now)
+{
+	struct anyv_requester *requester = &qp->transport->requester;
+
+	/* An adapter would answer for a process that is slow or stopped. */
+	if (anyv_carrier_in_transit(qp)) {
+		anyv_requester_restart_clock(qp, now);
+		return;
+	}
+	if (now >= attempt_deadline(qp)) {
+		if (requester->retries++ >= qp->attr.retry_cnt) {
+			give_up(qp);
+			return;
+		}
+		requester->waiting_since = now;
+	} else if (now < requester->probe_at) {
+		return;
+	} else if (requester->probes < UINT8_MAX) {
+		requester->probes++;
+	}
+	schedule_probe(qp, now);
+	anyv_congestion_stalled(&requester->congestion, requester->high_psn);
+	anyv_requester_rewind(qp);
+	requester->rewound = false;
+}
+
+void anyv_requester_timer_fired(struct anyv_timer *timer)
+{
+	struct anyv_transport *transport =
+		ANYV_CONTAINER(timer, struct anyv_transport, requester.timer);
+	struct anyv_requester *requester = &transport->requester;
+	struct anyv_qp *qp = transport->qp;
+	uint64_t now = anyv_now();
+	bool overdue;
+
+	anyv_lock(&qp->lock);
+	overdue = awaits_answer(qp) && now >= ANYV_MIN(attempt_deadline(qp), requester->probe_at);
+	anyv_unlock(&qp->lock);
+	if (overdue)
+		anyv_carrier_catch_up();
+	anyv_lock(&qp->lock);
+	requester->timer_due = 0;
+	if (anyv_qp_sends(qp)) {
+		if (requester->rnr_until && now >= requester->rnr_until) {
+			requester->rnr_until = 0;
+			anyv_requester_restart_clock(qp, now);
+		} else if (!requester->rnr_until && overdue && awaits_answer(qp)) {
+			judge_silence(qp, now);
+		}
+		anyv_requester_run(qp);
+		anyv_requester_watch(qp);
+	}
+	anyv_unlock(&qp->lock);
+}
