@@ -1,4 +1,7 @@
 add_compile_options(-Wconversion -fno-semantic-interposition)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+	add_compile_options(-mprfchw) # or a prefetch for writing is compiled as one for reading
+endif()
 find_package(Threads REQUIRED)
 find_library(ISAL_LIBRARY isal REQUIRED)
 

@@ -32,6 +32,9 @@ enum anyv_cause {
 	ANYV_CAUSE_COUNT,
 };
 
+/* Added to vendor_err where the rule was broken at the responder. */
+#define ANYV_CAUSE_AT_PEER 0x100
+
 /* Keeps the fields and values behind a failure, for this thread's next anyv_cause_explain().
  * Returns `cause`. */
 ANYV_PRINTF(2) enum anyv_cause anyv_because(enum anyv_cause cause, const char *format, ...);

@@ -16,8 +16,8 @@ static struct anyv_list cqs;
 static int check_size(const char *verb, int64_t entries)
 {
 	if (entries < 1 || entries > ANYV_MAX_CQE)
-		return anyv_fail(EINVAL, "%s: cqe is %" PRId64 "; the device allows 1..%d", verb,
-				 entries, ANYV_MAX_CQE);
+		return anyv_refuse(EINVAL, "%s: cqe is %" PRId64 "; the device allows 1..%d", verb,
+				   entries, ANYV_MAX_CQE);
 	return 0;
 }
 

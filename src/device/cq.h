@@ -79,9 +79,11 @@ void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind);
 /* Lets completions arrive, and returns whether there are any. */
 bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted);
 
-/* Take gathered completions: up to `most`, returning how many; or the oldest, if there is one. */
-int anyv_cq_take(struct anyv_cq *cq, int most, struct ibv_wc *wc);
-bool anyv_cq_take_entry(struct anyv_cq *cq, struct anyv_cqe *entry);
+/* Locks the CQ, and returns how many of `most` completions there are. Each that is taken is lent
+ * until anyv_cq_end_taking(). */
+uint32_t anyv_cq_begin_taking(struct anyv_cq *cq, uint32_t most);
+const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq *cq);
+void anyv_cq_end_taking(struct anyv_cq *cq);
 
 int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only);
 

@@ -120,7 +120,13 @@ bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)
 	return anyv_load(&cq->count);
 }
 
-static const struct anyv_cqe *take_oldest(struct anyv_cq *cq)
+uint32_t anyv_cq_begin_taking(struct anyv_cq *cq, uint32_t most)
+{
+	anyv_lock(&cq->lock);
+	return ANYV_MIN(anyv_load(&cq->count), most);
+}
+
+const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq *cq)
 {
 	const struct anyv_cqe *entry = &cq->entries[cq->head];
 	uint32_t left = anyv_load(&cq->count) - 1;
@@ -133,29 +139,10 @@ static const struct anyv_cqe *take_oldest(struct anyv_cq *cq)
 	return entry;
 }
 
-int anyv_cq_take(struct anyv_cq *cq, int most, struct ibv_wc *wc)
+void anyv_cq_end_taking(struct anyv_cq *cq)
 {
-	int taken = 0;
-
-	anyv_lock(&cq->lock);
-	while (taken < most && anyv_load(&cq->count))
-		wc[taken++] = take_oldest(cq)->wc;
 	anyv_cq_publish_room(cq);
 	anyv_unlock(&cq->lock);
-	return taken;
-}
-
-bool anyv_cq_take_entry(struct anyv_cq *cq, struct anyv_cqe *entry)
-{
-	bool any;
-
-	anyv_lock(&cq->lock);
-	any = anyv_load(&cq->count);
-	if (any)
-		*entry = *take_oldest(cq);
-	anyv_cq_publish_room(cq);
-	anyv_unlock(&cq->lock);
-	return any;
 }
 
 int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only)

@@ -16,13 +16,18 @@
 	(WRITE_ACCESS | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND | \
 	 IBV_ACCESS_HUGETLB)
 
+/* IBV_ACCESS_FLUSH_GLOBAL and _PERSISTENT, of newer headers. */
+#define FLUSH_ACCESS (1 << 8 | 1 << 9)
+
 /* Drops the flags that a device may ignore. */
 static int check_access(unsigned *access)
 {
 	*access &= ~(unsigned)IBV_ACCESS_OPTIONAL_RANGE;
 	if (*access & ~(unsigned)KNOWN_ACCESS)
-		return anyv_refuse(EOPNOTSUPP, "reg_mr: access is %#x; the supported flags are %#x",
-				   *access, KNOWN_ACCESS);
+		return anyv_refuse(*access & ~(unsigned)(KNOWN_ACCESS | FLUSH_ACCESS) ? EINVAL
+										      : EOPNOTSUPP,
+				   "reg_mr: access is %#x; the supported flags are %#x", *access,
+				   KNOWN_ACCESS);
 	if ((*access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
 	    !(*access & IBV_ACCESS_LOCAL_WRITE))
 		return anyv_fail(
@@ -248,7 +253,9 @@ int anyv_regions_advise(struct ibv_pd *pd, uint32_t advice, uint32_t flags,
 				      writes ? ANYV_LOCAL_WRITE : ANYV_LOCAL_READ };
 
 	if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
-		return anyv_refuse(EOPNOTSUPP, "advise_mr: advice %u is unknown", advice);
+		return anyv_refuse(*access & ~(unsigned)(KNOWN_ACCESS | FLUSH_ACCESS) ? EINVAL
+										      : EOPNOTSUPP,
+				   "advise_mr: advice %u is unknown", advice);
 	if (flags & ~(uint32_t)IBV_ADVISE_MR_FLAG_FLUSH)
 		return anyv_fail(EINVAL, "advise_mr: flags is %#x; the only flag is FLUSH", flags);
 	for (const struct ibv_sge *sge = sges; sge < sges + num_sge; sge++) {

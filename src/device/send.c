@@ -198,6 +198,8 @@ static void finish(struct anyv_qp *qp, const struct anyv_send *send, enum ibv_wc
 	entry->wc.wr_id = send->wr_id;
 	entry->wc.status = status;
 	entry->wc.vendor_err = cause;
+	if (status >= IBV_WC_REM_INV_REQ_ERR && status <= IBV_WC_REM_OP_ERR)
+		entry->wc.vendor_err |= ANYV_CAUSE_AT_PEER;
 	entry->wc.qp_num = qp->verbs.qp_num;
 	/* An adapter leaves these undefined in an error completion. */
 	if (anyv_likely(status == IBV_WC_SUCCESS)) {

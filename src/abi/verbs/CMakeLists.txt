@@ -9,4 +9,5 @@ target_link_libraries(anyv_verbs PRIVATE -Wl,--whole-archive anyv_core -Wl,--no-
 # nodelete: the library thread and the fork hooks outlive a dlclose.
 # Bsymbolic-functions: our own calls stay ours if the system's library is loaded too.
 target_link_options(anyv_verbs PRIVATE
-	LINKER:--version-script=${version_script} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+	LINKER:--version-script=${version_script} LINKER:-z,nodelete LINKER:-Bsymbolic-functions
+	$<$<NOT:$<OR:$<BOOL:${ANYV_SANITIZE}>,$<BOOL:${ANYV_FUZZ}>>>:LINKER:-z,defs>)

@@ -72,10 +72,17 @@ int ibv_destroy_cq(struct ibv_cq *cq)
 static int poll_cq(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
+	uint32_t taken;
 
 	if (anyv_is_inherited(&own->object))
 		return anyv_refuse_inherited("CQ");
-	return anyv_cq_gather(own, (uint32_t)num_entries) ? anyv_cq_take(own, num_entries, wc) : 0;
+	if (num_entries <= 0 || !anyv_cq_gather(own, (uint32_t)num_entries))
+		return 0;
+	taken = anyv_cq_begin_taking(own, (uint32_t)num_entries);
+	for (uint32_t i = 0; i < taken; i++)
+		wc[i] = anyv_cq_take_next(own)->wc;
+	anyv_cq_end_taking(own);
+	return (int)taken;
 }
 
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
@@ -92,8 +99,15 @@ static struct anyv_cq *own_cq(struct ibv_cq_ex *cq)
 static int next_poll(struct ibv_cq_ex *cq)
 {
 	struct anyv_cq *own = own_cq(cq);
+	bool any;
 
-	if (!anyv_cq_gather(own, 1) || !anyv_cq_take_entry(own, &own->current))
+	if (!anyv_cq_gather(own, 1))
+		return ENOENT;
+	any = anyv_cq_begin_taking(own, 1);
+	if (any)
+		own->current = *anyv_cq_take_next(own);
+	anyv_cq_end_taking(own);
+	if (!any)
 		return ENOENT;
 	cq->wr_id = own->current.wc.wr_id;
 	cq->status = own->current.wc.status;

@@ -1,0 +1,70 @@
+#include "anyverbs/poll.h"
+#include "device/cq.h"
+#include "observe/log.h"
+
+#define ALL_FIELDS (2U * ANYV_FIELD_DLID_PATH_BITS - 1)
+#define SOURCE_FIELDS (ANYV_FIELD_SRC_QP | ANYV_FIELD_PKEY_INDEX | ANYV_FIELD_SL)
+#define LID_FIELDS (ANYV_FIELD_SLID | ANYV_FIELD_DLID_PATH_BITS)
+
+static unsigned valid_fields(const struct ibv_wc *wc)
+{
+	unsigned valid = ANYV_FIELD_QP_NUM;
+
+	if (wc->status != IBV_WC_SUCCESS)
+		return valid;
+	if (wc->opcode >= IBV_WC_RDMA_READ && wc->opcode <= IBV_WC_FETCH_ADD)
+		return valid | ANYV_FIELD_BYTE_LEN;
+	if (!(wc->opcode & IBV_WC_RECV) ||
+	    (wc->opcode >= IBV_WC_TM_ADD && wc->opcode <= IBV_WC_TM_SYNC))
+		return valid;
+	if (wc->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
+		valid |= ANYV_FIELD_IMM;
+	return valid | ANYV_FIELD_BYTE_LEN | SOURCE_FIELDS | (wc->slid ? LID_FIELDS : 0);
+}
+
+#define APPEND(field, member) \
+	if (fields & (field)) \
+	next = mempcpy(next, &wc->member, sizeof(wc->member))
+
+static void pack(const struct ibv_wc *wc, unsigned fields, struct anyv_completion *completion)
+{
+	void *next = completion + 1;
+
+	*completion = (struct anyv_completion){ wc->wr_id,
+						(uint8_t)wc->status,
+						(uint8_t)wc->opcode,
+						(uint16_t)wc->wc_flags,
+						(uint16_t)wc->vendor_err,
+						(uint16_t)(fields & valid_fields(wc)) };
+	APPEND(ANYV_FIELD_BYTE_LEN, byte_len);
+	APPEND(ANYV_FIELD_IMM, imm_data);
+	APPEND(ANYV_FIELD_QP_NUM, qp_num);
+	APPEND(ANYV_FIELD_SRC_QP, src_qp);
+	APPEND(ANYV_FIELD_PKEY_INDEX, pkey_index);
+	APPEND(ANYV_FIELD_SLID, slid);
+	APPEND(ANYV_FIELD_SL, sl);
+	if (fields & ANYV_FIELD_DLID_PATH_BITS)
+		*(uint8_t *)next = wc->dlid_path_bits;
+}
+
+int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buffer, size_t size)
+{
+	struct anyv_cq *own = anyv_cq_of(cq);
+	size_t stride = anyv_completion_size(fields);
+	uint32_t most = (uint32_t)ANYV_MIN(size, INT32_MAX) / (uint32_t)stride, taken;
+
+	if (anyv_is_inherited(&own->object))
+		return anyv_refuse_inherited("CQ");
+	if ((fields & ~ALL_FIELDS) || (uintptr_t)buffer % 8 || !most)
+		return anyv_fail(
+			EINVAL,
+			"anyv_poll_packed: fields is %#x, buffer %p and size %zu; it takes fields within %#x, and at least %zu bytes aligned to 8",
+			fields, buffer, size, ALL_FIELDS, stride);
+	if (!anyv_cq_gather(own, most))
+		return 0;
+	taken = anyv_cq_begin_taking(own, most);
+	for (uint32_t i = 0; i < taken; i++)
+		pack(&anyv_cq_take_next(own)->wc, fields, (void *)((char *)buffer + i * stride));
+	anyv_cq_end_taking(own);
+	return (int)taken;
+}
