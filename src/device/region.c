@@ -253,9 +253,7 @@ int anyv_regions_advise(struct ibv_pd *pd, uint32_t advice, uint32_t flags,
 				      writes ? ANYV_LOCAL_WRITE : ANYV_LOCAL_READ };
 
 	if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
-		return anyv_refuse(*access & ~(unsigned)(KNOWN_ACCESS | FLUSH_ACCESS) ? EINVAL
-										      : EOPNOTSUPP,
-				   "advise_mr: advice %u is unknown", advice);
+		return anyv_refuse(EOPNOTSUPP, "advise_mr: advice %u is unknown", advice);
 	if (flags & ~(uint32_t)IBV_ADVISE_MR_FLAG_FLUSH)
 		return anyv_fail(EINVAL, "advise_mr: flags is %#x; the only flag is FLUSH", flags);
 	for (const struct ibv_sge *sge = sges; sge < sges + num_sge; sge++) {
