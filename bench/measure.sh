@@ -103,3 +103,8 @@ ucx() {
 machine() {
 	value=$("$build/bench/limits" "$2" "${cpus[1]}" "${cpus[0]}")
 }
+
+# poll local standard|extended|packed ns
+poll() {
+	value=$(taskset -c "${cpus[0]}" "$build/bin/anyverbs" run --private -- "$build/bench/poll" "$2")
+}
