@@ -11,6 +11,8 @@ enum {
 	NEXT_HEADER_IB = 0x1b,
 	UD_OVERHEAD = 12 + 8 + 4, /* BTH, DETH and ICRC */
 	UDP_HEADER = 8,
+	PACKET_TYPE_IPV6 = 1,
+	PACKET_TYPE_IPV4 = 2,
 };
 
 static int check_route(const char *verb, const struct anyv_identity *identity,
@@ -146,4 +148,11 @@ void anyv_path_to_grh(const struct anyv_path *path, uint32_t payload_length, str
 		.sgid = path->sgid,
 		.dgid = path->dgid,
 	};
+}
+
+uint8_t anyv_path_reported_sl(const struct anyv_path *path)
+{
+	if (path->slid)
+		return path->sl;
+	return anyv_gid_is_ipv4(&path->sgid) ? PACKET_TYPE_IPV4 : PACKET_TYPE_IPV6;
 }

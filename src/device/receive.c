@@ -148,7 +148,7 @@ void anyv_receive_complete(struct anyv_qp *qp, struct anyv_receive *receive,
 	if (arrival->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
 		entry->wc.imm_data = arrival->immediate;
 	entry->wc.slid = path ? path->slid : qp->path.dlid;
-	entry->wc.sl = path ? path->sl : qp->path.sl;
+	entry->wc.sl = path ? anyv_path_reported_sl(path) : qp->path.sl;
 	if (path) {
 		entry->wc.byte_len += (uint32_t)sizeof(struct ibv_grh);
 		entry->wc.wc_flags |= path->global ? IBV_WC_GRH : 0;
