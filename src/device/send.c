@@ -257,6 +257,15 @@ static void start_queued(struct anyv_qp *qp)
 }
 
 /* The loop lock comes before the QP's, so work that needs it starts over with both. */
+static void start_with_loop(struct anyv_qp *qp)
+{
+	anyv_loop_lock();
+	anyv_lock(&qp->lock);
+	start_queued(qp);
+	anyv_unlock(&qp->lock);
+	anyv_loop_unlock();
+}
+
 static void unlock_and_catch_up(struct anyv_qp *qp)
 {
 	bool wants_loop = qp->wants_loop;
@@ -265,11 +274,12 @@ static void unlock_and_catch_up(struct anyv_qp *qp)
 	anyv_unlock(&qp->lock);
 	if (anyv_likely(!wants_loop))
 		return;
-	anyv_loop_lock();
-	anyv_lock(&qp->lock);
-	start_queued(qp);
-	anyv_unlock(&qp->lock);
-	anyv_loop_unlock();
+	start_with_loop(qp);
+	/* A datagram's peer is first met here, and programs post unsignalled and then exit. */
+	if (qp->verbs.qp_type == IBV_QPT_UD) {
+		anyv_link_await_peer(qp);
+		start_with_loop(qp);
+	}
 }
 
 int anyv_sq_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)

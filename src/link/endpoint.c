@@ -2,6 +2,7 @@
 
 #include "base/settings.h"
 #include "device/link.h"
+#include "fabric/groups.h"
 #include "link/acks.h"
 #include "link/parking.h"
 #include "link/roce/wire.h"
@@ -107,23 +108,34 @@ void anyv_link_modified(struct anyv_qp *qp, enum ibv_qp_state before, int mask)
 	anyv_transport_modified(qp, before, mask);
 }
 
-void anyv_link_await_peer(struct anyv_qp *qp)
+static void await_member(anyv_member member)
 {
-	uint64_t deadline = anyv_now() + HANDSHAKE_PATIENCE;
-	anyv_member member;
-
-	if (qp->original)
-		return;
-	anyv_lock(&qp->lock);
-	member = anyv_endpoint_of(qp)->route.member;
-	anyv_unlock(&qp->lock);
 	/* A peer that has already been slow to answer is not waited for with each further QP. */
-	if (anyv_load(&anyv_peer_of(member)->blocked_since))
-		deadline = anyv_load(&anyv_peer_of(member)->blocked_since) + HANDSHAKE_PATIENCE;
+	uint64_t since = anyv_load(&anyv_peer_of(member)->blocked_since);
+	uint64_t deadline = (since ? since : anyv_now()) + HANDSHAKE_PATIENCE;
+
 	for (unsigned attempt = 0;
 	     anyv_member_alive(member) && !anyv_peer_is_ready(member) && anyv_now() < deadline;
 	     attempt++)
 		anyv_back_off(attempt);
+}
+
+void anyv_link_await_peer(struct anyv_qp *qp)
+{
+	struct anyv_route route;
+	union ibv_gid group;
+
+	if (qp->original)
+		return;
+	anyv_lock(&qp->lock);
+	route = anyv_endpoint_of(qp)->route;
+	group = anyv_group_canonical(&anyv_endpoint_of(qp)->route_gid);
+	anyv_unlock(&qp->lock);
+	if (route.kind != ANYV_ROUTE_GROUP)
+		await_member(route.member);
+	else
+		for (anyv_member member = 0; (member = anyv_group_next(&group, member));)
+			await_member(member);
 }
 
 int anyv_link_join_group(const union ibv_gid *group)
