@@ -15,14 +15,17 @@ serve() {
 	start_server anyverbs run -- "$@"
 }
 
+# A correct program is given no explanation.
 run() {
 	run_client anyverbs run -- "$@"
+	reject client 'anyverbs\[[0-9]+\]: '
 }
 
 # Runs the client, then waits for the server. Both must succeed.
 connect() {
 	run "$@"
 	finish_server
+	reject server 'anyverbs\[[0-9]+\]: '
 }
 
 # expect client|server REGEX

@@ -25,7 +25,7 @@ pingpong() {
 	connect "${command[@]}" "$host"
 	for side in server client; do
 		expect $side '^100 iters in'
-		reject $side 'invalid data|^anyverbs:'
+		reject $side 'invalid data'
 	done
 }
 
@@ -49,7 +49,7 @@ missing_gid_is_explained() {
 	if anyverbs run -- ibv_rc_pingpong -p "$port" "$host" >client 2>&1; then
 		fail_with_output "RoCE connected without a GID"
 	fi
-	expect server '^anyverbs: .*is_global'
+	expect server '^anyverbs\[[0-9]+\]: .*is_global'
 }
 
 # The newest rdma-core, whose programs also carry a DT_RPATH to their own libraries.
