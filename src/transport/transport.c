@@ -23,7 +23,7 @@ static enum anyv_service service_of(const struct anyv_qp *qp)
 struct anyv_packet anyv_packet_for(const struct anyv_qp *qp, enum anyv_operation operation,
 				   uint32_t psn)
 {
-	return (struct anyv_packet){ .opcode = (uint8_t)(service_of(qp) | operation),
+	return (struct anyv_packet){ .opcode = (uint8_t)((unsigned)service_of(qp) | operation),
 				     .pkey = qp->pkey,
 				     .dest_qpn = qp->attr.dest_qp_num,
 				     .src_qpn = qp->verbs.qp_num,

@@ -53,7 +53,8 @@ void anyv_mapping_note_use(struct anyv_peer *peer, uint32_t slot)
 	mapping->uses = ASKED;
 	anyv_control_send(
 		peer,
-		(struct anyv_control){ .type = ANYV_MAP_REQUEST, .map = { slot, mapping->serial } },
+		(struct anyv_control){ .type = ANYV_MAP_REQUEST,
+				       .map = { .slot = slot, .serial = mapping->serial } },
 		-1);
 }
 
@@ -112,5 +113,7 @@ void anyv_link_region_gone(uint32_t slot, uint32_t serial)
 	anyv_list_for_each (node, &anyv_peer_list)
 		anyv_control_send(
 			ANYV_CONTAINER(node, struct anyv_peer, node),
-			(struct anyv_control){ .type = ANYV_UNMAP, .map = { slot, serial } }, -1);
+			(struct anyv_control){ .type = ANYV_UNMAP,
+					       .map = { .slot = slot, .serial = serial } },
+			-1);
 }
