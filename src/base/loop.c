@@ -26,6 +26,8 @@ static ANYV_THREAD_LOCAL unsigned lock_depth;
 static struct {
 	int epoll_fd;
 	bool running;
+	atomic_bool stopping;
+	pthread_t thread;
 	/* By descriptor, so that an event for a watch that has just gone finds nothing. */
 	struct anyv_watch **watches;
 	size_t watch_capacity;
@@ -172,10 +174,9 @@ static void *run_thread(void *argument)
 	error = start->error = loop.hooks->begin();
 	lock_depth--;
 	sem_post(&start->done);
-	if (error)
-		return NULL;
-	for (;;)
+	while (!error && !anyv_load(&loop.stopping))
 		serve_once();
+	return NULL;
 }
 
 static int open_own_watch(struct anyv_watch *watch, int fd)
@@ -196,15 +197,12 @@ static int open_own_watch(struct anyv_watch *watch, int fd)
 static int create_thread(struct start *start)
 {
 	sigset_t all, saved;
-	pthread_t thread;
 	int error;
 
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	error = pthread_create(&thread, NULL, run_thread, start);
+	error = pthread_create(&loop.thread, NULL, run_thread, start);
 	pthread_sigmask(SIG_SETMASK, &saved, NULL);
-	if (!error)
-		pthread_detach(thread);
 	return -error;
 }
 
@@ -230,7 +228,18 @@ int anyv_loop_start(const struct anyv_loop_hooks *hooks)
 	while (sem_wait(&start.done))
 		continue;
 	loop.running = !start.error;
+	if (start.error)
+		pthread_join(loop.thread, NULL);
 	return start.error;
+}
+
+void anyv_loop_stop(void)
+{
+	if (!loop.running)
+		return;
+	anyv_store(&loop.stopping, true);
+	anyv_loop_wake();
+	pthread_join(loop.thread, NULL);
 }
 
 void anyv_loop_on_fork(struct anyv_fork_hook *hook)

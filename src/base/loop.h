@@ -42,6 +42,9 @@ struct anyv_loop_hooks {
 
 /* Starts the thread, which then lives as long as the process. Hold the loop lock. */
 int anyv_loop_start(const struct anyv_loop_hooks *hooks);
+
+/* Ends the thread for good. Call it once, without the lock. */
+void anyv_loop_stop(void);
 void anyv_loop_wake(void);
 
 /* Rises in each forked child, where the parent's objects and thread do not exist. */

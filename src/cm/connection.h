@@ -31,6 +31,8 @@ enum anyv_connection_state {
 enum anyv_connection_key { ANYV_BY_LOCAL_ID, ANYV_BY_REMOTE_ID, ANYV_BY_REMOTE_QP, ANYV_KEYS };
 
 struct anyv_connection {
+	/* First, or a leak checker would find only pointers into an orphan's middle. */
+	struct anyv_node in_table[ANYV_KEYS], in_orphans;
 	struct anyv_id *id; /* NULL once the program has destroyed it */
 	enum anyv_connection_state state;
 	bool passive, datagram;
@@ -50,8 +52,6 @@ struct anyv_connection {
 	uint64_t interval;
 	uint8_t max_retries, retries;
 	uint8_t sent[ANYV_MAD_SIZE];
-
-	struct anyv_node in_table[ANYV_KEYS], in_orphans;
 };
 
 static inline uint64_t anyv_cm_duration(uint64_t exponent)

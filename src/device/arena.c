@@ -8,8 +8,9 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <valgrind/memcheck.h>
 
-enum { SIZE_CLASSES = 31, PAGE_ALIGNMENT = 1 << 16 };
+enum { SIZE_CLASSES = 31, MIN_PAGE_SIZE = 4096, PAGE_ALIGNMENT = 1 << 16 };
 
 struct anyv_arena *anyv_arena;
 
@@ -39,6 +40,20 @@ struct anyv_arena *anyv_arena_map(int fd)
 	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_DONTDUMP);
 	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_NOHUGEPAGE);
 	return mapping;
+}
+
+void anyv_arena_hide_untouched(struct anyv_arena *arena)
+{
+	unsigned char resident[PAGE_ALIGNMENT / MIN_PAGE_SIZE];
+
+	for (uint32_t offset = 0; offset < ANYV_ARENA_SIZE; offset += PAGE_ALIGNMENT) {
+		void *chunk = anyv_arena_at(arena, offset);
+
+		memset(resident, 0, sizeof(resident));
+		if (!mincore(chunk, PAGE_ALIGNMENT, resident) &&
+		    !memchr(resident, 1, sizeof(resident)))
+			VALGRIND_MAKE_MEM_NOACCESS(chunk, PAGE_ALIGNMENT);
+	}
 }
 
 int anyv_arena_open(void)

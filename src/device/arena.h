@@ -12,6 +12,9 @@ int anyv_arena_fd(void);
 /* Maps an arena, ours or a peer's. NULL with errno set. */
 struct anyv_arena *anyv_arena_map(int fd);
 
+/* Keeps Valgrind's leak check from reading, and so allocating, the parts that were never used. */
+void anyv_arena_hide_untouched(struct anyv_arena *arena);
+
 /* Zeroed, and aligned to its size up to a page. NULL when the heap is full. */
 void *anyv_arena_alloc(size_t size);
 void anyv_arena_free(void *block, size_t size);

@@ -37,12 +37,23 @@ static int check_access(unsigned *access)
 	return 0;
 }
 
+/* Valgrind would object to the bytes before `start`, which may belong to no block. */
+static bool is_mapped(uint64_t start, uint64_t length)
+{
+	uint64_t lead = start % (uint64_t)getpagesize();
+	bool mapped;
+
+	VALGRIND_DISABLE_ERROR_REPORTING;
+	mapped = !msync(anyv_pointer(start - lead), length + lead, MS_ASYNC);
+	VALGRIND_ENABLE_ERROR_REPORTING;
+	return mapped;
+}
+
 /* An adapter would fault in every page. Trying only the first and the last keeps the cost of a
  * registration from growing with its size. */
 static int check_memory(const struct anyv_registration *wanted)
 {
 	uint64_t start = (uintptr_t)wanted->address, length = wanted->length;
-	uint64_t lead = start % (uint64_t)getpagesize();
 	bool writes = wanted->access & WRITE_ACCESS;
 
 	if (!length || start + length < start || wanted->iova + (length - 1) < wanted->iova)
@@ -52,8 +63,7 @@ static int check_memory(const struct anyv_registration *wanted)
 			wanted->address, wanted->length);
 	if (wanted->access & IBV_ACCESS_ON_DEMAND)
 		return 0;
-	if (msync(anyv_pointer(start - lead), length + lead, MS_ASYNC) ||
-	    !anyv_memory_touch(start, 1, writes) ||
+	if (!is_mapped(start, length) || !anyv_memory_touch(start, 1, writes) ||
 	    !anyv_memory_touch(start + length - 1, 1, writes))
 		return anyv_fail(
 			EFAULT,

@@ -24,8 +24,7 @@ asan() {
 }
 
 valgrind() {
-	exchange valgrind -q --error-exitcode=9 --leak-check=full --errors-for-leak-kinds=definite \
-		exchange
+	exchange valgrind -q --error-exitcode=9 --leak-check=full exchange
 	reject server '^(==|--)[0-9]+(==|--) '
 	reject client '^(==|--)[0-9]+(==|--) '
 }

@@ -9,6 +9,7 @@
 #include "link/shm/mapping.h"
 
 #include <sys/mman.h>
+#include <valgrind/valgrind.h>
 
 #define REAP_INTERVAL (100 * ANYV_MS)
 
@@ -148,4 +149,20 @@ void anyv_peers_reap(void)
 		return;
 	anyv_member_sweep();
 	anyv_parked_resume();
+}
+
+/* Valgrind reports the storage of a thread that is still running as possibly lost. */
+__attribute__((destructor)) static void prepare_for_leak_check(void)
+{
+	if (!RUNNING_ON_VALGRIND || anyv_loop_held())
+		return;
+	anyv_loop_stop();
+	anyv_loop_lock();
+	anyv_list_for_each (node, &anyv_peer_list) {
+		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
+
+		if (peer->arena)
+			anyv_arena_hide_untouched(peer->arena);
+	}
+	anyv_loop_unlock();
 }
