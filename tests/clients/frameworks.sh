@@ -16,10 +16,9 @@ ucx() {
 	reject server 'UCX +ERROR'
 }
 
-# libfabric msg|rdm|dgram SIZE
+# libfabric PROVIDER msg|rdm|dgram SIZE
 libfabric() {
-	local command=(fi_pingpong -p verbs -e "$1" -S "$2" -I 50 -c)
-	export FI_VERBS_IFACE=lo
+	local command=(fi_pingpong -p "$1" -e "$2" -S "$3" -I 50 -c)
 	serve "${command[@]}" -B "$port"
 	connect "${command[@]}" -P "$port" "$host"
 	expect client '^[0-9.]+[km]? +50 +=50 '
