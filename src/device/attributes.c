@@ -68,6 +68,11 @@ void anyv_device_describe(const struct anyv_device *device, struct ibv_device_at
 		.xrc_odp_caps = reliable & ~(uint32_t)IBV_ODP_SUPPORT_RECV,
 		.completion_timestamp_mask = UINT64_MAX,
 		.hca_core_clock = 1000000, /* kHz: timestamps are nanoseconds */
+		.tm_caps = { .max_rndv_hdr_size = ANYV_MAX_RENDEZVOUS_HEADER,
+			     .max_num_tags = ANYV_MAX_TAGS,
+			     .flags = IBV_TM_CAP_RC,
+			     .max_ops = ANYV_MAX_WR,
+			     .max_sge = ANYV_MAX_TAG_SGE },
 		.cq_mod_caps = { UINT16_MAX, UINT16_MAX },
 		.max_dm_size = ANYV_MAX_DEVICE_MEMORY,
 		.phys_port_cnt_ex = 1,

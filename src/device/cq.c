@@ -28,7 +28,7 @@ static uint32_t creation_flags(const struct ibv_cq_init_attr_ex *attr)
 
 static int check_attributes(const struct ibv_cq_init_attr_ex *attr)
 {
-	const uint64_t fields = IBV_WC_STANDARD_FLAGS | TIMESTAMP_FLAGS;
+	const uint64_t fields = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_TM_INFO | TIMESTAMP_FLAGS;
 	const uint32_t flags =
 		IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
 

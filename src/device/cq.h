@@ -9,9 +9,15 @@
 struct anyv_cqe {
 	struct ibv_wc wc;
 	uint64_t timestamp; /* only if the CQ asks for it */
-	/* A send queue's entries become free when a completion is polled, as on an adapter. */
-	atomic_uint *retired;
-	uint32_t retire_to;
+	union {
+		/* A send queue's entries become free when a completion is polled, as on an adapter.
+		 */
+		struct {
+			atomic_uint *retired;
+			uint32_t retire_to;
+		};
+		struct ibv_wc_tm_info tm_info; /* if the opcode is IBV_WC_TM_RECV */
+	};
 };
 
 struct anyv_cq {

@@ -131,7 +131,7 @@ const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq *cq)
 	const struct anyv_cqe *entry = &cq->entries[cq->head];
 	uint32_t left = anyv_load(&cq->count) - 1;
 
-	if (entry->retired)
+	if (entry->retired && entry->wc.opcode != IBV_WC_TM_RECV)
 		anyv_release(entry->retired, entry->retire_to);
 	/* Starting over keeps a large CQ within a few cache lines. */
 	cq->head = left ? wrap(cq, cq->head + 1) : 0;

@@ -2,6 +2,7 @@
 #include "device/qp.h"
 
 #include "device/link.h"
+#include "device/matching.h"
 #include "device/multicast.h"
 #include "device/numbers.h"
 
@@ -73,6 +74,10 @@ static int check_parts(const struct ibv_qp_init_attr_ex *attr)
 	    (has_intake(attr->qp_type) && anyv_is_inherited(&anyv_cq_of(attr->recv_cq)->object)) ||
 	    (srq && anyv_is_inherited(&srq->object)))
 		return anyv_refuse_inherited("CQ or SRQ");
+	if (srq && srq->tags && attr->qp_type != IBV_QPT_RC)
+		return anyv_fail(EINVAL,
+				 "create_qp: qp_type is %s; a tag matching SRQ serves only RC",
+				 anyv_qp_type_name(attr->qp_type));
 	if (srq && srq->xrcd)
 		return anyv_fail(EINVAL,
 				 "create_qp: srq is an XRC SRQ, which only XRC messages reach");
@@ -168,6 +173,7 @@ static void release_qp(struct anyv_qp *qp)
 	anyv_rq_close(&qp->rq, inherited);
 	anyv_list_remove(&qps, &qp->node);
 	count_uses(qp, false);
+	anyv_matching_close(qp);
 	free(qp->batch);
 	free(qp->sq.ring);
 	free(qp);
@@ -224,9 +230,10 @@ static void adopt_parts(struct anyv_qp *qp, const struct ibv_qp_init_attr_ex *at
 	if (has_intake(attr->qp_type)) {
 		qp->verbs.recv_cq = attr->recv_cq;
 		qp->verbs.srq = attr->srq;
-		qp->intake = (struct anyv_intake){ srq ? &srq->rq : &qp->rq, srq,
-						   anyv_cq_of(attr->recv_cq),
-						   srq ? srq->verbs.pd->handle : qp->pd };
+		qp->intake =
+			(struct anyv_intake){ srq ? &srq->rq : &qp->rq, srq,
+					      srq && srq->cq ? srq->cq : anyv_cq_of(attr->recv_cq),
+					      srq ? srq->verbs.pd->handle : qp->pd };
 	}
 	if (attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS)
 		qp->create_flags = attr->create_flags;
@@ -260,7 +267,9 @@ static int open_queues(struct anyv_qp *qp)
 	}
 	anyv_release(&anyv_arena->qps[anyv_number_index(qp->verbs.qp_num)],
 		     anyv_arena_offset(qp->shared));
-	return anyv_link_attach(qp);
+	if (qp->intake.srq && qp->intake.srq->tags)
+		error = anyv_matching_open(qp);
+	return error ? error : anyv_link_attach(qp);
 }
 
 int anyv_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,

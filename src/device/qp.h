@@ -40,7 +40,8 @@ struct anyv_qp {
 
 	_Alignas(ANYV_CACHE_LINE) struct anyv_rq rq;
 	struct anyv_intake intake;
-	struct anyv_receive *held; /* for the message in progress */
+	struct anyv_receive *held;	/* for the message in progress */
+	struct anyv_matching *matching; /* only on a tag matching SRQ */
 	struct anyv_shared_qp *shared;
 	uint32_t epoch;	     /* of the lane slots that are still good */
 	bool receive_failed; /* whatever else arrives is flushed */

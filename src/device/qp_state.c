@@ -1,7 +1,7 @@
 /* What happens when a QP changes state. */
 #include "device/link.h"
+#include "device/matching.h"
 #include "device/qp_rules.h"
-#include "device/receive.h"
 
 static uint32_t last_epoch;
 
@@ -16,7 +16,7 @@ void anyv_qp_enter_error(struct anyv_qp *qp)
 
 void anyv_qp_open_to_peers(struct anyv_qp *qp)
 {
-	if (anyv_qp_receives(qp) && qp->intake.rq && !qp->xrcd)
+	if (anyv_qp_receives(qp) && qp->intake.rq && !qp->xrcd && !qp->matching)
 		anyv_release(&qp->shared->open, qp->epoch);
 }
 
@@ -34,6 +34,8 @@ static void shut_out_peers(struct anyv_qp *qp)
 	anyv_store(&qp->shared->open, 0);
 	anyv_link_fence();
 	anyv_link_drain();
+	if (qp->matching)
+		anyv_matching_abandon(qp);
 	qp->epoch = 0;
 	anyv_store(&qp->shared->expected, 0);
 	anyv_timer_cancel(&qp->settle_timer);

@@ -114,6 +114,9 @@ void anyv_rq_release(struct anyv_rq *rq, struct anyv_receive *receive)
 		anyv_release(&rq->completed, anyv_load(&rq->completed) + 1);
 		return;
 	}
+	/* A tagged receive is not from the pool. */
+	if (anyv_unlikely(receive->state == FREE))
+		return;
 	anyv_lock(&rq->lock);
 	receive->state = FREE;
 	rq->free[rq->free_count++] = (uint32_t)((char *)receive - rq->receives) / rq->stride;

@@ -3,7 +3,7 @@
 
 #include "device/address.h"
 #include "device/link.h"
-#include "device/qp.h"
+#include "device/matching.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -163,6 +163,11 @@ static void store(struct anyv_sq *sq, const struct anyv_send *send, uint32_t pos
 			memcpy(data, anyv_pointer(send->sges[i].addr), send->sges[i].length);
 }
 
+void anyv_sq_append(struct anyv_sq *sq, const struct anyv_send *send)
+{
+	store(sq, send, sq->tail++);
+}
+
 enum anyv_cause anyv_send_resolve(const struct anyv_qp *qp, const struct anyv_send *send,
 				  uint32_t skip, uint32_t length, struct anyv_spans *spans)
 {
@@ -194,6 +199,10 @@ static void finish(struct anyv_qp *qp, const struct anyv_send *send, enum ibv_wc
 		sq->started++;
 	if (!(send->flags & IBV_SEND_SIGNALED) && status == IBV_WC_SUCCESS)
 		return;
+	if (anyv_unlikely(sq->serves_rendezvous)) {
+		anyv_rendezvous_finish(qp, send, status, cause);
+		return;
+	}
 	entry = anyv_cq_begin(qp->send_cq);
 	entry->wc.wr_id = send->wr_id;
 	entry->wc.status = status;

@@ -68,6 +68,7 @@ struct anyv_sq {
 	uint32_t tail, started, done;
 	atomic_uint retired; /* written by whoever polls the CQ */
 	bool signals_all;
+	bool serves_rendezvous; /* its requests are the device's own */
 };
 
 static inline struct anyv_send *anyv_sq_at(const struct anyv_sq *sq, uint32_t position)
@@ -85,6 +86,9 @@ int anyv_sq_submit(struct anyv_qp *qp, uint32_t count);
 
 /* Checks `wr` and stores it `ahead` places past the tail. Needs only the QP's batch lock. */
 int anyv_sq_stage(struct anyv_qp *qp, const struct ibv_send_wr *wr, uint32_t ahead);
+
+/* Queues a request of the device's own, for which the caller has found room. */
+void anyv_sq_append(struct anyv_sq *sq, const struct anyv_send *send);
 
 /* Completes the oldest request. */
 void anyv_sq_complete(struct anyv_qp *qp);

@@ -2,6 +2,7 @@
 
 #include "device/numbers.h"
 #include "device/qp.h"
+#include "device/tags.h"
 
 #include <stdlib.h>
 
@@ -16,9 +17,10 @@ static enum ibv_srq_type type_of(const struct ibv_srq_init_attr_ex *attr)
 static int check_attributes(const struct ibv_srq_init_attr_ex *attr)
 {
 	const uint32_t xrc_mask = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
-	bool xrc = type_of(attr) == IBV_SRQT_XRC;
+	const uint32_t tm_mask = IBV_SRQ_INIT_ATTR_TM | IBV_SRQ_INIT_ATTR_CQ;
+	bool xrc = type_of(attr) == IBV_SRQT_XRC, tm = type_of(attr) == IBV_SRQT_TM;
 
-	if (!xrc && type_of(attr) != IBV_SRQT_BASIC)
+	if (!xrc && !tm && type_of(attr) != IBV_SRQT_BASIC)
 		return anyv_refuse(EOPNOTSUPP, "create_srq: srq_type %d is not supported",
 				   attr->srq_type);
 	if (attr->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED ||
@@ -29,7 +31,11 @@ static int check_attributes(const struct ibv_srq_init_attr_ex *attr)
 	if (xrc && ((attr->comp_mask & xrc_mask) != xrc_mask || !attr->xrcd || !attr->cq))
 		return anyv_fail(EINVAL, "create_srq: comp_mask is %#x; XRC needs an XRCD and a CQ",
 				 attr->comp_mask);
-	if (xrc && anyv_is_inherited(&anyv_cq_of(attr->cq)->object))
+	if (tm && ((attr->comp_mask & tm_mask) != tm_mask || !attr->cq))
+		return anyv_fail(EINVAL,
+				 "create_srq: comp_mask is %#x; tag matching needs TM and a CQ",
+				 attr->comp_mask);
+	if ((xrc || tm) && anyv_is_inherited(&anyv_cq_of(attr->cq)->object))
 		return anyv_refuse_inherited("CQ");
 	if (!attr->attr.max_wr || attr->attr.max_wr > ANYV_MAX_WR ||
 	    attr->attr.max_sge > ANYV_MAX_SGE)
@@ -68,6 +74,7 @@ static int destroy_srq(struct anyv_object *object)
 	anyv_pd_of(srq->verbs.pd)->users--;
 	anyv_list_remove(&srqs, &srq->node);
 	anyv_object_remove(object);
+	free(srq->tags);
 	free(srq);
 	return 0;
 }
@@ -93,11 +100,15 @@ int anyv_srq_create(struct ibv_context *context, struct ibv_srq_init_attr_ex *at
 	anyv_list_append(&srqs, &srq->node);
 	attr->attr.max_sge = ANYV_MAX(attr->attr.max_sge, 1);
 	error = anyv_rq_open(&srq->rq, attr->attr.max_wr, attr->attr.max_sge, true);
+	if (type_of(attr) != IBV_SRQT_BASIC) {
+		srq->cq = anyv_cq_of(attr->cq);
+		srq->cq->users++;
+	}
+	if (!error && type_of(attr) == IBV_SRQT_TM)
+		error = anyv_tags_open(srq, &attr->tm_cap);
 	if (!error && type_of(attr) == IBV_SRQT_XRC) {
 		srq->xrcd = anyv_xrcd_of(attr->xrcd);
 		srq->xrcd->users++;
-		srq->cq = anyv_cq_of(attr->cq);
-		srq->cq->users++;
 		error = anyv_number_take(&numbers, srq, &srq->number);
 	}
 	if (error)

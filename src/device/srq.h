@@ -11,9 +11,10 @@ struct anyv_srq {
 	unsigned users;
 	uint32_t events_reported;
 	struct anyv_node node;
+	struct anyv_cq *cq; /* XRC and tag matching only */
+	struct anyv_tags *tags;
 	/* XRC only */
 	struct anyv_xrcd *xrcd;
-	struct anyv_cq *cq;
 	uint32_t number;
 };
 

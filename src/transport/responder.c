@@ -1,5 +1,5 @@
 /* Checks and executes the requests of a connected peer. */
-#include "device/receive.h"
+#include "device/matching.h"
 #include "transport/roles.h"
 
 #include <inttypes.h>
@@ -84,7 +84,7 @@ static bool choose_srq(const struct request *request)
 
 static uint32_t domain_of(const struct anyv_qp *qp)
 {
-	return qp->xrcd ? qp->intake.pd : qp->pd;
+	return qp->xrcd ? qp->intake.pd : qp->shared->pd;
 }
 
 static bool check_qp_access(const struct request *request, unsigned needed)
@@ -113,11 +113,24 @@ static bool resolve(const struct request *request, const struct ibv_sge *range, 
 	return cause ? refuse(request, ANYV_NAK_ACCESS, cause) : true;
 }
 
+static bool is_matched(const struct request *request)
+{
+	return anyv_unlikely(request->qp->matching) && (request->traits & ANYV_IS_SEND);
+}
+
+static struct anyv_receive *take_receive(const struct request *request)
+{
+	if (is_matched(request))
+		return anyv_matching_take(request->qp, request->payload, request->packet->length,
+					  request->traits & ANYV_ENDS);
+	return anyv_receive_take(request->qp);
+}
+
 static bool hold_receive(const struct request *request)
 {
 	struct anyv_qp *qp = request->qp;
 
-	if (qp->held || (qp->held = anyv_receive_take(qp)))
+	if (qp->held || (qp->held = take_receive(request)))
 		return true;
 	if (anyv_qp_is_reliable(qp)) {
 		anyv_responder_acknowledge(qp, ANYV_RNR_NAK | qp->attr.min_rnr_timer,
@@ -143,7 +156,10 @@ static void complete_receive(const struct request *request)
 		.immediate = request->traits & ANYV_HAS_IETH ? packet->rkey : packet->immediate,
 	};
 
-	anyv_receive_complete(request->qp, request->qp->held, &arrival);
+	if (is_matched(request))
+		anyv_matching_complete(request->qp, &arrival);
+	else
+		anyv_receive_complete(request->qp, request->qp->held, &arrival);
 }
 
 static bool serve_send(const struct request *request)
@@ -156,8 +172,12 @@ static bool serve_send(const struct request *request)
 		return false;
 	if (request->responder->offset > ANYV_MAX_MESSAGE - packet->length)
 		return refuse_as_malformed(request);
-	cause = anyv_receive_fill(qp, qp->held, request->responder->offset, request->payload,
-				  packet->length, 0);
+	if (is_matched(request))
+		cause = anyv_matching_fill(qp, request->responder->offset, request->payload,
+					   packet->length);
+	else
+		cause = anyv_receive_fill(qp, qp->held, request->responder->offset,
+					  request->payload, packet->length, 0);
 	if (cause) {
 		send_fatal_nak(qp, packet->psn,
 			       cause == ANYV_CAUSE_RECEIVE_TOO_SHORT ? ANYV_NAK_INVALID_REQUEST
@@ -309,6 +329,22 @@ static void establish(struct anyv_qp *qp)
 	anyv_unlock(&qp->lock);
 }
 
+/* The acknowledgement goes first, so that the peer's send completes before its FIN arrives. */
+static void start_rendezvous(struct anyv_qp *qp)
+{
+	bool waiting;
+
+	anyv_lock(&qp->lock);
+	waiting = qp->sq.started != qp->sq.tail;
+	anyv_unlock(&qp->lock);
+	if (!waiting)
+		return;
+	anyv_responder_reply(qp);
+	anyv_lock(&qp->lock);
+	anyv_requester_run(qp);
+	anyv_unlock(&qp->lock);
+}
+
 void anyv_responder_receive(struct anyv_qp *qp, const struct anyv_packet *packet,
 			    const void *payload)
 {
@@ -343,4 +379,6 @@ void anyv_responder_receive(struct anyv_qp *qp, const struct anyv_packet *packet
 					       responder->ack_due || !responder->message)) {
 		anyv_responder_acknowledge(qp, ANYV_ACK_NO_CREDITS, packet->psn);
 	}
+	if (is_matched(&request) && qp->sq.serves_rendezvous)
+		start_rendezvous(qp);
 }

@@ -172,6 +172,14 @@ static uint64_t read_completion_wallclock_ns(struct ibv_cq_ex *cq)
 	       (anyv_now() - read_completion_ts(cq));
 }
 
+static void read_tm_info(struct ibv_cq_ex *cq, struct ibv_wc_tm_info *tm_info)
+{
+	const struct anyv_cqe *entry = &own_cq(cq)->current;
+
+	*tm_info =
+		entry->wc.opcode == IBV_WC_TM_RECV ? entry->tm_info : (struct ibv_wc_tm_info){ 0 };
+}
+
 static struct ibv_cq_ex *install_readers(struct ibv_cq_ex *cq)
 {
 	cq->start_poll = start_poll;
@@ -187,6 +195,7 @@ static struct ibv_cq_ex *install_readers(struct ibv_cq_ex *cq)
 	cq->read_slid = read_slid;
 	cq->read_sl = read_sl;
 	cq->read_dlid_path_bits = read_dlid_path_bits;
+	cq->read_tm_info = read_tm_info;
 	cq->read_completion_ts = read_completion_ts;
 	cq->read_completion_wallclock_ns = read_completion_wallclock_ns;
 	return cq;

@@ -2,6 +2,7 @@
 #include "device/srq.h"
 
 #include "abi/verbs/calls.h"
+#include "device/tags.h"
 #include "observe/log.h"
 
 static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr)
@@ -61,9 +62,15 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
 	return anyv_as_errno(anyv_srq_post(anyv_srq_of(srq), wr, bad_wr));
 }
 
+static int post_srq_ops(struct ibv_srq *srq, struct ibv_ops_wr *wr, struct ibv_ops_wr **bad_wr)
+{
+	return anyv_as_errno(ANYV_CONTROL(anyv_tags_post(anyv_srq_of(srq), wr, bad_wr)));
+}
+
 void anyv_install_srq_ops(struct verbs_context *verbs)
 {
 	verbs->create_srq_ex = create_srq_ex;
+	verbs->post_srq_ops = post_srq_ops;
 	verbs->get_srq_num = get_srq_num;
 	verbs->context.ops.post_srq_recv = post_srq_recv;
 }

@@ -7,7 +7,9 @@
 #define CONTEXT 0x11223344
 #define PAYLOAD ((size_t)100)
 #define UNTAGGED (32 * KIB) /* where the ordinary receives start */
+#define MAX_TAGS 100
 #define OPERATION_ID 999
+#define HEADERS (sizeof(struct ibv_tmh) + sizeof(struct ibv_rvh))
 #define EXACT UINT64_MAX
 #define DELIVERED (IBV_WC_TM_MATCH | IBV_WC_TM_DATA_VALID)
 
@@ -24,15 +26,18 @@ struct tagged_completion {
 	struct ibv_wc_tm_info info;
 };
 
+/* A QP that keeps its send queue gets no help with rendezvous. */
+enum { LENDS_SEND_QUEUE, KEEPS_SEND_QUEUE };
+
 static void set_up(void)
 {
 	require(side.device.tm_caps.flags & IBV_TM_CAP_RC, "tag matching");
 	if (side.active) {
-		ep = CONNECTED(RC);
+		ep = CONNECTED(.depth = MAX_TAGS);
 		return;
 	}
 	struct ibv_cq_init_attr_ex cq_init = {
-		.cqe = 256, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_TM_INFO
+		.cqe = 512, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_TM_INFO
 	};
 
 	cq = OWN(ibv_create_cq_ex(side.context, &cq_init));
@@ -43,10 +48,11 @@ static void set_up(void)
 		.srq_type = IBV_SRQT_TM,
 		.pd = side.pd,
 		.cq = ibv_cq_ex_to_cq(cq),
-		.tm_cap = { .max_num_tags = 16, .max_ops = 16 },
+		.tm_cap = { .max_num_tags = MAX_TAGS, .max_ops = 16 },
 	};
 
-	ep = CONNECTED(.srq = OWN(ibv_create_srq_ex(side.context, &init)), .recv_cq = init.cq);
+	ep = CONNECTED(.srq = OWN(ibv_create_srq_ex(side.context, &init)), .recv_cq = init.cq,
+		       .no_send_queue = side.variant == LENDS_SEND_QUEUE);
 	for (size_t i = 0; i < 40; i++) /* ConnectX wants more than 32 */
 		post_receive(ep, UNTAGGED + i * 256, 256);
 }
@@ -190,6 +196,9 @@ static void out_of_step(void)
 			add_tag(0, KIB, 7, EXACT);
 	}
 	if (!side.active) {
+		unexpected = 1;
+		CHECK(operate(&(struct ibv_ops_wr){ .opcode = IBV_WR_TAG_SYNC }).flags &
+		      IBV_WC_TM_SYNC_REQ);
 		unexpected = 2;
 		CHECK_EQ(operate(&(struct ibv_ops_wr){ .opcode = IBV_WR_TAG_SYNC }).opcode,
 			 IBV_WC_TM_SYNC);
@@ -209,6 +218,56 @@ static void deleted(void)
 		expect_unmatched(IBV_WC_TM_RECV, 7);
 }
 
+static void deleted_too_late(void)
+{
+	set_up();
+	uint32_t handle = side.active ? 0 : add_tag(0, KIB, 7, EXACT);
+
+	send_tagged(IBV_TMH_EAGER, 7, PAYLOAD);
+	if (side.active)
+		return;
+	expect_match(0, 7, PAYLOAD);
+	CHECK_EQ(delete_tag(handle), IBV_WC_TM_ERR);
+}
+
+static void list_full(void)
+{
+	struct ibv_ops_wr wr = { .opcode = IBV_WR_TAG_ADD }, *bad = NULL;
+	int added = 0, error;
+
+	set_up();
+	if (side.active)
+		return;
+	while (!(error = ibv_post_srq_ops(ep->srq, &wr, &bad)))
+		CHECK_LE(++added, side.device.tm_caps.max_num_tags);
+	CHECK(error == ENOMEM && bad == &wr);
+	CHECK_GE(added, MAX_TAGS);
+	CHECK_EQ(ibv_post_srq_ops(make_srq(1), &wr, &bad), EINVAL);
+}
+
+static void too_long(void)
+{
+	set_up();
+	if (!side.active)
+		add_tag(0, PAYLOAD - 1, 0, 0);
+	meet();
+	if (side.active) {
+		*(struct ibv_tmh *)ep->buffer = (struct ibv_tmh){ .opcode = IBV_TMH_EAGER };
+		expect_failure(ep, request(ep, IBV_WR_SEND, 0, sizeof(struct ibv_tmh) + PAYLOAD),
+			       IBV_WC_REM_INV_REQ_ERR);
+	} else {
+		CHECK_EQ(next_tagged().status, IBV_WC_LOC_LEN_ERR);
+	}
+}
+
+static void offer(size_t length, uint32_t rkey)
+{
+	*(struct ibv_rvh *)(ep->buffer + sizeof(struct ibv_tmh)) =
+		(struct ibv_rvh){ htobe64(ep->iova + 2 * KIB), htobe32(rkey),
+				  htobe32((uint32_t)length) };
+	fill(ep->buffer + 2 * KIB, length, 7);
+}
+
 /* The device reads the payload and answers with FIN, while the receiver sleeps. */
 static void rendezvous(void)
 {
@@ -217,10 +276,7 @@ static void rendezvous(void)
 	set_up();
 	require(side.device.tm_caps.max_rndv_hdr_size > 0, "rendezvous");
 	if (side.active) {
-		*(struct ibv_rvh *)(ep->buffer + sizeof(struct ibv_tmh)) =
-			(struct ibv_rvh){ htobe64(ep->iova + 2 * KIB), htobe32(ep->mr->rkey),
-					  htobe32(length) };
-		fill(ep->buffer + 2 * KIB, length, 7);
+		offer(length, ep->mr->rkey);
 		post_receive(ep, KIB, KIB);
 	} else {
 		add_tag(0, length, 7, EXACT);
@@ -239,9 +295,86 @@ static void rendezvous(void)
 		expect_match(0, 7, length);
 }
 
+/* The sender posts no receive for a FIN until all its requests are out, so they pile up. */
+static void many_rendezvous(void)
+{
+	size_t matched = 0, delivered = 0;
+
+	set_up();
+	for (size_t i = 0; !side.active && i < MAX_TAGS; i++)
+		add_tag(i * PAYLOAD, PAYLOAD, 0, 0);
+	meet();
+	if (side.active) {
+		*(struct ibv_tmh *)ep->buffer = (struct ibv_tmh){ .opcode = IBV_TMH_RNDV };
+		offer(PAYLOAD, ep->mr->rkey);
+		for (size_t i = 0; i < MAX_TAGS; i++)
+			post(ep, request(ep, IBV_WR_SEND, 0, HEADERS));
+		sleep_ms(SETTLE_MS);
+		for (size_t i = 0; i < MAX_TAGS; i++) {
+			post_receive(ep, KIB, KIB);
+			CHECK_EQ(expect(ep->recv_cq, KIB, IBV_WC_SUCCESS).byte_len, HEADERS);
+		}
+		return;
+	}
+	while (delivered < MAX_TAGS) {
+		struct tagged_completion done = next_tagged();
+
+		CHECK_EQ(done.status, IBV_WC_SUCCESS);
+		if (done.flags & IBV_WC_TM_MATCH)
+			CHECK_EQ(done.id, matched++ * PAYLOAD);
+		if (done.flags & IBV_WC_TM_DATA_VALID)
+			CHECK_FILLED(ep->buffer + delivered++ * PAYLOAD, PAYLOAD, 7);
+	}
+}
+
+/* The tagged buffer gets the headers, and the program does the rest. */
+static void rendezvous_incomplete(void)
+{
+	const struct ibv_rvh *rvh;
+
+	set_up();
+	if (side.active)
+		offer(KIB, ep->mr->rkey);
+	else
+		add_tag(0, side.variant == KEEPS_SEND_QUEUE ? KIB : KIB - 1, 7, EXACT);
+	send_tagged(IBV_TMH_RNDV, 7, sizeof(*rvh));
+	if (side.active)
+		return;
+	CHECK_EQ(next_tagged().status, IBV_WC_TM_RNDV_INCOMPLETE);
+	rvh = (const void *)(ep->buffer + sizeof(struct ibv_tmh));
+	CHECK_EQ(ep->buffer[0], IBV_TMH_RNDV);
+	CHECK_EQ(be32toh(rvh->len), KIB);
+	CHECK_EQ(state_of(ep->qp), IBV_QPS_RTS);
+}
+
+static void rendezvous_bad_key(void)
+{
+	set_up();
+	if (side.active)
+		offer(KIB, ep->mr->rkey + 1);
+	else
+		add_tag(8, KIB, 7, EXACT);
+	send_tagged(IBV_TMH_RNDV, 7, sizeof(struct ibv_rvh));
+	if (side.active)
+		return;
+	CHECK_EQ(next_tagged().flags, IBV_WC_TM_MATCH);
+	struct tagged_completion done = next_tagged();
+
+	CHECK(done.id == 8 && done.status != IBV_WC_SUCCESS);
+	CHECK_BLANK(ep->buffer + 8, KIB);
+}
+
 /* clang-format off */
 CASES({ "tags.eager", PAIR, eager, 0 },
       { "tags.no_tag", PAIR, no_tag, 0 },
       { "tags.out_of_step", PAIR, out_of_step, 0 },
       { "tags.deleted", PAIR, deleted, 0 },
-      { "tags.rendezvous", PAIR, rendezvous, 0 })
+      { "tags.deleted_too_late", PAIR, deleted_too_late, 0 },
+      { "tags.list_full", PAIR, list_full, 0 },
+      { "tags.too_long", PAIR, too_long, 0 },
+      { "tags.with_send_queue", PAIR, eager, KEEPS_SEND_QUEUE },
+      { "tags.rendezvous.one", PAIR, rendezvous, 0 },
+      { "tags.rendezvous.many", PAIR, many_rendezvous, 0 },
+      { "tags.rendezvous.bad_key", PAIR, rendezvous_bad_key, 0 },
+      { "tags.rendezvous.short_buffer", PAIR, rendezvous_incomplete, LENDS_SEND_QUEUE },
+      { "tags.rendezvous.with_send_queue", PAIR, rendezvous_incomplete, KEEPS_SEND_QUEUE })

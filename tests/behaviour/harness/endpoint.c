@@ -30,6 +30,8 @@ static void make_qp(struct endpoint *endpoint, const struct shape *shape)
 		.send_ops_flags = shape->send_ops,
 	};
 
+	if (shape->no_send_queue)
+		init.cap.max_send_wr = init.cap.max_send_sge = init.cap.max_inline_data = 0;
 	if (shape->type == IBV_QPT_XRC_RECV) {
 		init = (struct ibv_qp_init_attr_ex){ .qp_type = shape->type,
 						     .comp_mask = IBV_QP_INIT_ATTR_XRCD,

@@ -17,6 +17,7 @@ struct shape {
 	uint32_t depth;	       /* 64 */
 	size_t size;	       /* 64 KiB */
 	bool signal_all;
+	bool no_send_queue;
 	uint64_t send_ops; /* for the ibv_wr_* calls */
 	struct ibv_pd *pd;
 	struct ibv_cq *send_cq, *recv_cq;
