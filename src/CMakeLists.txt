@@ -1,4 +1,5 @@
-add_compile_options(-Wconversion -fno-semantic-interposition)
+# Packing small fields into vectors costs the hot paths more than it saves.
+add_compile_options(-Wconversion -fno-semantic-interposition -fno-tree-slp-vectorize)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 	add_compile_options(-mprfchw) # or a prefetch for writing is compiled as one for reading
 endif()

@@ -26,7 +26,7 @@ void anyv_back_off(unsigned attempt)
 	errno = saved_errno;
 }
 
-void anyv_lock_wait(struct anyv_lock *lock)
+ANYV_COLD void anyv_lock_wait(struct anyv_lock *lock)
 {
 	for (unsigned attempt = 0; anyv_load(&lock->held) || !anyv_try_lock(lock); attempt++)
 		anyv_back_off(attempt);

@@ -18,6 +18,7 @@ uint32_t anyv_fork_generation;
 static struct {
 	_Alignas(ANYV_CACHE_LINE) struct anyv_lock lock;
 	atomic_uint waiters;
+	bool forbids_cancel;
 	int cancel_state; /* the holder's; a thread must not be cancelled with the lock */
 } guard;
 
@@ -36,35 +37,48 @@ static struct {
 	struct anyv_list fork_hooks;
 } loop = { .epoll_fd = -1, .timers.fd = -1, .wake.fd = -1 };
 
+void anyv_loop_lock_cancellable(void)
+{
+	if (lock_depth++ || anyv_likely(anyv_try_lock(&guard.lock)))
+		return;
+	atomic_fetch_add(&guard.waiters, 1);
+	anyv_lock_wait(&guard.lock);
+	atomic_fetch_sub(&guard.waiters, 1);
+}
+
+void anyv_loop_forbid_cancel(void)
+{
+	if (!guard.forbids_cancel)
+		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard.cancel_state);
+	guard.forbids_cancel = true;
+}
+
 void anyv_loop_lock(void)
 {
-	if (lock_depth++)
-		return;
-	if (!anyv_try_lock(&guard.lock)) {
-		atomic_fetch_add(&guard.waiters, 1);
-		anyv_lock_wait(&guard.lock);
-		atomic_fetch_sub(&guard.waiters, 1);
-	}
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard.cancel_state);
+	anyv_loop_lock_cancellable();
+	anyv_loop_forbid_cancel();
 }
 
 bool anyv_loop_try_lock(void)
 {
 	if (!lock_depth && (anyv_load(&guard.waiters) || !anyv_try_lock(&guard.lock)))
 		return false;
-	if (!lock_depth++)
-		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard.cancel_state);
+	lock_depth++;
+	anyv_loop_forbid_cancel();
 	return true;
 }
 
 void anyv_loop_unlock(void)
 {
+	bool restores = guard.forbids_cancel;
 	int cancel_state = guard.cancel_state;
 
 	if (--lock_depth)
 		return;
+	guard.forbids_cancel = false;
 	anyv_unlock(&guard.lock);
-	pthread_setcancelstate(cancel_state, NULL);
+	if (restores)
+		pthread_setcancelstate(cancel_state, NULL);
 }
 
 bool anyv_loop_held(void)

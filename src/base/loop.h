@@ -13,6 +13,11 @@
 void anyv_loop_lock(void);
 void anyv_loop_unlock(void);
 
+/* For the polling path. It leaves the thread cancellable, so the holder must call
+ * anyv_loop_forbid_cancel() before anything that may be a cancellation point. */
+void anyv_loop_lock_cancellable(void);
+void anyv_loop_forbid_cancel(void);
+
 /* For those who will come again soon. Fails too while another thread waits for the lock. */
 bool anyv_loop_try_lock(void);
 

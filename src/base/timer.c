@@ -93,7 +93,7 @@ static void set_alarm(uint64_t deadline)
 	timerfd_settime(timers.fd, TFD_TIMER_ABSTIME, &alarm, NULL);
 }
 
-void anyv_timer_start(struct anyv_timer *timer, uint64_t deadline)
+ANYV_OUT_OF_LINE void anyv_timer_start(struct anyv_timer *timer, uint64_t deadline)
 {
 	anyv_lock(&timers.lock);
 	remove_timer(timer);

@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define ANYV_CACHE_LINE 64
 #define ANYV_COUNT(array) (sizeof(array) / sizeof((array)[0]))
@@ -12,6 +13,10 @@
 	((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 #define ANYV_THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 #define ANYV_ALWAYS_INLINE inline __attribute__((always_inline))
+/* A hot entry point is compiled as one function, which stops at what is out of line or cold. */
+#define ANYV_FLATTEN __attribute__((flatten))
+#define ANYV_OUT_OF_LINE __attribute__((noinline))
+#define ANYV_COLD __attribute__((cold, noinline))
 #define anyv_likely(condition) __builtin_expect(!!(condition), 1)
 #define anyv_unlikely(condition) __builtin_expect(!!(condition), 0)
 
@@ -30,4 +35,16 @@ static inline uint32_t anyv_power_of_two_above(uint32_t at_least)
 static inline void *anyv_pointer(uint64_t address)
 {
 	return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+}
+
+/* memcpy, without the call for a word or two. */
+static inline void anyv_copy_bytes(void *to, const void *from, size_t length)
+{
+	if (anyv_unlikely(length - sizeof(uint64_t) > sizeof(uint64_t))) {
+		memcpy(to, from, length);
+		return;
+	}
+	memcpy(to, from, sizeof(uint64_t));
+	memcpy((char *)to + length - sizeof(uint64_t),
+	       (const char *)from + length - sizeof(uint64_t), sizeof(uint64_t));
 }

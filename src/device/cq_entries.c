@@ -19,7 +19,7 @@ void anyv_cq_publish_room(struct anyv_cq *cq)
 	anyv_store(&cq->shared->room, cq->from_peers + free);
 }
 
-void anyv_cq_notify(struct anyv_cq *cq, bool solicited)
+ANYV_OUT_OF_LINE void anyv_cq_notify(struct anyv_cq *cq, bool solicited)
 {
 	uint32_t arming = atomic_load(&cq->shared->arming);
 
@@ -31,7 +31,7 @@ void anyv_cq_notify(struct anyv_cq *cq, bool solicited)
 	}
 }
 
-static __attribute__((cold)) struct anyv_cqe *overflow(struct anyv_cq *cq)
+static ANYV_COLD struct anyv_cqe *overflow(struct anyv_cq *cq)
 {
 	if (cq->ignores_overrun) {
 		struct anyv_cqe *oldest = &cq->entries[cq->head];
@@ -65,7 +65,7 @@ struct anyv_cqe *anyv_cq_begin(struct anyv_cq *cq)
 }
 
 /* Whether moderation lets an event out now. */
-static bool moderate(struct anyv_cq *cq, bool solicited)
+static ANYV_OUT_OF_LINE bool moderate(struct anyv_cq *cq, bool solicited)
 {
 	anyv_full_fence();
 	if (!anyv_arming_covers(anyv_load(&cq->shared->arming), solicited))

@@ -91,30 +91,30 @@ static const char *access_name(uint32_t needs)
 						: "IBV_ACCESS_LOCAL_WRITE";
 }
 
-enum anyv_cause anyv_key_blame(enum anyv_cause cause, const struct anyv_access *access,
-			       const struct ibv_sge *range)
+enum anyv_cause anyv_key_blame(enum anyv_cause cause, struct anyv_access access,
+			       struct ibv_sge range)
 {
-	const struct anyv_shared_key *entry = anyv_key_entry(access->arena, range->lkey);
-	const char *field = access->needs & ANYV_REMOTE_ACCESS ? "rkey" : "lkey";
+	const struct anyv_shared_key *entry = anyv_key_entry(access.arena, range.lkey);
+	const char *field = access.needs & ANYV_REMOTE_ACCESS ? "rkey" : "lkey";
 
 	switch (cause) {
 	case ANYV_CAUSE_DOMAIN:
 		return anyv_because(cause, "%s %#x is in PD %u, the queue in PD %u", field,
-				    range->lkey, entry->pd, access->pd);
+				    range.lkey, entry->pd, access.pd);
 	case ANYV_CAUSE_WINDOW_QP:
-		return anyv_because(cause, "rkey %#x was bound by QP %#08x", range->lkey,
+		return anyv_because(cause, "rkey %#x was bound by QP %#08x", range.lkey,
 				    entry->qpn);
 	case ANYV_CAUSE_PERMISSION:
-		return anyv_because(cause, "%s %#x has access %#x, without %s", field, range->lkey,
-				    anyv_load(&entry->access) & 0xff, access_name(access->needs));
+		return anyv_because(cause, "%s %#x has access %#x, without %s", field, range.lkey,
+				    anyv_load(&entry->access) & 0xff, access_name(access.needs));
 	case ANYV_CAUSE_BOUNDS:
 		return anyv_because(cause,
 				    "addr is %#" PRIx64 " and length %u, but %s %#x covers %" PRIu64
 				    " bytes from %#" PRIx64,
-				    range->addr, range->length, field, range->lkey, entry->length,
+				    range.addr, range.length, field, range.lkey, entry->length,
 				    entry->iova);
 	default:
 		return anyv_because(cause, "%s is %#x, addr %#" PRIx64 " and length %u", field,
-				    range->lkey, range->addr, range->length);
+				    range.lkey, range.addr, range.length);
 	}
 }

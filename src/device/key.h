@@ -48,10 +48,10 @@ static ANYV_ALWAYS_INLINE enum anyv_cause anyv_key_check(const struct anyv_acces
 	return ANYV_FINE;
 }
 
-/* Records the values behind a failed check with anyv_because(). */
-__attribute__((cold)) enum anyv_cause anyv_key_blame(enum anyv_cause cause,
-						     const struct anyv_access *access,
-						     const struct ibv_sge *range);
+/* Records the values behind a failed check with anyv_because(). Taking them by value lets the
+ * hot paths keep theirs in registers. */
+ANYV_COLD enum anyv_cause anyv_key_blame(enum anyv_cause cause, struct anyv_access access,
+					 struct ibv_sge range);
 
 /* The rest needs the loop lock and a joined process. */
 

@@ -30,14 +30,14 @@ static void complete_in_error(struct anyv_qp *qp, struct anyv_receive *receive,
 }
 
 /* Hold the queue's lock, which once the QP has settled stands in for the loop lock. */
-static void flush_posted(struct anyv_qp *qp)
+static ANYV_COLD void flush_posted(struct anyv_qp *qp)
 {
 	for (struct anyv_receive *receive; (receive = anyv_rq_oldest(&qp->rq));)
 		complete_in_error(qp, receive, IBV_WC_WR_FLUSH_ERR, ANYV_FINE,
 				  ANYV_COMPLETION_PLAIN);
 }
 
-static __attribute__((cold)) int refuse_post(const struct anyv_qp *qp)
+static ANYV_COLD int refuse_post(const struct anyv_qp *qp)
 {
 	if (anyv_is_inherited(&qp->object))
 		return anyv_refuse_inherited("QP");
@@ -84,9 +84,8 @@ struct anyv_receive *anyv_receive_take(struct anyv_qp *qp)
 	return anyv_rq_redeem(qp->intake.rq, claim.index);
 }
 
-static __attribute__((cold)) void fail_receive(struct anyv_qp *qp, struct anyv_receive *receive,
-					       enum anyv_cause cause, uint64_t needed,
-					       unsigned kind)
+static ANYV_COLD void fail_receive(struct anyv_qp *qp, struct anyv_receive *receive,
+				   enum anyv_cause cause, uint64_t needed, unsigned kind)
 {
 	enum ibv_wc_status status = IBV_WC_LOC_PROT_ERR;
 
@@ -121,8 +120,9 @@ static ANYV_ALWAYS_INLINE enum anyv_cause resolve(const struct anyv_qp *qp,
 	return anyv_spans_resolve(spans, &access, receive->sges, receive->num_sge, offset, length);
 }
 
-enum anyv_cause anyv_receive_fill(struct anyv_qp *qp, struct anyv_receive *receive, uint32_t offset,
-				  const void *data, uint32_t length, unsigned kind)
+ANYV_OUT_OF_LINE enum anyv_cause anyv_receive_fill(struct anyv_qp *qp, struct anyv_receive *receive,
+						   uint32_t offset, const void *data,
+						   uint32_t length, unsigned kind)
 {
 	struct anyv_spans spans;
 	enum anyv_cause cause = resolve(qp, receive, offset, length, &spans);
@@ -157,8 +157,8 @@ void anyv_receive_complete(struct anyv_qp *qp, struct anyv_receive *receive,
 	anyv_cq_commit(qp->intake.cq, entry, arrival->kind);
 }
 
-static bool fill_datagram(struct anyv_qp *qp, struct anyv_receive *receive,
-			  const struct anyv_arrival *arrival, const void *data)
+static ANYV_OUT_OF_LINE bool fill_datagram(struct anyv_qp *qp, struct anyv_receive *receive,
+					   const struct anyv_arrival *arrival, const void *data)
 {
 	struct anyv_spans spans;
 	struct ibv_grh grh;
@@ -176,7 +176,8 @@ static bool fill_datagram(struct anyv_qp *qp, struct anyv_receive *receive,
 }
 
 /* Valgrind cannot see what a peer wrote. */
-static void mark_defined(struct anyv_qp *qp, const struct anyv_receive *receive, uint32_t length)
+static ANYV_OUT_OF_LINE void mark_defined(struct anyv_qp *qp, const struct anyv_receive *receive,
+					  uint32_t length)
 {
 	struct anyv_spans spans;
 
@@ -193,7 +194,9 @@ void anyv_receive_deliver(struct anyv_qp *qp, struct anyv_receive *receive,
 		complete_in_error(qp, receive, IBV_WC_WR_FLUSH_ERR, ANYV_FINE, arrival->kind);
 		return;
 	}
-	if (!data) {
+	if (arrival->destination) {
+		anyv_copy_bytes(arrival->destination, data, arrival->length);
+	} else if (!data) {
 		if (arrival->opcode == IBV_WC_RECV)
 			mark_defined(qp, receive, arrival->length);
 	} else if (arrival->path ? !fill_datagram(qp, receive, arrival, data)

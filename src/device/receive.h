@@ -12,6 +12,7 @@ struct anyv_arrival {
 	uint32_t src_qpn;
 	__be32 immediate; /* or the key that it invalidated */
 	uint64_t timestamp;
+	void *destination; /* where the sender has found that the payload goes; or NULL */
 	const struct anyv_path *path; /* of a datagram; otherwise NULL */
 };
 

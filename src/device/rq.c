@@ -5,6 +5,10 @@
 
 #include <stdlib.h>
 
+/* Spare entries keep the posting end of a full ring off the cache lines that senders are reading.
+ */
+enum { SLACK = 16, POSTS_AHEAD = 4 };
+
 enum state { FREE, POSTED, REDEEMED };
 
 static struct anyv_receive *receive_at(const struct anyv_rq *rq, uint32_t index)
@@ -22,7 +26,9 @@ int anyv_rq_open(struct anyv_rq *rq, uint32_t capacity, uint32_t max_sge, bool p
 	*rq = (struct anyv_rq){
 		.capacity = capacity,
 		.max_sge = max_sge,
-		.mask = anyv_power_of_two_above(capacity) - 1,
+		.mask = anyv_power_of_two_above(capacity +
+						(pooled || capacity < SLACK ? 0 : SLACK)) -
+			1,
 		.stride =
 			(uint32_t)(sizeof(struct anyv_receive) + max_sge * sizeof(struct ibv_sge)),
 	};
@@ -81,12 +87,14 @@ int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr)
 	receive = receive_at(rq, index);
 	receive->wr_id = wr->wr_id;
 	receive->num_sge = (uint16_t)wr->num_sge;
-	for (int i = 0; i < wr->num_sge; i++)
-		receive->sges[i] = wr->sg_list[i];
+	if (wr->num_sge == 1)
+		receive->sges[0] = wr->sg_list[0];
+	else if (wr->num_sge)
+		memcpy(receive->sges, wr->sg_list, (size_t)wr->num_sge * sizeof(*wr->sg_list));
 	enqueue(rq, index);
 	/* A sender has read these lines; owning them early keeps the next posts from waiting. */
 	if (!rq->order)
-		__builtin_prefetch(receive_at(rq, (index + 4) & rq->mask), 1);
+		__builtin_prefetch(receive_at(rq, (index + POSTS_AHEAD) & rq->mask), 1);
 	return 0;
 }
 

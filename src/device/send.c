@@ -96,7 +96,7 @@ static ANYV_ALWAYS_INLINE int describe_target(const struct anyv_qp *qp,
 	return 0;
 }
 
-static __attribute__((cold)) int refuse_opcode(const struct anyv_qp *qp, unsigned opcode)
+static ANYV_COLD int refuse_opcode(const struct anyv_qp *qp, unsigned opcode)
 {
 	if (opcode >= ANYV_SEND_OPCODES || !anyv_send_kinds[opcode].name)
 		return anyv_fail(EOPNOTSUPP, "post_send: opcode %u is not supported", opcode);
@@ -133,8 +133,8 @@ static ANYV_ALWAYS_INLINE int describe(const struct anyv_qp *qp, const struct ib
 	send->flags = (uint8_t)(flags | (sq->signals_all ? IBV_SEND_SIGNALED : 0));
 	send->immediate = wr->imm_data;
 	send->srqn = wr->qp_type.xrc.remote_srqn;
-	send->length = 0;
-	for (unsigned i = 0; i < num_sge; i++)
+	send->length = num_sge ? wr->sg_list[0].length : 0;
+	for (unsigned i = 1; anyv_unlikely(i < num_sge); i++)
 		send->length += wr->sg_list[i].length;
 	if (anyv_unlikely((flags & IBV_SEND_INLINE) && send->length > sq->max_inline))
 		return anyv_fail(EINVAL,
@@ -143,7 +143,8 @@ static ANYV_ALWAYS_INLINE int describe(const struct anyv_qp *qp, const struct ib
 	return describe_target(qp, wr, send);
 }
 
-static void store(struct anyv_sq *sq, const struct anyv_send *send, uint32_t position)
+static ANYV_OUT_OF_LINE void store(struct anyv_sq *sq, const struct anyv_send *send,
+				   uint32_t position)
 {
 	struct anyv_send *entry = anyv_sq_at(sq, position);
 	struct ibv_sge *sges = (struct ibv_sge *)(entry + 1);
@@ -257,7 +258,7 @@ static int check_state(const struct anyv_qp *qp)
 	return 0;
 }
 
-static void start_queued(struct anyv_qp *qp)
+static ANYV_OUT_OF_LINE void start_queued(struct anyv_qp *qp)
 {
 	if (anyv_qp_state(qp) >= IBV_QPS_SQE)
 		anyv_sq_flush(qp);

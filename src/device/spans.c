@@ -17,15 +17,15 @@ bool anyv_memory_touch(uint64_t address, uint64_t length, bool for_writing)
 	       !msync(anyv_pointer(start), length, MS_ASYNC);
 }
 
-enum anyv_cause anyv_span_prepare(struct anyv_span *span, const struct anyv_access *access,
-				  const struct anyv_shared_key *entry, const struct ibv_sge *range)
+ANYV_COLD enum anyv_cause anyv_span_prepare(struct anyv_span *span, struct anyv_access access,
+					    struct ibv_sge range)
 {
 	const uint32_t writes =
 		IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
-	if (anyv_load(&entry->access) & ANYV_KEY_NULL)
+	if (anyv_load(&anyv_key_entry(access.arena, range.lkey)->access) & ANYV_KEY_NULL)
 		span->address = 0;
-	else if (!anyv_memory_touch(span->address, span->length, access->needs & writes))
+	else if (!anyv_memory_touch(span->address, span->length, access.needs & writes))
 		return anyv_key_blame(ANYV_CAUSE_UNMAPPED, access, range);
 	return ANYV_FINE;
 }
@@ -70,7 +70,7 @@ void anyv_spans_scatter(const struct anyv_spans *spans, const void *from, bool e
 		if (ends_message && i + 1 == spans->count)
 			anyv_copy_ordered(anyv_pointer(span->address), next, span->length);
 		else
-			memcpy(anyv_pointer(span->address), next, span->length);
+			anyv_copy_bytes(anyv_pointer(span->address), next, span->length);
 	}
 }
 
@@ -78,6 +78,10 @@ void anyv_spans_gather(const struct anyv_spans *spans, void *to)
 {
 	char *next = to;
 
+	if (anyv_likely(spans->count == 1 && spans->at[0].address)) {
+		anyv_copy_bytes(to, anyv_pointer(spans->at[0].address), spans->at[0].length);
+		return;
+	}
 	for (unsigned i = 0; i < spans->count; next += spans->at[i++].length) {
 		if (spans->at[i].address)
 			memcpy(next, anyv_pointer(spans->at[i].address), spans->at[i].length);

@@ -17,8 +17,8 @@ struct anyv_spans {
 };
 
 /* Faults in the pages of this process that an on-demand key covers, or of a null key none. */
-enum anyv_cause anyv_span_prepare(struct anyv_span *span, const struct anyv_access *access,
-				  const struct anyv_shared_key *entry, const struct ibv_sge *range);
+enum anyv_cause anyv_span_prepare(struct anyv_span *span, struct anyv_access access,
+				  struct ibv_sge range);
 
 /* With ANYV_KEY_DIRECT in `needs` the arena may be a peer's, and a failure is not explained. */
 static ANYV_ALWAYS_INLINE enum anyv_cause anyv_span_resolve(struct anyv_span *span,
@@ -30,12 +30,12 @@ static ANYV_ALWAYS_INLINE enum anyv_cause anyv_span_resolve(struct anyv_span *sp
 	bool direct = access->needs & ANYV_KEY_DIRECT;
 
 	if (anyv_unlikely(cause))
-		return direct ? cause : anyv_key_blame(cause, access, range);
+		return direct ? cause : anyv_key_blame(cause, *access, *range);
 	*span = (struct anyv_span){ entry->address + (range->addr - entry->iova), range->length,
 				    entry->region };
 	if (!direct &&
 	    anyv_unlikely(anyv_load(&entry->access) & (IBV_ACCESS_ON_DEMAND | ANYV_KEY_NULL)))
-		return anyv_span_prepare(span, access, entry, range);
+		return anyv_span_prepare(span, *access, *range);
 	return ANYV_FINE;
 }
 
@@ -44,6 +44,11 @@ static ANYV_ALWAYS_INLINE enum anyv_cause
 anyv_spans_resolve(struct anyv_spans *spans, const struct anyv_access *access,
 		   const struct ibv_sge *sges, unsigned num_sge, uint32_t skip, uint32_t length)
 {
+	if (anyv_likely(num_sge && !skip && length && length <= sges[0].length)) {
+		spans->count = 1;
+		return anyv_span_resolve(spans->at, access,
+					 &(struct ibv_sge){ sges[0].addr, length, sges[0].lkey });
+	}
 	spans->count = 0;
 	for (unsigned i = 0; length && i < ANYV_MIN(num_sge, ANYV_MAX_SGE); i++) {
 		struct ibv_sge range = sges[i];

@@ -69,7 +69,7 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 		drop(from, path, packet);
 }
 
-void anyv_dispatch_batch_done(void)
+ANYV_OUT_OF_LINE void anyv_dispatch_batch_done(void)
 {
 	anyv_acks_send_owed();
 }

@@ -25,7 +25,7 @@ bool anyv_gid_is_here(const union ibv_gid *gid)
 	return is_loopback(gid) || anyv_member_has_gid(anyv_member_self(), gid);
 }
 
-struct anyv_route anyv_route_find(const struct anyv_path *path, uint32_t qpn)
+ANYV_OUT_OF_LINE struct anyv_route anyv_route_find(const struct anyv_path *path, uint32_t qpn)
 {
 	anyv_member member = anyv_member_at(anyv_qpn_slot(qpn));
 	bool infiniband = path->slid;

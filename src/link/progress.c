@@ -69,6 +69,18 @@ bool anyv_progress_is_napping(void)
 	return anyv_load(&progress.napping);
 }
 
+static ANYV_OUT_OF_LINE void poll_beyond_lanes(bool wire, bool parked)
+{
+	anyv_loop_forbid_cancel();
+	if (wire) {
+		anyv_acks_send_deferred();
+		if (anyv_wire_poll())
+			anyv_progress_note_poll(anyv_now());
+	}
+	if (parked)
+		anyv_parked_resume();
+}
+
 bool anyv_link_poll(void)
 {
 	bool has_work = anyv_inbox_has_work(), parked = anyv_parking_is_due(), more = false;
@@ -78,18 +90,13 @@ bool anyv_link_poll(void)
 		anyv_progress_note_poll(anyv_now());
 	/* A completion in a lane has happened, and must not be missed for want of the lock. */
 	if (has_work)
-		anyv_loop_lock();
+		anyv_loop_lock_cancellable();
 	else if (!(parked || wire) || !anyv_loop_try_lock())
 		return false;
 	if (has_work)
 		more = anyv_inbox_drain(POLL_BUDGET);
-	if (wire) {
-		anyv_acks_send_deferred();
-		if (anyv_wire_poll())
-			anyv_progress_note_poll(anyv_now());
-	}
-	if (parked)
-		anyv_parked_resume();
+	if (wire || parked)
+		poll_beyond_lanes(wire, parked);
 	anyv_loop_unlock();
 	return more;
 }

@@ -69,7 +69,7 @@ int ibv_destroy_cq(struct ibv_cq *cq)
 	return anyv_destroy(&own->object);
 }
 
-static int poll_cq(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
+static ANYV_FLATTEN int poll_cq(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
 	uint32_t taken;
@@ -96,7 +96,7 @@ static struct anyv_cq *own_cq(struct ibv_cq_ex *cq)
 }
 
 /* The entry is copied out, so that the program may post, or call anything else, inside a batch. */
-static int next_poll(struct ibv_cq_ex *cq)
+static ANYV_FLATTEN int next_poll(struct ibv_cq_ex *cq)
 {
 	struct anyv_cq *own = own_cq(cq);
 	bool any;

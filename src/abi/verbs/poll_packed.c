@@ -47,7 +47,7 @@ static void pack(const struct ibv_wc *wc, unsigned fields, struct anyv_completio
 		*(uint8_t *)next = wc->dlid_path_bits;
 }
 
-int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buffer, size_t size)
+ANYV_FLATTEN int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buffer, size_t size)
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
 	size_t stride = anyv_completion_size(fields);

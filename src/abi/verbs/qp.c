@@ -105,12 +105,14 @@ int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 	return 0;
 }
 
-static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+static ANYV_FLATTEN int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr,
+				  struct ibv_send_wr **bad_wr)
 {
 	return anyv_as_errno(anyv_sq_post(anyv_qp_of(qp), wr, bad_wr));
 }
 
-static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+static ANYV_FLATTEN int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr,
+				  struct ibv_recv_wr **bad_wr)
 {
 	return anyv_as_errno(anyv_receive_post(anyv_qp_of(qp), wr, bad_wr));
 }

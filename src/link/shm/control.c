@@ -51,7 +51,7 @@ static bool send_with_fds(int socket_fd, struct anyv_control *message, const int
 	return sent;
 }
 
-void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd)
+ANYV_OUT_OF_LINE void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd)
 {
 	const struct anyv_socket *socket = peer->sockets[0] ? peer->sockets[0] : peer->sockets[1];
 

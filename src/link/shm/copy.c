@@ -82,8 +82,8 @@ static enum anyv_outcome judge_failure(struct copy *copy, unsigned count, int er
 	return ANYV_REMOTE_FAULT;
 }
 
-static enum anyv_outcome copy_by_call(struct copy *copy, uint64_t address, uint32_t length,
-				      bool last)
+static ANYV_OUT_OF_LINE enum anyv_outcome copy_by_call(struct copy *copy, uint64_t address,
+						       uint32_t length, bool last)
 {
 	struct anyv_peer *peer = copy->peer;
 	struct iovec *iovecs = peer->lane->iovecs, piece = { 0 };
@@ -154,8 +154,10 @@ static enum anyv_outcome copy_span(struct copy *copy, struct anyv_span span, boo
 	return outcome;
 }
 
-enum anyv_outcome anyv_peer_copy(struct anyv_peer *peer, enum anyv_direction direction,
-				 const struct anyv_spans *local, const struct anyv_spans *remote)
+static ANYV_OUT_OF_LINE enum anyv_outcome copy_spans(struct anyv_peer *peer,
+						     enum anyv_direction direction,
+						     const struct anyv_spans *local,
+						     const struct anyv_spans *remote)
 {
 	struct copy copy = { peer, direction == ANYV_TO_PEER, local->at, 0 };
 	enum anyv_outcome outcome = ANYV_DONE;
@@ -179,4 +181,20 @@ void *anyv_peer_reach(struct anyv_peer *peer, const struct anyv_span *remote, bo
 	    is_defused(peer))
 		return NULL;
 	return local;
+}
+
+enum anyv_outcome anyv_peer_copy(struct anyv_peer *peer, enum anyv_direction direction,
+				 const struct anyv_spans *local, const struct anyv_spans *remote)
+{
+	void *here = anyv_pointer(local->at[0].address), *there;
+	uint32_t length = local->at[0].length;
+
+	if (local->count != 1 || remote->count != 1 || !here || length > MAX_STEP ||
+	    !(there = anyv_peer_reach(peer, remote->at, direction == ANYV_TO_PEER)))
+		return copy_spans(peer, direction, local, remote);
+	if (direction == ANYV_TO_PEER)
+		anyv_copy_ordered(there, here, length);
+	else
+		anyv_copy_ordered(here, there, length);
+	return ANYV_DONE;
 }

@@ -8,18 +8,18 @@
 #include <sys/syscall.h>
 
 /* How far ahead cache lines are fetched that the other process had last. */
-enum { SLOTS_AHEAD = 2, RECEIVES_AHEAD = 4 };
+enum { SLOTS_AHEAD = 4, RECEIVES_AHEAD = 6 };
 
 struct operation {
 	struct anyv_qp *qp;
 	const struct anyv_send *send;
-	unsigned traits;
+	unsigned traits, remote_access;
 	uint32_t length;
 	bool datagram;
 	struct anyv_peer *peer;
 	struct anyv_shared_qp *target;
 	uint32_t epoch;
-	struct anyv_spans local, remote;
+	struct anyv_spans *local, *remote;
 };
 
 static uint64_t psn_word(const struct operation *operation, uint32_t psn)
@@ -34,7 +34,7 @@ static bool find_target(struct operation *operation)
 	const struct anyv_send *send = operation->send;
 	struct anyv_shared_qp *target = anyv_peer_find_qp(
 		operation->peer, operation->datagram ? send->datagram.qpn : qp->attr.dest_qp_num);
-	unsigned needed = anyv_send_kinds[send->opcode].remote_access;
+	unsigned needed = operation->remote_access;
 
 	operation->target = target;
 	if (!target || anyv_acquire(&operation->peer->arena->paused) ||
@@ -75,12 +75,11 @@ static bool resolve_remote(struct operation *operation)
 	const struct anyv_send *send = operation->send;
 	struct anyv_access access = { operation->peer->arena, operation->target->pd,
 				      operation->target->qpn,
-				      ANYV_KEY_VALID | ANYV_KEY_DIRECT |
-					      anyv_send_kinds[send->opcode].remote_access };
+				      ANYV_KEY_VALID | ANYV_KEY_DIRECT | operation->remote_access };
 	struct ibv_sge range = { send->remote.address, operation->length, send->remote.rkey };
 
-	operation->remote.count = operation->length != 0;
-	return !operation->length || !anyv_span_resolve(operation->remote.at, &access, &range);
+	operation->remote->count = operation->length != 0;
+	return !operation->length || !anyv_span_resolve(operation->remote->at, &access, &range);
 }
 
 /* Whether a slot that the peer has yet to scatter may be bound for the same bytes. */
@@ -88,8 +87,8 @@ static bool would_overtake(const struct operation *operation)
 {
 	struct anyv_peer *peer = operation->peer;
 
-	for (unsigned i = 0; i < operation->remote.count; i++) {
-		const struct anyv_span *span = &operation->remote.at[i];
+	for (unsigned i = 0; i < operation->remote->count; i++) {
+		const struct anyv_span *span = &operation->remote->at[i];
 
 		if (span->address < peer->undelivered_end &&
 		    span->address + span->length > peer->undelivered_start)
@@ -102,8 +101,8 @@ static void note_undelivered(const struct operation *operation)
 {
 	struct anyv_peer *peer = operation->peer;
 
-	for (unsigned i = 0; i < operation->remote.count; i++) {
-		const struct anyv_span *span = &operation->remote.at[i];
+	for (unsigned i = 0; i < operation->remote->count; i++) {
+		const struct anyv_span *span = &operation->remote->at[i];
 
 		if (span->address < peer->undelivered_start || !peer->undelivered_end)
 			peer->undelivered_start = span->address;
@@ -121,13 +120,13 @@ static enum anyv_outcome copy(const struct operation *operation)
 		return ANYV_USE_PACKETS;
 	return anyv_peer_copy(operation->peer,
 			      operation->traits & ANYV_READS ? ANYV_FROM_PEER : ANYV_TO_PEER,
-			      &operation->local, &operation->remote);
+			      operation->local, operation->remote);
 }
 
 static enum anyv_outcome apply_atomic(const struct operation *operation)
 {
 	const struct anyv_send *send = operation->send;
-	const struct anyv_span *span = operation->remote.at;
+	const struct anyv_span *span = operation->remote->at;
 	uint64_t value = 0;
 	void *word;
 
@@ -136,7 +135,7 @@ static enum anyv_outcome apply_atomic(const struct operation *operation)
 	    would_overtake(operation) || !(word = anyv_peer_reach(operation->peer, span, true)))
 		return ANYV_USE_PACKETS;
 	if (send->opcode == IBV_WR_ATOMIC_WRITE) {
-		anyv_spans_gather(&operation->local, &value);
+		anyv_spans_gather(operation->local, &value);
 		anyv_atomic_apply(word, ANYV_ATOMIC_WRITE, value, 0);
 		return ANYV_DONE;
 	}
@@ -145,7 +144,7 @@ static enum anyv_outcome apply_atomic(const struct operation *operation)
 	else
 		value = anyv_atomic_apply(word, ANYV_COMPARE_SWAP, send->remote.swap,
 					  send->remote.compare_add);
-	anyv_spans_scatter(&operation->local, &value, true);
+	anyv_spans_scatter(operation->local, &value, true);
 	return ANYV_DONE;
 }
 
@@ -183,7 +182,7 @@ static enum anyv_outcome claim_receive(struct operation *operation, struct anyv_
 			return ANYV_NOT_READY;
 		if (anyv_claim_crosses_limit(rq, claim) ||
 		    ((operation->traits & ANYV_SENDS) && !operation->datagram &&
-		     anyv_spans_resolve(&operation->remote, &access, claim->receive->sges,
+		     anyv_spans_resolve(operation->remote, &access, claim->receive->sges,
 					claim->receive->num_sge, 0, operation->length)))
 			return ANYV_USE_PACKETS;
 	} while (!anyv_rq_claim(rq, claim));
@@ -195,7 +194,8 @@ static void ask_for_recovery(struct anyv_peer *peer)
 	anyv_control_send(peer, (struct anyv_control){ .type = ANYV_RECOVER }, -1);
 }
 
-static void announce(struct anyv_peer *peer, struct anyv_shared_cq *cq, bool solicited)
+static ANYV_OUT_OF_LINE void announce(struct anyv_peer *peer, struct anyv_shared_cq *cq,
+				      bool solicited)
 {
 	uint32_t arming;
 
@@ -242,7 +242,7 @@ static void publish(const struct operation *operation, uint32_t index, unsigned 
 	}
 	if (!(flags & ANYV_SLOT_IN_PLACE)) {
 		note_undelivered(operation);
-		anyv_spans_gather(&operation->local, payload);
+		anyv_spans_gather(operation->local, payload);
 	}
 	slot->message.qpn = operation->target->qpn;
 	slot->message.epoch = operation->epoch;
@@ -250,7 +250,29 @@ static void publish(const struct operation *operation, uint32_t index, unsigned 
 	slot->message.length = operation->length;
 	slot->message.src_qpn = operation->qp->verbs.qp_num;
 	slot->message.immediate = send->immediate;
+	slot->message.destination = operation->remote->count == 1 && !(flags & ANYV_SLOT_IN_PLACE)
+					    ? operation->remote->at[0].address
+					    : 0;
 	anyv_outbox_publish(peer, flags, size);
+}
+
+/* Only in a stream: a peer that answers each message also looks at the slot after it, and would
+ * miss that line if we had taken it. And only posted receives, whose lines the owner is done with.
+ */
+static void prefetch(struct anyv_peer *peer, struct anyv_shared_rq *rq,
+		     const struct anyv_claim *claim)
+{
+	uint32_t unanswered = anyv_load(&peer->unanswered);
+
+	anyv_store(&peer->unanswered, unanswered + 1);
+	if (unanswered >= SLOTS_AHEAD)
+		__builtin_prefetch(
+			&peer->lane->slots[(peer->produced.slots + SLOTS_AHEAD) % ANYV_LANE_SLOTS],
+			1);
+	if (!rq->order && anyv_load(&rq->seen_tail) - (uint32_t)claim->head > 2 * RECEIVES_AHEAD)
+		__builtin_prefetch(anyv_arena_at(
+			peer->arena,
+			rq->receives + ((claim->index + RECEIVES_AHEAD) & rq->mask) * rq->stride));
 }
 
 static unsigned slot_flags(const struct operation *operation, const struct anyv_shared_cq *cq)
@@ -284,7 +306,7 @@ static enum anyv_outcome use_receive(struct operation *operation, struct anyv_sh
 
 	if ((flags & ANYV_SLOT_PREFACE) || carried > ANYV_SHORT_PAYLOAD)
 		size = anyv_record_size(flags & ANYV_SLOT_PREFACE, carried);
-	operation->remote.count = 0;
+	operation->remote->count = 0;
 	if ((operation->traits & ANYV_WRITES) && !resolve_remote(operation))
 		return ANYV_USE_PACKETS;
 	if (!anyv_outbox_has_room(peer, size))
@@ -306,31 +328,31 @@ static enum anyv_outcome use_receive(struct operation *operation, struct anyv_sh
 	}
 	atomic_fetch_add_explicit(&cq->reserved, 1, memory_order_relaxed);
 	publish(operation, claim.index, flags, size);
-	__builtin_prefetch(
-		&peer->lane->slots[(peer->produced.slots + SLOTS_AHEAD) % ANYV_LANE_SLOTS], 1);
-	__builtin_prefetch(anyv_arena_at(
-		peer->arena,
-		rq->receives + ((claim.index + RECEIVES_AHEAD) & rq->mask) * rq->stride));
+	prefetch(peer, rq, &claim);
 	if (cq->channel)
 		announce(peer, cq, flags & ANYV_SLOT_SOLICITED);
 	return ANYV_DONE;
 }
 
-enum anyv_outcome anyv_direct_execute(struct anyv_qp *qp, const struct anyv_send *send,
-				      anyv_member member, struct anyv_shortage *shortage)
+/* `opcode` and `datagram` repeat what the request and the QP say, so that they can be constants. */
+static enum anyv_outcome execute(struct anyv_qp *qp, const struct anyv_send *send,
+				 anyv_member member, struct anyv_shortage *shortage,
+				 enum ibv_wr_opcode opcode, bool datagram)
 {
 	enum anyv_outcome outcome = ANYV_USE_PACKETS;
-	struct operation operation;
+	struct anyv_spans local, remote;
+	struct operation operation = { .qp = qp,
+				       .send = send,
+				       .traits = anyv_send_kinds[opcode].traits,
+				       .remote_access = anyv_send_kinds[opcode].remote_access,
+				       .length = (uint32_t)send->length,
+				       .datagram = datagram,
+				       .local = &local,
+				       .remote = &remote };
 
-	operation.qp = qp;
-	operation.send = send;
-	operation.traits = anyv_send_traits(send);
-	operation.length = (uint32_t)send->length;
-	operation.datagram = qp->verbs.qp_type == IBV_QPT_UD;
 	if (send->length > ANYV_MAX_MESSAGE || (operation.traits & ANYV_LOCAL) ||
-	    send->opcode == IBV_WR_SEND_WITH_INV ||
-	    anyv_send_resolve(qp, send, 0, operation.length, &operation.local) ||
-	    !anyv_member_alive(member))
+	    opcode == IBV_WR_SEND_WITH_INV ||
+	    anyv_send_resolve(qp, send, 0, operation.length, &local) || !anyv_member_alive(member))
 		return ANYV_USE_PACKETS;
 	operation.peer = anyv_peer_enter(member);
 	if (!operation.peer)
@@ -341,4 +363,20 @@ enum anyv_outcome anyv_direct_execute(struct anyv_qp *qp, const struct anyv_send
 				  : access_memory(&operation);
 	anyv_peer_leave(operation.peer);
 	return outcome;
+}
+
+/* The same code, compiled once more for each of the commonest requests. */
+ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_outcome anyv_direct_execute(struct anyv_qp *qp,
+								    const struct anyv_send *send,
+								    anyv_member member,
+								    struct anyv_shortage *shortage)
+{
+	bool datagram = qp->verbs.qp_type == IBV_QPT_UD;
+
+	if (send->opcode == IBV_WR_SEND && !datagram && send->num_sge == 1 &&
+	    send->length - 1 < ANYV_SHORT_PAYLOAD)
+		return execute(qp, send, member, shortage, IBV_WR_SEND, false);
+	if (send->opcode == IBV_WR_RDMA_WRITE && send->num_sge == 1 && send->length)
+		return execute(qp, send, member, shortage, IBV_WR_RDMA_WRITE, false);
+	return execute(qp, send, member, shortage, send->opcode, datagram);
 }

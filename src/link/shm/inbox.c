@@ -51,13 +51,12 @@ static void recover(struct anyv_timer *timer)
 	anyv_qps_recover();
 }
 
-static void deliver_message(const struct anyv_slot *slot, const struct anyv_preface *preface,
-			    const char *payload)
+static void deliver_message(unsigned sender, const struct anyv_slot *slot, unsigned flags,
+			    const struct anyv_preface *preface, const char *payload)
 {
 	static struct anyv_timer recovery = { .fire = recover };
 	struct anyv_qp *qp = anyv_qp_find(slot->message.qpn);
 	struct anyv_receive *receive = NULL;
-	unsigned flags = slot->flags;
 	struct anyv_arrival arrival = {
 		.opcode = flags & ANYV_SLOT_IS_WRITE ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV,
 		.wc_flags = flags & ANYV_SLOT_IMMEDIATE ? IBV_WC_WITH_IMM : 0,
@@ -67,6 +66,10 @@ static void deliver_message(const struct anyv_slot *slot, const struct anyv_pref
 		.src_qpn = slot->message.src_qpn,
 		.immediate = slot->message.immediate,
 		.timestamp = preface ? preface->timestamp : 0,
+		/* What a stalled sender checked may have been withdrawn since. */
+		.destination = anyv_peers[sender].has_stalled
+				       ? NULL
+				       : anyv_pointer(slot->message.destination),
 		.path = preface && (flags & ANYV_SLOT_DATAGRAM) ? &preface->path : NULL,
 	};
 
@@ -81,7 +84,7 @@ static void deliver_message(const struct anyv_slot *slot, const struct anyv_pref
 }
 
 /* Returns whether it was a packet. */
-static bool deliver(unsigned sender, const struct anyv_slot *slot)
+static ANYV_OUT_OF_LINE bool deliver(unsigned sender, const struct anyv_slot *slot)
 {
 	struct reader *reader = &inbox.readers[sender];
 	uint32_t size = ANYV_MIN(slot->lines * (uint32_t)ANYV_CACHE_LINE, ANYV_LANE_BYTES);
@@ -101,8 +104,9 @@ static bool deliver(unsigned sender, const struct anyv_slot *slot)
 	}
 	if (!is_packet) {
 		if ((slot->flags & ANYV_SLOT_IN_PLACE) || slot->message.length <= size)
-			deliver_message(slot, preface, payload);
+			deliver_message(sender, slot, slot->flags, preface, payload);
 	} else if (slot->packet.length <= size) {
+		anyv_loop_forbid_cancel();
 		anyv_dispatch(slot->flags & ANYV_SLOT_FROM_WIRE ? ANYV_WIRE
 								: anyv_peers[sender].member,
 			      preface ? &preface->path : NULL, &slot->packet, payload);
@@ -119,13 +123,18 @@ static bool drain_lane(unsigned sender, unsigned budget)
 	if (!slot)
 		return false;
 	for (; slot && budget; budget--, slot = next_slot(sender)) {
-		any_packet |= deliver(sender, slot);
+		if (anyv_likely(!slot->flags && !slot->lines &&
+				slot->message.length <= ANYV_SHORT_PAYLOAD))
+			deliver_message(sender, slot, 0, NULL, slot->message.payload);
+		else
+			any_packet |= deliver(sender, slot);
 		anyv_release(&reader->next, anyv_load(&reader->next) + 1);
 	}
 	/* Answers go first: a sender that finds its packet read and unanswered counts a time-out.
 	 */
 	if (any_packet)
 		anyv_dispatch_batch_done();
+	anyv_store(&anyv_peers[sender].unanswered, 0);
 	anyv_release(&anyv_lane_in(anyv_arena, sender)->consumed,
 		     ((struct anyv_lane_position){ anyv_load(&reader->next), reader->bytes }));
 	return slot;
@@ -154,7 +163,7 @@ static void stop_polling(unsigned index)
 	atomic_fetch_add(&inbox.changes, 1);
 }
 
-static void poll_ready_lanes(void)
+static ANYV_COLD void poll_ready_lanes(void)
 {
 	uint64_t ready;
 
@@ -171,7 +180,7 @@ static void poll_ready_lanes(void)
 }
 
 /* One sweep tells an idle lane's sender to set the ready bit; the next stops polling the lane. */
-static void sweep_idle_lanes(void)
+static ANYV_COLD void sweep_idle_lanes(void)
 {
 	for (unsigned index = anyv_load(&inbox.polled_count); index-- > 0;) {
 		unsigned sender = anyv_load(&inbox.polled[index]);
@@ -190,7 +199,7 @@ static void sweep_idle_lanes(void)
 	}
 }
 
-bool anyv_inbox_drain(unsigned budget)
+ANYV_OUT_OF_LINE ANYV_FLATTEN bool anyv_inbox_drain(unsigned budget)
 {
 	bool more = false;
 

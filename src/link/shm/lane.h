@@ -13,7 +13,7 @@
 
 #define ANYV_LANE_SLOTS 1024U
 #define ANYV_LANE_BYTES (256U << 10)
-#define ANYV_SHORT_PAYLOAD 32
+#define ANYV_SHORT_PAYLOAD 24
 
 /* Up to here, copying twice beats one system call. */
 #define ANYV_LANE_MAX_PAYLOAD (16U << 10)
@@ -45,6 +45,7 @@ struct anyv_slot {
 		struct {
 			uint32_t qpn, epoch, index, length, src_qpn;
 			__be32 immediate;
+			uint64_t destination; /* checked by the sender, if it is one span; or 0 */
 			char payload[ANYV_SHORT_PAYLOAD];
 		} message;
 	};

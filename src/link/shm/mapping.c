@@ -8,7 +8,7 @@
 #define TABLE_SIZE (ANYV_MAX_KEYS * sizeof(struct anyv_mapping))
 
 /* Finding out whether ordinary memory is a memfd costs its owner about this many copies. */
-enum { USES_BEFORE_ASKING = 16, ASKED = UINT16_MAX };
+enum { USES_BEFORE_ASKING = 32, ASKED = UINT16_MAX };
 
 static void drop(struct anyv_mapping *mapping)
 {
@@ -28,7 +28,7 @@ static void *map_uninherited(size_t length, int protection, int flags, int fd, u
 	return mapping;
 }
 
-void anyv_mapping_note_use(struct anyv_peer *peer, uint32_t slot)
+ANYV_OUT_OF_LINE void anyv_mapping_note_use(struct anyv_peer *peer, uint32_t slot)
 {
 	const struct anyv_shared_key *region = &peer->arena->keys[slot];
 	unsigned flags = anyv_load(&region->access);

@@ -15,7 +15,7 @@ void anyv_outbox_refresh(struct anyv_peer *peer)
 		peer->undelivered_start = peer->undelivered_end = 0;
 }
 
-bool anyv_outbox_make_room(struct anyv_peer *peer, uint32_t size)
+ANYV_OUT_OF_LINE bool anyv_outbox_make_room(struct anyv_peer *peer, uint32_t size)
 {
 	anyv_outbox_refresh(peer);
 	if (anyv_outbox_fits(peer, size))
@@ -26,7 +26,7 @@ bool anyv_outbox_make_room(struct anyv_peer *peer, uint32_t size)
 	return false;
 }
 
-bool anyv_outbox_is_consumed(struct anyv_peer *peer, uint32_t position)
+ANYV_OUT_OF_LINE bool anyv_outbox_is_consumed(struct anyv_peer *peer, uint32_t position)
 {
 	/* Counted back from the newest slot, so that an ancient position cannot seem recent. */
 	uint32_t later = peer->produced.slots - position;
@@ -37,7 +37,7 @@ bool anyv_outbox_is_consumed(struct anyv_peer *peer, uint32_t position)
 	return later >= peer->produced.slots - peer->seen_consumed.slots;
 }
 
-void anyv_outbox_ring(struct anyv_peer *peer)
+ANYV_OUT_OF_LINE void anyv_outbox_ring(struct anyv_peer *peer)
 {
 	uint32_t sleep;
 

@@ -21,7 +21,9 @@ struct anyv_peer {
 	struct anyv_lane *lane;
 	uint32_t mark;
 	struct anyv_lane_position produced, seen_consumed;
-	uint32_t rung; /* the sleep that the doorbell last rang for */
+	atomic_uint
+		unanswered; /* slots sent since one came from it; a hint, which both ends write */
+	uint32_t rung;	    /* the sleep that the doorbell last rang for */
 	/* The receive buffers of the slots before `undelivered_until` lie within these bounds. */
 	uint64_t undelivered_start, undelivered_end;
 	uint32_t undelivered_until;
@@ -40,6 +42,7 @@ struct anyv_peer {
 	/* Two if both sides connected at once. Closing one could lose a doorbell. */
 	struct anyv_socket *sockets[2];
 	bool stalled; /* a fence left it behind, at the mark that was defused */
+	bool has_stalled;
 	struct anyv_node node;
 };
 
@@ -66,6 +69,8 @@ static inline struct anyv_peer *anyv_peer_enter(anyv_member member)
 	} thread;
 	struct anyv_peer *peer = anyv_peer_of(member);
 
+	/* Or gcc works the address out again from the slot at each use. */
+	__asm__("" : "+r"(peer));
 	if (anyv_unlikely(thread.generation != anyv_fork_generation + 1)) {
 		thread.id = gettid();
 		thread.generation = anyv_fork_generation + 1;
