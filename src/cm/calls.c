@@ -7,9 +7,14 @@
 
 #include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
 #define MAX_RETRY_COUNT 7
 #define PERMISSIVE_LID 0xffff
+
+/* A server such as qperf tells its client the port before it listens, and counts on the time that
+ * a request takes through two kernels. So a port that is only bound is given a moment. */
+enum { LISTEN_LOOKS = 100, LISTEN_LOOK_INTERVAL_US = 1000, NOT_LISTENING_YET = 1 };
 
 static bool is_in(const struct anyv_id *id, enum anyv_connection_state state)
 {
@@ -152,7 +157,7 @@ static int refuse_locally(struct anyv_id *id, const struct anyv_port *wanted)
 				 anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REJ));
 }
 
-static int send_request(struct anyv_id *id, const struct rdma_conn_param *param)
+static int send_request(struct anyv_id *id, const struct rdma_conn_param *param, bool patient)
 {
 	const struct rdma_addr *addresses = &id->endpoint.rdma.route.addr;
 	struct anyv_cm_message message = { .kind = ANYV_CM_SIDR_REQ, .pkey = id->route.pkey };
@@ -171,9 +176,11 @@ static int send_request(struct anyv_id *id, const struct rdma_conn_param *param)
 	if (error)
 		return error;
 	if (!id->peer_on_wire) {
+		bool may_listen = patient && anyv_port_is_bound(id->peer_netns, &wanted);
+
 		peer = anyv_port_listener(id->peer_netns, &wanted);
 		if (!peer)
-			return refuse_locally(id, &wanted);
+			return may_listen ? NOT_LISTENING_YET : refuse_locally(id, &wanted);
 	}
 	if (!anyv_connection_create(id, peer))
 		return -ENOMEM;
@@ -198,9 +205,15 @@ static int send_request(struct anyv_id *id, const struct rdma_conn_param *param)
 
 int anyv_cm_connect(struct rdma_cm_id *rdma, const struct rdma_conn_param *settled)
 {
-	int error = anyv_id_enter(rdma);
+	for (unsigned looks = 1;; looks++) {
+		int result = anyv_id_enter(rdma);
 
-	return anyv_id_leave(error ? error : send_request(anyv_id(rdma), settled));
+		if (!result)
+			result = send_request(anyv_id(rdma), settled, looks < LISTEN_LOOKS);
+		if (anyv_id_leave(result) != NOT_LISTENING_YET)
+			return result;
+		usleep(LISTEN_LOOK_INTERVAL_US);
+	}
 }
 
 static int send_reply(struct anyv_id *id, const struct rdma_conn_param *param)

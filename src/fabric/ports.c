@@ -282,8 +282,8 @@ bool anyv_port_serves(const struct anyv_port *port, const struct anyv_port *want
 	return same_family(port, wanted) || !(port->flags & ANYV_PORT_ONE_FAMILY);
 }
 
-/* Listeners never overlap, so the first that serves is the only one. */
-anyv_member anyv_port_listener(uint64_t netns, const struct anyv_port *wanted)
+/* The first holder of a port that would serve `wanted` if it had the `assumed` flags too. */
+static anyv_member find_holder(uint64_t netns, const struct anyv_port *wanted, uint8_t assumed)
 {
 	struct anyv_port_entry *row;
 
@@ -294,11 +294,24 @@ anyv_member anyv_port_listener(uint64_t netns, const struct anyv_port *wanted)
 		struct anyv_port port;
 		union claim claim;
 
-		if (read_entry(&row[i], netns, wanted, &claim, &port) && claim.state == HELD &&
-		    anyv_port_serves(&port, wanted))
+		if (!read_entry(&row[i], netns, wanted, &claim, &port) || claim.state != HELD)
+			continue;
+		port.flags |= assumed;
+		if (anyv_port_serves(&port, wanted))
 			return claim.member;
 	}
 	return 0;
+}
+
+/* Listeners never overlap, so the first that serves is the only one. */
+anyv_member anyv_port_listener(uint64_t netns, const struct anyv_port *wanted)
+{
+	return find_holder(netns, wanted, 0);
+}
+
+bool anyv_port_is_bound(uint64_t netns, const struct anyv_port *wanted)
+{
+	return find_holder(netns, wanted, ANYV_PORT_LISTENING);
 }
 
 bool anyv_port_wire_listener(anyv_member member)

@@ -42,6 +42,9 @@ bool anyv_port_serves(const struct anyv_port *port, const struct anyv_port *want
 /* The living member of that namespace whose port serves `wanted`, or 0. */
 anyv_member anyv_port_listener(uint64_t netns, const struct anyv_port *wanted);
 
+/* Whether a port of that namespace serves `wanted`, or would if it listened. */
+bool anyv_port_is_bound(uint64_t netns, const struct anyv_port *wanted);
+
 /* Whether the member has ever listened to the wire. */
 bool anyv_port_wire_listener(anyv_member member);
 

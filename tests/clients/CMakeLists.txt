@@ -49,6 +49,8 @@ foreach(name rdma_server mckey cmtime)
 	client(${name} rdmacm ${name})
 endforeach()
 
+client(qperf rdmacm qperf -cm1 rc_lat)
+
 foreach(operation send write read atomic)
 	foreach(program ib_${operation}_lat ib_${operation}_bw)
 		client(${program} perftest ${program})

@@ -46,4 +46,11 @@ cmtime() {
 	reject client 'error|fail'
 }
 
+# qperf OPTION...: its server never ends.
+qperf() {
+	serve qperf -lp "$port"
+	run qperf -lp "$port" "$host" -t 1 "$@"
+	expect client '^ +(latency|bw|msg_rate) += +[0-9.]*[1-9]'
+}
+
 "$@"
