@@ -1,0 +1,10 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+# These objects define the clock, the link and the carrier, so anyv_core's own stay out.
+add_library(simulation_world OBJECT clock.c link.c network.c rig.c)
+target_link_libraries(simulation_world PUBLIC network_frame)
+target_compile_options(simulation_world PRIVATE -Wno-unused-parameter)
+
+add_executable(simulation main.c plan.c program.c)
+target_link_libraries(simulation simulation_world)
+add_test(NAME simulation COMMAND simulation 1 5000)

@@ -1,0 +1,184 @@
+/* The carrier: packets cross as bytes, through the real codec and ICRC, in any weather. */
+#include "../network/frame.h"
+#include "transport/carrier.h"
+#include "world.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define PACKET_TIME 200 /* nanoseconds */
+
+struct weather weather;
+struct traffic traffic;
+
+struct flight {
+	struct anyv_timer arrival;
+	struct frame frame;
+	bool marked, corrupted;
+};
+
+static void trace(const char *event, const struct anyv_packet *packet)
+{
+	if (weather.traced)
+		fprintf(stderr, "%.6f %-9s to %#08x opcode %#04x PSN %06x flags %x length %u%s%x\n",
+			(double)anyv_now() / ANYV_SECOND, event, packet->dest_qpn, packet->opcode,
+			packet->psn, packet->flags, packet->length,
+			anyv_opcode_traits(packet->opcode) & ANYV_HAS_AETH ? " syndrome "
+									   : " rkey ",
+			anyv_opcode_traits(packet->opcode) & ANYV_HAS_AETH ? packet->syndrome
+									   : packet->rkey);
+}
+
+bool network_deliver(const uint8_t *bytes, size_t size, bool marked)
+{
+	struct anyv_packet packet;
+	const uint8_t *payload;
+	struct anyv_qp *qp;
+
+	if (anyv_packet_decode(bytes, size, &packet, &payload))
+		return false;
+	packet.flags |= marked ? ANYV_CONGESTED : 0;
+	traffic.marked_requests +=
+		marked && !(anyv_opcode_traits(packet.opcode) & (ANYV_IS_RESPONSE | ANYV_IS_CNP));
+	trace("arrives", &packet);
+	qp = anyv_qp_find(packet.dest_qpn);
+	if (qp)
+		anyv_transport_receive(qp, &qp->path, &packet, payload);
+	return true;
+}
+
+static void arrive(struct anyv_timer *timer)
+{
+	struct flight *flight = ANYV_CONTAINER(timer, struct flight, arrival);
+	struct frame *frame = &flight->frame;
+	struct anyv_packet packet;
+	const uint8_t *payload;
+
+	if (!anyv_packet_decode(frame->bytes, frame->size, &packet, &payload) &&
+	    anyv_icrc_verify(&frame->envelope, frame->bytes, frame->size))
+		network_deliver(frame->bytes, frame->size, flight->marked);
+	else
+		REQUIRE(flight->corrupted, "a packet that we built is refused");
+	free(flight);
+}
+
+/* IPv4's weaker check is certain to catch one bit, but no more. */
+static void corrupt(struct frame *frame)
+{
+	unsigned bits = anyv_gid_is_ipv4(&frame->envelope.source) ? 1 : 1 + draw(8);
+
+	while (bits--) {
+		size_t at = draw(chance(500) ? ANYV_BTH_SIZE : frame->size);
+
+		frame->bytes[at] ^= 1 << draw(8);
+	}
+}
+
+static void launch(const struct anyv_qp *qp, const struct anyv_packet *packet, const void *payload)
+{
+	struct flight *flight = malloc(sizeof(*flight));
+	uint64_t delay = weather.latency;
+
+	REQUIRE(flight, "out of memory");
+	flight->arrival = (struct anyv_timer){ .fire = arrive };
+	traffic.busy_until = ANYV_MAX(traffic.busy_until, anyv_now()) + PACKET_TIME;
+	flight->frame.envelope =
+		(struct anyv_envelope){ qp->path.sgid, qp->path.dgid, ANYV_ROCE_PORT, draw(64) };
+	frame_build(&flight->frame, packet, payload);
+	flight->frame.envelope.id = 0; /* a socket does not tell */
+	flight->marked = qp->verbs.qp_type != IBV_QPT_UC && chance(weather.marking);
+	flight->corrupted = chance(weather.corruption);
+	if (flight->corrupted) {
+		corrupt(&flight->frame);
+		traffic.corrupted++;
+	}
+	if (chance(weather.reordering)) {
+		delay += draw(chance(900) ? 3 * weather.latency : 20 * ANYV_MS);
+		traffic.reordered++;
+	}
+	anyv_timer_start(&flight->arrival, traffic.busy_until + delay);
+}
+
+static void count(const struct anyv_packet *packet)
+{
+	uint32_t traits = anyv_opcode_traits(packet->opcode);
+
+	traffic.packets++;
+	traffic.requests += !(traits & (ANYV_IS_RESPONSE | ANYV_IS_CNP));
+	traffic.notices += packet->opcode == ANYV_OPCODE_CNP;
+	traffic.wraps += packet->psn == ANYV_PSN_MASK;
+	if (traits & ANYV_HAS_AETH) {
+		traffic.sequence_naks += packet->syndrome == ANYV_NAK_SEQUENCE;
+		traffic.rnr_naks += (packet->syndrome & ANYV_SYNDROME_KIND) == ANYV_RNR_NAK;
+	}
+}
+
+bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
+		       const struct anyv_packet *packet, const struct anyv_spans *payload)
+{
+	static uint8_t bytes[ANYV_MAX_PAYLOAD];
+	uint32_t length = 0;
+
+	if ((anyv_opcode_traits(packet->opcode) & ANYV_IS_RESPONSE) && chance(weather.no_room))
+		return false;
+	REQUIRE(packet->length <= anyv_qp_mtu(qp), "a packet has %u bytes", packet->length);
+	for (unsigned i = 0; payload && i < payload->count; length += payload->at[i++].length)
+		memcpy(bytes + length, anyv_pointer(payload->at[i].address), payload->at[i].length);
+	REQUIRE(length == packet->length, "the pieces have %u bytes", length);
+	count(packet);
+	if (chance(weather.loss) || (weather.dark_after && traffic.packets > weather.dark_after)) {
+		trace("is lost", packet);
+		traffic.lost++;
+		return true;
+	}
+	trace("leaves", packet);
+	launch(qp, packet, bytes);
+	if (chance(weather.duplication)) {
+		launch(qp, packet, bytes);
+		traffic.duplicated++;
+	}
+	return true;
+}
+
+/* The packets that arrive meanwhile make up the batch. */
+void anyv_carrier_reply_soon(struct anyv_qp *qp)
+{
+	struct anyv_timer *reply = &endpoint_of(qp)->reply;
+
+	if (!reply->deadline)
+		anyv_timer_start(reply, anyv_now() + draw(2 * ANYV_US));
+}
+
+bool anyv_carrier_is_lossy(const struct anyv_qp *qp)
+{
+	return true;
+}
+
+enum anyv_cause anyv_carrier_blame(const struct anyv_qp *qp)
+{
+	return anyv_because(ANYV_CAUSE_NO_ANSWER, "the simulated peer gave no answer");
+}
+
+bool anyv_carrier_prefers_direct(const struct anyv_qp *qp, const struct anyv_send *send)
+{
+	return false;
+}
+
+enum anyv_outcome anyv_carrier_direct(struct anyv_qp *qp, const struct anyv_send *send,
+				      uint8_t *rnr_timer)
+{
+	return ANYV_USE_PACKETS;
+}
+
+bool anyv_carrier_in_transit(const struct anyv_qp *qp)
+{
+	return false;
+}
+
+void anyv_carrier_flush(struct anyv_qp *qp)
+{
+}
+
+void anyv_carrier_catch_up(void)
+{
+}

@@ -1,0 +1,56 @@
+/* The real device and transport in one thread, with simulated time, chance and network.
+ * Whatever happens is a timer, the arrival of a packet included. */
+#pragma once
+
+#include "observe/log.h"
+#include "transport/transport.h"
+
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : world_fail(#condition, __VA_ARGS__))
+
+/* Prints the seed and the cause, and aborts. */
+_Noreturn ANYV_PRINTF(2) void world_fail(const char *condition, const char *format, ...);
+
+/* Restarts time and chance. No timer may be running. */
+void world_start(uint64_t seed);
+
+/* Fires the next timer. False if there is none. */
+bool world_step(void);
+
+/* From 0 to `limit` - 1. */
+uint32_t draw(uint32_t limit);
+
+static inline bool chance(unsigned per_mille)
+{
+	return draw(1000) < per_mille;
+}
+
+/* Rates are per thousand packets. */
+struct weather {
+	unsigned loss, duplication, reordering, corruption, marking;
+	unsigned no_room; /* for a response, which the responder must offer again */
+	uint64_t latency;
+	uint32_t dark_after; /* if not 0, nothing arrives after this many packets */
+	bool traced;
+};
+
+struct traffic {
+	uint64_t packets, requests, lost, duplicated, reordered, corrupted;
+	uint64_t marked_requests, notices, sequence_naks, rnr_naks, wraps;
+	uint64_t busy_until;
+};
+
+extern struct weather weather;
+extern struct traffic traffic;
+
+/* Hands a UDP payload to its QP. False if the codec refuses it. */
+bool network_deliver(const uint8_t *bytes, size_t size, bool marked);
+
+struct endpoint {
+	struct anyv_transport transport;
+	struct anyv_timer reply;
+};
+
+static inline struct endpoint *endpoint_of(const struct anyv_qp *qp)
+{
+	return ANYV_CONTAINER(qp->transport, struct endpoint, transport);
+}
