@@ -7,7 +7,8 @@ source "$here/../../scripts/pair.sh"
 build=$(realpath "$1") scratch=${SCRATCH:?}
 unset "${!ANYVERBS_@}"
 export PATH=$build/bin:$PATH LC_ALL=C
-: >"$scratch/server"
+transfer=$build/tests/network_transfer gather=$build/tests/network_gather
+touch "$scratch"/{server,client}
 
 # Each host has its own fabric, so nothing passes between them but packets.
 left=(ip netns exec left anyverbs run --fabric "$scratch/left" --net wire0 --)
@@ -25,11 +26,23 @@ watch_roce() {
 	END
 }
 
+watched() {
+	ip netns exec "$1" nft list ruleset | grep -oP 'counter packets \K[0-9]+'
+}
+
 # expect_watched HOST MINIMUM
 expect_watched() {
 	local packets
-	packets=$(ip netns exec "$1" nft list ruleset | grep -oP 'counter packets \K[0-9]+')
+	packets=$(watched "$1")
 	((packets >= $2)) || fail "$1 counted $packets packets, not $2 or more"
+}
+
+# verified_transfer ADDRESS PORT MIB
+verified_transfer() {
+	start_server "${right[@]}" "$transfer" serve "$@"
+	run_client "${left[@]}" "$transfer" connect "$@"
+	finish_server
+	grep -x "$3 MiB verified" "$scratch/client" || fail_with_output "the client stopped early"
 }
 
 strays() {
@@ -44,12 +57,71 @@ loss() {
 		ip -n $host link set wire0 gso_max_segs 1
 		watch_roce $host 'numgen random mod 100 == 0' drop
 	done
-	start_server "${right[@]}" "$build/tests/network_transfer" serve 198.51.100.2 1024
-	run_client "${left[@]}" "$build/tests/network_transfer" connect 198.51.100.2 1024
-	finish_server
-	grep -x '1024 MiB verified' "$scratch/client" || fail_with_output "the client stopped early"
+	verified_transfer 198.51.100.2 7471 1024
 	expect_watched left 500
 	expect_watched right 1000
+}
+
+ipv6() {
+	watch_roce right 'meta nfproto ipv6'
+	verified_transfer fd00::2 7471 48
+	expect_watched right 100
+}
+
+# Three servers share an address. The first, which claimed the UDP port, dies under traffic.
+casualty() {
+	local port process servers=() clients=()
+	local -A size=([7471]=1000000 [7472]=192 [7473]=192)
+	watch_roce right ''
+	for port in 7471 7472 7473; do
+		"${right[@]}" "$transfer" serve 198.51.100.2 $port "${size[$port]}" &
+		servers+=($!)
+		wait_until_idle $!
+	done
+	for port in 7471 7472 7473; do
+		timeout 90 "${left[@]}" "$transfer" connect 198.51.100.2 $port "${size[$port]}" &
+		clients+=($!)
+	done
+	until (($(watched right) > 500)); do
+		((SECONDS < 60)) || fail "no traffic flows"
+	done
+	kill -KILL "${servers[0]}"
+	for process in "${clients[@]:1}" "${servers[@]:1}"; do
+		wait "$process" || fail "a survivor failed"
+	done
+	verified_transfer 198.51.100.2 7471 24
+}
+
+# Four remote senders overrun a bottleneck, and a local one uses the same SRQ and CQ.
+incast() {
+	local number process senders=()
+	ip -n left link set wire0 gso_max_segs 1
+	watch_roce right 'meta length > 4096 limit rate over 20000/second burst 32 packets' drop
+	start_server "${right[@]}" "$gather" serve 198.51.100.2 5
+	timeout 90 "${right[@]}" "$gather" send 198.51.100.2 0 &
+	senders+=($!)
+	for number in 1 2 3 4; do
+		timeout 90 "${left[@]}" "$gather" send 198.51.100.2 $number &
+		senders+=($!)
+	done
+	for process in "${senders[@]}"; do
+		wait "$process" || fail_with_output "a sender failed"
+	done
+	finish_server
+	grep -x '5 senders verified' "$scratch/server" || fail_with_output "the server stopped early"
+	expect_watched right 1
+	echo "the bottleneck dropped $(watched right) packets"
+}
+
+# A listener works without --net, and only with it has a socket.
+closed() {
+	local alone=(ip netns exec right anyverbs run --fabric "$scratch/alone" --)
+	start_server "${alone[@]}" "$transfer" serve 198.51.100.2 7471 8
+	[[ -z $(ip netns exec right ss -Hatuw) ]] || fail "a socket is open without --net"
+	run_client "${alone[@]}" "$transfer" connect 198.51.100.2 7471 8
+	finish_server
+	start_server "${right[@]}" "$transfer" serve 198.51.100.2 7472 8
+	ip netns exec right ss -Hatuwn | grep ':4791 ' || fail "no socket is open with --net"
 }
 
 mpi() {

@@ -3,6 +3,7 @@
 #include "frame.h"
 
 #include <fcntl.h>
+#include <netinet/ip.h>
 #include <sched.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -301,6 +302,28 @@ static void strays_are_dropped_in_silence(void **state)
 	expect_unmoved();
 }
 
+static void set_traffic_class(int traffic_class)
+{
+	assert_int_equal(anyv_socket_set(peer_fd, SOL_IP, IP_TOS, traffic_class), 0);
+}
+
+static void a_congestion_mark_draws_a_cnp(void **state)
+{
+	(void)state;
+	start_afresh();
+
+	struct anyv_packet packet = request(ANYV_WRITE_ONLY);
+
+	set_traffic_class(IPTOS_ECN_CE);
+	send_packet(&packet);
+	set_traffic_class(0);
+	packet = next_answer();
+	assert_int_equal(packet.opcode, ANYV_OPCODE_CNP);
+	assert_int_equal(packet.dest_qpn, peer_qpn);
+	assert_int_equal(next_answer().opcode, ANYV_ACKNOWLEDGE);
+	assert_memory_equal(memory.open, data, 8);
+}
+
 static uint32_t draw(uint32_t limit)
 {
 	static unsigned seed = 1;
@@ -355,6 +378,7 @@ int main(void)
 		cmocka_unit_test_setup(nonsense_is_an_invalid_request, guard_memory),
 		cmocka_unit_test_setup(a_gap_draws_one_nak, guard_memory),
 		cmocka_unit_test_setup(strays_are_dropped_in_silence, guard_memory),
+		cmocka_unit_test_setup(a_congestion_mark_draws_a_cnp, guard_memory),
 		cmocka_unit_test_setup(noise_stays_inside_the_open_region, guard_memory),
 	};
 

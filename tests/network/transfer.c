@@ -1,4 +1,4 @@
-/* transfer serve|connect ADDRESS MIB
+/* transfer serve|connect ADDRESS PORT MIB
  *
  * Moves that much over RC, by SEND, WRITE and READ in turn, and checks every word. A fetch-add in
  * each round shows that nothing was done twice. */
@@ -130,18 +130,18 @@ static void drive(unsigned rounds)
 
 int main(int argc, char **argv)
 {
-	if (argc != 4)
-		errx(2, "usage: transfer serve|connect ADDRESS MIB");
+	if (argc != 5)
+		errx(2, "usage: transfer serve|connect ADDRESS PORT MIB");
 
 	bool serving = strcmp(argv[1], "serve") == 0;
-	unsigned rounds = strtoul(argv[3], NULL, 10) / ROUND_MIB;
+	unsigned rounds = strtoul(argv[4], NULL, 10) / ROUND_MIB;
 	struct rdma_addrinfo hints = { .ai_flags = serving ? RAI_PASSIVE : 0,
 				       .ai_port_space = RDMA_PS_TCP };
 	struct ibv_qp_init_attr attributes = { .cap = { 2, 2, 1, 1, 0 }, .sq_sig_all = 1 };
 	struct rdma_addrinfo *address;
 	uint8_t timeout = ACK_TIMEOUT;
 
-	MUST(rdma_getaddrinfo(argv[2], "7471", &hints, &address));
+	MUST(rdma_getaddrinfo(argv[2], argv[3], &hints, &address));
 	MUST(rdma_create_ep(&id, address, NULL, &attributes));
 	rdma_freeaddrinfo(address);
 	if (serving) {
