@@ -1,10 +1,13 @@
 #include "device/domain.h"
 
+#include "fabric/member.h"
+#include "fabric/xrc_domains.h"
 #include "observe/log.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
+#include <unistd.h>
 
 static uint32_t last_handle;
 static struct anyv_list xrc_domains;
@@ -93,6 +96,17 @@ int anyv_td_create(struct ibv_context *context, const struct ibv_td_init_attr *a
 	return 0;
 }
 
+static bool is_held_here(uint64_t domain)
+{
+	anyv_list_for_each (node, &xrc_domains) {
+		const struct anyv_xrcd *xrcd = ANYV_CONTAINER(node, struct anyv_xrcd, node);
+
+		if (xrcd->domain == domain && !anyv_is_inherited(&xrcd->object))
+			return true;
+	}
+	return false;
+}
+
 static int close_xrcd(struct anyv_object *object)
 {
 	struct anyv_xrcd *xrcd = ANYV_CONTAINER(object, struct anyv_xrcd, object);
@@ -100,47 +114,69 @@ static int close_xrcd(struct anyv_object *object)
 	if (xrcd->users)
 		return anyv_refuse(EBUSY, "close_xrcd: %u QPs and SRQs still use it", xrcd->users);
 	anyv_list_remove(&xrc_domains, &xrcd->node);
+	if (xrcd->domain < ANYV_XRC_PRIVATE_DOMAIN && !anyv_is_inherited(object) &&
+	    !is_held_here(xrcd->domain))
+		anyv_xrc_domain_release(xrcd->domain);
+	if (xrcd->file_fd >= 0)
+		close(xrcd->file_fd);
 	anyv_object_remove(object);
 	free(xrcd);
 	return 0;
 }
 
-static int check_open_flags(const struct anyv_xrcd *wanted, int flags)
+static int hold_file_domain(struct anyv_xrcd *xrcd, int fd, int flags)
 {
-	bool exists = false;
+	struct stat file;
+	char path[32];
+	int error;
 
-	anyv_list_for_each (node, &xrc_domains)
-		exists |= anyv_xrcd_same(ANYV_CONTAINER(node, struct anyv_xrcd, node), wanted);
-	if (!exists && !(flags & O_CREAT))
+	if (fstat(fd, &file))
+		return anyv_fail(EBADF, "open_xrcd: fd is %d; it must be open, or -1", fd);
+	xrcd->domain = anyv_xrc_domain_of_file(&file);
+	if (is_held_here(xrcd->domain))
+		error = flags & O_EXCL ? -EEXIST : 0;
+	else
+		error = anyv_xrc_domain_hold(xrcd->domain, flags);
+	if (error == -ENOENT)
 		return anyv_refuse(EAGAIN,
 				   "open_xrcd: oflags lacks O_CREAT, and the file has no domain");
-	if (exists && (flags & O_EXCL))
+	if (error == -EEXIST)
 		return anyv_refuse(EINVAL,
 				   "open_xrcd: oflags has O_EXCL, and the file has a domain");
+	if (error)
+		return anyv_fail(-error, "open_xrcd: cannot lock the fabric's xrc-domains file: %s",
+				 strerror(-error));
+	/* Closing a duplicate would drop the program's own locks on the file. */
+	(void)snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+	xrcd->file_fd = open(path, O_PATH | O_CLOEXEC);
 	return 0;
 }
 
 int anyv_xrcd_open(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
 		   struct ibv_xrcd **opened)
 {
-	struct stat file = { .st_ino = ++last_handle };
-	struct anyv_xrcd wanted = { .verbs.context = context }, *xrcd;
+	struct anyv_xrcd *xrcd;
 	int error;
 
 	if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS))
 		return anyv_fail(EINVAL, "open_xrcd: comp_mask is %#x; it must be FD | OFLAGS",
 				 attr->comp_mask);
-	if (attr->fd != -1 && fstat(attr->fd, &file))
-		return anyv_fail(EBADF, "open_xrcd: fd is %d; it must be open, or -1", attr->fd);
-	wanted.file_device = file.st_dev;
-	wanted.file_inode = file.st_ino;
-	error = check_open_flags(&wanted, attr->oflags);
+	if (attr->fd == -1 && !(attr->oflags & O_CREAT))
+		return anyv_refuse(EINVAL, "open_xrcd: fd is -1, so oflags must have O_CREAT");
+	error = anyv_device_join();
 	if (error)
 		return error;
 	xrcd = malloc(sizeof(*xrcd));
 	if (!xrcd)
 		return -ENOMEM;
-	*xrcd = wanted;
+	*xrcd = (struct anyv_xrcd){ .verbs.context = context,
+				    .domain = ANYV_XRC_PRIVATE_DOMAIN |
+					      (uint64_t)++last_handle << 32 | anyv_member_self(),
+				    .file_fd = -1 };
+	if (attr->fd != -1 && (error = hold_file_domain(xrcd, attr->fd, attr->oflags))) {
+		free(xrcd);
+		return error;
+	}
 	anyv_list_append(&xrc_domains, &xrcd->node);
 	anyv_object_add(&xrcd->object, context, close_xrcd);
 	*opened = &xrcd->verbs;

@@ -22,8 +22,8 @@ struct anyv_xrcd {
 	struct ibv_xrcd verbs;
 	struct anyv_object object;
 	unsigned users;
-	/* Handles with the same pair are one domain: a file's, or else one that no file has. */
-	uint64_t file_device, file_inode;
+	uint64_t domain; /* the same in every handle on it, throughout the fabric; never 0 */
+	int file_fd;	 /* keeps the file's inode number from being reused; or -1 */
 	struct anyv_node node;
 };
 
@@ -35,11 +35,6 @@ static inline struct anyv_pd *anyv_pd_of(struct ibv_pd *pd)
 static inline struct anyv_xrcd *anyv_xrcd_of(struct ibv_xrcd *xrcd)
 {
 	return (struct anyv_xrcd *)xrcd;
-}
-
-static inline bool anyv_xrcd_same(const struct anyv_xrcd *a, const struct anyv_xrcd *b)
-{
-	return a->file_device == b->file_device && a->file_inode == b->file_inode;
 }
 
 int anyv_pd_create(struct ibv_context *context, struct ibv_pd **created);

@@ -38,6 +38,13 @@ void anyv_link_region_gone(uint32_t slot, uint32_t serial);
 int anyv_link_join_group(const union ibv_gid *group);
 void anyv_link_leave_group(const union ibv_gid *group);
 
+/* For a receiving XRC QP: takes back the requests that other processes serve for it, and passes an
+ * event to the handles that they have. */
+void anyv_link_recall(struct anyv_qp *qp);
+void anyv_link_share_event(const struct anyv_qp *qp, enum ibv_event_type event);
+
+void anyv_link_close_remote(const struct anyv_qp *handle);
+
 /* Posting; hold the QP's lock. With an empty send queue, anyv_link_execute() may carry a request
  * out whole, and then returns true. anyv_link_kick() starts on what is queued. */
 bool anyv_link_execute(struct anyv_qp *qp, const struct anyv_send *send);
@@ -47,6 +54,12 @@ void anyv_link_kick(struct anyv_qp *qp);
 
 /* Gives a local peer a moment to answer, so that the first request finds the way open. */
 void anyv_link_await_peer(struct anyv_qp *qp);
+
+/* The verbs of a handle on another process's QP. They wait for that process. */
+int anyv_link_open_remote(const struct anyv_qp *handle);
+int anyv_link_modify_remote(const struct anyv_qp *handle, const struct ibv_qp_attr *attr, int mask);
+int anyv_link_query_remote(struct anyv_qp *handle, struct ibv_qp_attr *attr,
+			   struct ibv_qp_init_attr *init);
 
 /* Makes a little progress for a program that polls. True if peers have left more. */
 bool anyv_link_poll(void);

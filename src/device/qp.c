@@ -1,6 +1,7 @@
 /* Making, finding and destroying QPs. */
 #include "device/qp.h"
 
+#include "base/settings.h"
 #include "device/link.h"
 #include "device/matching.h"
 #include "device/multicast.h"
@@ -9,7 +10,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static struct anyv_list qps;
+static struct anyv_list qps, opened_handles;
 static struct anyv_numbers numbers = { .what = "QP", .limit = ANYV_MAX_QP };
 
 #define for_each_own_qp(qp) \
@@ -130,12 +131,34 @@ static void count_uses(struct anyv_qp *qp, bool adding)
 		count_user(&qp->xrcd->users, adding);
 }
 
-void anyv_qp_raise(struct anyv_qp *qp, enum ibv_event_type event)
+static void raise_on_handle(struct anyv_qp *qp, enum ibv_event_type event)
 {
 	if (!qp->silenced)
 		anyv_event_raise(qp->object.context,
 				 (struct ibv_async_event){ { .qp = &qp->verbs }, event },
 				 &qp->events_reported);
+}
+
+void anyv_qp_raise(struct anyv_qp *qp, enum ibv_event_type event)
+{
+	raise_on_handle(qp, event);
+	if (!qp->domain)
+		return;
+	anyv_list_for_each (node, &opened_handles)
+		if (ANYV_CONTAINER(node, struct anyv_qp, node)->original == qp)
+			raise_on_handle(ANYV_CONTAINER(node, struct anyv_qp, node), event);
+	anyv_link_share_event(qp, event);
+}
+
+void anyv_qp_raise_remote(anyv_member owner, uint32_t token, enum ibv_event_type event)
+{
+	anyv_list_for_each (node, &opened_handles) {
+		struct anyv_qp *handle = ANYV_CONTAINER(node, struct anyv_qp, node);
+
+		if (handle->owner == owner && (!token || handle->verbs.handle == token) &&
+		    !anyv_is_inherited(&handle->object))
+			raise_on_handle(handle, event);
+	}
 }
 
 static void silence(struct anyv_qp *qp)
@@ -153,7 +176,7 @@ int anyv_qp_silence(struct anyv_qp *qp)
 	return 0;
 }
 
-static void release_qp(struct anyv_qp *qp)
+void anyv_qp_release(struct anyv_qp *qp)
 {
 	bool inherited = anyv_is_inherited(&qp->object);
 
@@ -163,7 +186,7 @@ static void release_qp(struct anyv_qp *qp)
 		anyv_qp_reset(qp);
 	if (qp->transport)
 		anyv_link_detach(qp);
-	if (!inherited && qp->verbs.qp_num) {
+	if (!inherited && qp->verbs.qp_num && !qp->is_shadow) {
 		anyv_store(&anyv_arena->qps[anyv_number_index(qp->verbs.qp_num)], 0);
 		anyv_link_fence();
 		anyv_number_free(&numbers, qp->verbs.qp_num);
@@ -179,6 +202,18 @@ static void release_qp(struct anyv_qp *qp)
 	free(qp);
 }
 
+/* Other handles may keep the QP alive after its creator has closed the domain and the device. */
+static void disown(struct anyv_qp *qp)
+{
+	static struct anyv_context stand_ins[ANYV_MAX_DEVICES];
+	struct anyv_device *device = qp->object.context->device;
+
+	qp->xrcd->users--;
+	qp->xrcd = NULL;
+	qp->object.context = &stand_ins[device->index];
+	qp->object.context->device = device;
+}
+
 static int destroy_qp(struct anyv_object *object)
 {
 	struct anyv_qp *qp = ANYV_CONTAINER(object, struct anyv_qp, object);
@@ -186,16 +221,22 @@ static int destroy_qp(struct anyv_object *object)
 	silence(qp);
 	anyv_multicast_detach_all(qp);
 	anyv_object_remove(object);
-	if (!qp->original) {
-		release_qp(qp);
+	if (qp->xrcd)
+		disown(qp);
+	if (!qp->original && !qp->owner) {
+		anyv_qp_release(qp);
 		return 0;
 	}
-	release_qp(qp->original);
-	count_uses(qp, false);
+	anyv_list_remove(&opened_handles, &qp->node);
+	if (qp->original)
+		anyv_qp_release(qp->original);
+	else if (!anyv_is_inherited(object))
+		anyv_link_close_remote(qp);
 	free(qp);
 	return 0;
 }
 
+/* A shadow has no `context`. */
 static struct anyv_qp *allocate_handle(struct ibv_context *context, void *qp_context,
 				       enum ibv_qp_type type)
 {
@@ -210,7 +251,9 @@ static struct anyv_qp *allocate_handle(struct ibv_context *context, void *qp_con
 	pthread_mutex_init(&qp->verbs.mutex, NULL);
 	pthread_cond_init(&qp->verbs.cond, NULL);
 	qp->handles = 1;
-	anyv_object_add(&qp->object, context, destroy_qp);
+	qp->object.generation = anyv_fork_generation;
+	if (context)
+		anyv_object_add(&qp->object, context, destroy_qp);
 	return qp;
 }
 
@@ -226,6 +269,7 @@ static void adopt_parts(struct anyv_qp *qp, const struct ibv_qp_init_attr_ex *at
 		qp->sq.signals_all = attr->sq_sig_all;
 	} else {
 		qp->xrcd = anyv_xrcd_of(attr->xrcd);
+		qp->domain = qp->xrcd->domain;
 	}
 	if (has_intake(attr->qp_type)) {
 		qp->verbs.recv_cq = attr->recv_cq;
@@ -299,12 +343,36 @@ int anyv_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr
 	return 0;
 }
 
+int anyv_qp_create_shadow(uint32_t qpn, uint64_t domain, struct anyv_qp **created)
+{
+	struct anyv_qp *qp = allocate_handle(NULL, NULL, IBV_QPT_XRC_RECV);
+
+	if (!qp)
+		return -ENOMEM;
+	qp->verbs.qp_num = qpn;
+	qp->domain = domain;
+	qp->is_shadow = qp->silenced = true;
+	qp->settle_timer.fire = settle_later;
+	anyv_store(&qp->state, IBV_QPS_RTS);
+	anyv_list_append(&qps, &qp->node);
+	qp->shared = anyv_arena_alloc(sizeof(*qp->shared));
+	if (!qp->shared || anyv_link_attach(qp)) {
+		anyv_qp_release(qp);
+		return -ENOMEM;
+	}
+	*created = qp;
+	return 0;
+}
+
 int anyv_qp_open(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
 		 struct ibv_qp **opened)
 {
 	const uint32_t needed =
 		IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
-	struct anyv_qp *original = anyv_qp_find(attr->qp_num), *qp;
+	static uint32_t last_token;
+	struct anyv_qp *original, *qp;
+	anyv_member owner;
+	int error;
 
 	if ((attr->comp_mask & ~(uint32_t)IBV_QP_OPEN_ATTR_CONTEXT) != needed ||
 	    attr->qp_type != IBV_QPT_XRC_RECV)
@@ -312,8 +380,13 @@ int anyv_qp_open(struct ibv_context *context, const struct ibv_qp_open_attr *att
 			EINVAL,
 			"open_qp: comp_mask is %#x and qp_type %d; it needs NUM, XRCD and TYPE, and XRC_RECV",
 			attr->comp_mask, attr->qp_type);
-	if (!original || !original->xrcd ||
-	    !anyv_xrcd_same(original->xrcd, anyv_xrcd_of(attr->xrcd)))
+	error = anyv_device_join();
+	if (error)
+		return error;
+	original = anyv_qp_find(attr->qp_num);
+	owner = anyv_member_at(anyv_qpn_slot(attr->qp_num));
+	if (original ? original->domain != anyv_xrcd_of(attr->xrcd)->domain
+		     : !owner || owner == anyv_member_self())
 		return anyv_fail(EINVAL, "open_qp: qp_num %#08x is no XRC_RECV QP of that domain",
 				 attr->qp_num);
 	qp = allocate_handle(context,
@@ -323,8 +396,14 @@ int anyv_qp_open(struct ibv_context *context, const struct ibv_qp_open_attr *att
 		return -ENOMEM;
 	qp->verbs.qp_num = attr->qp_num;
 	qp->original = original;
-	original->handles++;
+	if (original)
+		original->handles++;
+	else
+		qp->owner = owner;
+	qp->verbs.handle = ++last_token;
 	qp->xrcd = anyv_xrcd_of(attr->xrcd);
+	qp->domain = qp->xrcd->domain;
+	anyv_list_append(&opened_handles, &qp->node);
 	count_uses(qp, true);
 	*opened = &qp->verbs;
 	return 0;

@@ -48,7 +48,10 @@ struct anyv_qp {
 	bool settled;	     /* in ERR, with its receives flushed; set with the queue's lock too */
 	struct anyv_timer settle_timer;
 
-	struct anyv_xrcd *xrcd;
+	uint64_t domain;	  /* of a receiving XRC QP; otherwise 0 */
+	struct anyv_xrcd *xrcd;	  /* while the program has this handle */
+	anyv_member owner;	  /* in a handle on another process's QP, that process */
+	bool is_shadow;		  /* see link/xrc/shadow.h */
 	struct anyv_qp *original; /* in a handle from ibv_open_qp, the QP that it stands for */
 	unsigned handles;	  /* that keep this QP alive, its own included */
 	unsigned groups;
@@ -82,7 +85,7 @@ static inline bool anyv_qp_is_reliable(const struct anyv_qp *qp)
 const char *anyv_qp_state_name(enum ibv_qp_state state);
 const char *anyv_qp_type_name(enum ibv_qp_type type);
 
-/* Any thread. */
+/* Any thread; for a receiving XRC QP, whose other handles get it too, with the loop lock. */
 void anyv_qp_raise(struct anyv_qp *qp, enum ibv_event_type event);
 
 /* With the QP's lock: moves it to ERR. Its receives are flushed soon after, and its sends by
@@ -97,10 +100,21 @@ void anyv_qp_open_to_peers(struct anyv_qp *qp);
 /* Writes the sizes that the QP got back to attr->cap. */
 int anyv_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
 		   struct anyv_qp **created);
+
+/* A handle that has an `owner` is not good until anyv_link_open_remote() succeeds. */
 int anyv_qp_open(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
 		 struct ibv_qp **opened);
 int anyv_qp_modify(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask);
 int anyv_qp_query(struct anyv_qp *qp, struct ibv_qp_attr *attr, struct ibv_qp_init_attr *init);
+
+/* A QP in RTS that has another process's number, and belongs to no program. */
+int anyv_qp_create_shadow(uint32_t qpn, uint64_t domain, struct anyv_qp **created);
+
+/* Drops one of the QP's `handles`, and with the last destroys it. */
+void anyv_qp_release(struct anyv_qp *qp);
+
+/* For the handle whose verbs.handle is `token`, or with 0 for all, on QPs of `owner`. */
+void anyv_qp_raise_remote(anyv_member owner, uint32_t token, enum ibv_event_type event);
 
 /* Stops the QP's events, so that the number to be acknowledged is final. -EBUSY while attached. */
 int anyv_qp_silence(struct anyv_qp *qp);

@@ -16,7 +16,7 @@ void anyv_qp_enter_error(struct anyv_qp *qp)
 
 void anyv_qp_open_to_peers(struct anyv_qp *qp)
 {
-	if (anyv_qp_receives(qp) && qp->intake.rq && !qp->xrcd && !qp->matching)
+	if (anyv_qp_receives(qp) && qp->intake.rq && !qp->domain && !qp->matching)
 		anyv_release(&qp->shared->open, qp->epoch);
 }
 
@@ -32,8 +32,12 @@ void anyv_qp_fail(struct anyv_qp *qp)
 static void shut_out_peers(struct anyv_qp *qp)
 {
 	anyv_store(&qp->shared->open, 0);
-	anyv_link_fence();
-	anyv_link_drain();
+	if (!qp->is_shadow) {
+		anyv_link_fence();
+		anyv_link_drain();
+	}
+	if (qp->domain)
+		anyv_link_recall(qp);
 	if (qp->matching)
 		anyv_matching_abandon(qp);
 	qp->epoch = 0;
@@ -47,7 +51,7 @@ void anyv_qp_settle(struct anyv_qp *qp)
 	if (qp->settled)
 		return;
 	anyv_receives_flush(qp);
-	if (qp->verbs.srq || qp->xrcd)
+	if (qp->verbs.srq || qp->domain)
 		anyv_qp_raise(qp, IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 

@@ -10,6 +10,7 @@
 #include "link/roce/wire.h"
 #include "link/shm/direct.h"
 #include "link/shm/outbox.h"
+#include "link/xrc/shadow.h"
 
 #include <arpa/inet.h>
 #include <stdio.h>
@@ -241,6 +242,8 @@ bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
 	switch (route.kind) {
 	case ANYV_ROUTE_LOCAL:
 		return send_to_member(qp, route.member, path, packet, payload);
+	case ANYV_ROUTE_OWNER:
+		return anyv_shadow_send(qp, packet, payload);
 	case ANYV_ROUTE_GROUP:
 		return !path || send_to_group(qp, path, packet, payload);
 	case ANYV_ROUTE_WIRE:

@@ -6,6 +6,9 @@
 #include "link/relay.h"
 #include "link/roce/counters.h"
 #include "link/roce/wire.h"
+#include "link/xrc/delegation.h"
+#include "link/xrc/handles.h"
+#include "link/xrc/shadow.h"
 
 static bool is_datagram(const struct anyv_packet *packet)
 {
@@ -58,13 +61,17 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 	anyv_progress_note_traffic(
 		from != ANYV_WIRE && !(traits & ANYV_IS_RESPONSE) &&
 		((traits & (ANYV_IS_READ | ANYV_IS_ATOMIC)) || !(traits & ANYV_ENDS)));
-	if (qp && (qp->verbs.qp_type == IBV_QPT_UD || is_from_peer(qp, from, path, packet)))
+	if (qp && anyv_unlikely(qp->domain) && is_from_peer(qp, from, path, packet))
+		anyv_delegation_receive(qp, packet, payload);
+	else if (qp && (qp->verbs.qp_type == IBV_QPT_UD || is_from_peer(qp, from, path, packet)))
 		anyv_transport_receive(qp, path, packet, payload);
 	else if (packet->dest_qpn == ANYV_MULTICAST_QPN && path && is_datagram(packet))
 		dispatch_to_group(from, path, packet, payload);
 	else if (packet->dest_qpn == ANYV_GSI_QPN && path && is_datagram(packet) &&
 		 packet->qkey == ANYV_GSI_QKEY && packet->length == ANYV_MAD_SIZE)
 		anyv_gsi_received(from, path, payload);
+	else if (packet->dest_qpn == ANYV_NOTE_QPN && from != ANYV_WIRE)
+		anyv_note_received(from, payload, packet->length);
 	else
 		drop(from, path, packet);
 }
@@ -72,6 +79,14 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 ANYV_OUT_OF_LINE void anyv_dispatch_batch_done(void)
 {
 	anyv_acks_send_owed();
+	anyv_shadows_report();
+}
+
+void anyv_dispatch_member_died(anyv_member member)
+{
+	anyv_shadows_member_died(member);
+	anyv_handles_member_died(member);
+	anyv_gsi_member_died(member);
 }
 
 void anyv_wire_received(const struct anyv_path *path, const struct anyv_packet *packet,

@@ -8,3 +8,6 @@
 void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct anyv_packet *packet,
 		   const void *payload);
 void anyv_dispatch_batch_done(void);
+
+/* All that it sent has been dispatched. */
+void anyv_dispatch_member_died(anyv_member member);

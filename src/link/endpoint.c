@@ -125,7 +125,7 @@ void anyv_link_await_peer(struct anyv_qp *qp)
 	struct anyv_route route;
 	union ibv_gid group;
 
-	if (qp->original)
+	if (qp->original || qp->owner)
 		return;
 	anyv_lock(&qp->lock);
 	route = anyv_endpoint_of(qp)->route;

@@ -4,11 +4,17 @@
 #include "link/gsi.h"
 #include "transport/transport.h"
 
-enum anyv_route_kind { ANYV_ROUTE_NOWHERE, ANYV_ROUTE_LOCAL, ANYV_ROUTE_WIRE, ANYV_ROUTE_GROUP };
+enum anyv_route_kind {
+	ANYV_ROUTE_NOWHERE,
+	ANYV_ROUTE_LOCAL,
+	ANYV_ROUTE_WIRE,
+	ANYV_ROUTE_GROUP,
+	ANYV_ROUTE_OWNER, /* from a shadow to the process whose QP it stands for */
+};
 
 struct anyv_route {
 	enum anyv_route_kind kind;
-	anyv_member member; /* of a local route; otherwise ANYV_WIRE */
+	anyv_member member; /* of a local or owner route; otherwise ANYV_WIRE */
 };
 
 struct anyv_endpoint {
@@ -24,6 +30,7 @@ struct anyv_endpoint {
 	struct anyv_node parked; /* with the parking lock */
 	/* With the loop lock. */
 	bool uses_wire;
+	struct anyv_delegation *delegation; /* once an XRC request has named an SRQ elsewhere */
 	struct anyv_node owing, deferring;
 	/* An acknowledgement that waits to ride with the next request; whoever takes it sends it.
 	 */

@@ -100,6 +100,16 @@ int anyv_relay_stray(anyv_member to, const struct anyv_path *path, const struct 
 	return relay(to, ANYV_SLOT_FROM_WIRE, path, packet, payload);
 }
 
+int anyv_relay_local(anyv_member to, const struct anyv_packet *packet, const void *payload)
+{
+	return relay(to, 0, &(struct anyv_path){ 0 }, packet, payload);
+}
+
+unsigned anyv_relay_backlog(anyv_member to)
+{
+	return queues[anyv_member_slot(to)].length;
+}
+
 void anyv_relay_forget(void)
 {
 	for (struct queue *queue = queues; total_waiting; queue++)

@@ -73,7 +73,7 @@ static bool choose_srq(const struct request *request)
 	struct anyv_qp *qp = request->qp;
 	struct anyv_srq *srq = anyv_srq_find(request->packet->srqn);
 
-	if (!srq || !anyv_xrcd_same(srq->xrcd, qp->xrcd) ||
+	if (!srq || srq->xrcd->domain != qp->domain ||
 	    (!(request->traits & ANYV_STARTS) && srq != qp->intake.srq))
 		return refuse(request, ANYV_NAK_INVALID_REQUEST,
 			      anyv_because(ANYV_CAUSE_XRC_SRQ, "remote_srqn is %#08x",
@@ -84,7 +84,7 @@ static bool choose_srq(const struct request *request)
 
 static uint32_t domain_of(const struct anyv_qp *qp)
 {
-	return qp->xrcd ? qp->intake.pd : qp->shared->pd;
+	return qp->domain ? qp->intake.pd : qp->shared->pd;
 }
 
 static bool check_qp_access(const struct request *request, unsigned needed)
@@ -280,7 +280,7 @@ static bool serve_atomic(const struct request *request)
 
 static bool serve(struct request *request)
 {
-	if (!check_form(request) || (request->qp->xrcd && !choose_srq(request)))
+	if (!check_form(request) || (request->qp->domain && !choose_srq(request)))
 		return false;
 	if (request->traits & ANYV_STARTS)
 		request->responder->offset = 0;
@@ -318,7 +318,7 @@ static bool check_sequence(const struct request *request, uint32_t expected)
 	return !ahead;
 }
 
-static void establish(struct anyv_qp *qp)
+void anyv_responder_establish(struct anyv_qp *qp)
 {
 	qp->transport->responder.established = true;
 	anyv_lock(&qp->lock);
@@ -357,7 +357,7 @@ void anyv_responder_receive(struct anyv_qp *qp, const struct anyv_packet *packet
 	if (!check_sequence(&request, (uint32_t)anyv_load(&qp->shared->expected)))
 		return;
 	if (!responder->established)
-		establish(qp);
+		anyv_responder_establish(qp);
 	served = serve(&request);
 	if (!served && anyv_qp_is_reliable(qp))
 		return;

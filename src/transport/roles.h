@@ -33,6 +33,9 @@ void anyv_responder_receive(struct anyv_qp *qp, const struct anyv_packet *packet
 			    const void *payload);
 void anyv_responder_acknowledge(struct anyv_qp *qp, uint8_t syndrome, uint32_t psn);
 
+/* The first request has arrived. */
+void anyv_responder_establish(struct anyv_qp *qp);
+
 /* Turns the request at `psn` down for good: a reliable QP sends `syndrome` and fails. */
 void anyv_responder_refuse(struct anyv_qp *qp, uint32_t psn, enum anyv_syndrome syndrome,
 			   enum anyv_cause cause);

@@ -43,18 +43,23 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
 static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr)
 {
 	struct ibv_qp *qp = NULL;
+	int error = ANYV_CONTROL(anyv_qp_open(context, attr, &qp));
 
-	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_qp_open(context, attr, &qp)), qp);
+	if (!error && anyv_qp_of(qp)->owner && (error = anyv_link_open_remote(anyv_qp_of(qp))))
+		ibv_destroy_qp(qp);
+	return ANYV_AS_POINTER(error, qp);
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
-	int error = ANYV_CONTROL(anyv_qp_modify(anyv_qp_of(qp), attr, attr_mask));
+	struct anyv_qp *own = anyv_qp_of(qp);
+	int error = own->owner ? anyv_link_modify_remote(own, attr, attr_mask)
+			       : ANYV_CONTROL(anyv_qp_modify(own, attr, attr_mask));
 
 	if (!error && (attr_mask & IBV_QP_STATE))
 		qp->state = attr->qp_state;
 	if (!error && (attr_mask & IBV_QP_AV))
-		anyv_link_await_peer(anyv_qp_of(qp));
+		anyv_link_await_peer(own);
 	return anyv_as_errno(error);
 }
 
@@ -62,6 +67,8 @@ int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask,
 		 struct ibv_qp_init_attr *init_attr)
 {
 	(void)attr_mask;
+	if (anyv_qp_of(qp)->owner)
+		return anyv_as_errno(anyv_link_query_remote(anyv_qp_of(qp), attr, init_attr));
 	return anyv_as_errno(ANYV_CONTROL(anyv_qp_query(anyv_qp_of(qp), attr, init_attr)));
 }
 

@@ -3,6 +3,7 @@
 #include "base/settings.h"
 #include "base/timer.h"
 #include "device/qp.h"
+#include "link/dispatch.h"
 #include "link/parking.h"
 #include "link/shm/control.h"
 #include "link/shm/inbox.h"
@@ -126,7 +127,7 @@ static void reap(struct anyv_peer *peer)
 	release_peer(peer);
 	if (in_mid_request)
 		anyv_qps_recover();
-	anyv_gsi_member_died(member);
+	anyv_dispatch_member_died(member);
 }
 
 void anyv_peers_reap(void)
