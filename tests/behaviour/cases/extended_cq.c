@@ -213,9 +213,13 @@ static void resize_under_load(void)
 	}
 }
 
-static struct endpoint *moderated(uint16_t count, uint16_t period_us)
+enum { MODERATION_COUNT = 4 };
+
+static struct endpoint *moderated(uint16_t period_us)
 {
-	struct ibv_modify_cq_attr attr = { IBV_CQ_ATTR_MODERATE, { count, period_us } };
+	require(side.device.cq_mod_caps.max_cq_count >= MODERATION_COUNT && period_us > 0,
+		"CQ moderation");
+	struct ibv_modify_cq_attr attr = { IBV_CQ_ATTR_MODERATE, { MODERATION_COUNT, period_us } };
 	struct ibv_cq *cq = make_cq(64, OWN(ibv_create_comp_channel(side.context)));
 
 	OK(ibv_modify_cq(cq, &attr));
@@ -227,26 +231,61 @@ static struct endpoint *moderated(uint16_t count, uint16_t period_us)
 	return ep;
 }
 
-/* The event waits for the count or for the period, and no longer. */
-static void moderation(void)
+static void moderation_by_time(void)
 {
 	uint16_t period_us = side.device.cq_mod_caps.max_cq_period;
-	size_t messages = (size_t)side.variant;
-
-	require(side.device.cq_mod_caps.max_cq_count >= 4 && period_us > 0, "CQ moderation");
-	struct endpoint *ep = moderated(4, period_us);
+	struct endpoint *ep = moderated(period_us);
 	uint64_t start = now_us();
 
 	meet();
-	for (size_t i = 0; side.active && i < messages; i++)
-		send_pattern(ep, 8, i);
-	if (side.active)
+	if (side.active) {
+		send_pattern(ep, 8, 1);
 		return;
+	}
 	expect_notification(ep->recv_cq);
-	if (messages < 4)
-		CHECK_GE(now_us() - start, period_us);
-	for (size_t i = 0; i < messages; i++)
-		expect_pattern(ep, i * 8, 8, i);
+	CHECK_GE(now_us() - start, period_us);
+	expect_pattern(ep, 0, 8, 1);
+}
+
+/* Whether the event came with the full count, and too soon to be the timer's. */
+static bool counted_out(struct endpoint *ep, uint16_t period_us)
+{
+	struct ibv_wc wc[MODERATION_COUNT];
+	uint64_t start = now_us();
+
+	meet();
+	expect_notification(ep->recv_cq);
+	bool early = now_us() - start < period_us;
+	int present = ibv_poll_cq(ep->recv_cq, MODERATION_COUNT, wc);
+
+	for (int i = present; i < MODERATION_COUNT; i++)
+		next_completion(ep->recv_cq);
+	for (size_t i = 0; i < MODERATION_COUNT; i++)
+		post_receive(ep, i * 8, 8);
+	OK(ibv_req_notify_cq(ep->recv_cq, 0));
+	return early && present == MODERATION_COUNT;
+}
+
+/* A loaded machine may lose a round to the timer; a device that does not count loses them all. */
+static void moderation_by_count(void)
+{
+	uint16_t period_us = side.device.cq_mod_caps.max_cq_period;
+	struct endpoint *ep = moderated(period_us);
+
+	for (int round = 0; round < 30; round++) {
+		bool counted = !side.active && counted_out(ep, period_us);
+
+		if (side.active)
+			meet();
+		/* The pause would show an event that does not wait for the last. */
+		for (int i = 0; side.active && i < MODERATION_COUNT; i++) {
+			sleep_ms(i == MODERATION_COUNT - 1 ? period_us / 16000 : 0);
+			send_pattern(ep, 8, 1);
+		}
+		if (trade_number(counted) || counted)
+			return;
+	}
+	FAIL("no event came with %d completions in less than the period", MODERATION_COUNT);
 }
 
 /* clang-format off */
@@ -260,5 +299,5 @@ CASES({ "cq.fields.rc", PAIR, fields, IBV_QPT_RC },
       { "cq.ignore_overrun", PAIR, ignore_overrun, 0 },
       { "cq.resize.keeps_entries", PAIR, resize_keeps_entries, 0 },
       { "cq.resize.under_load", PAIR, resize_under_load, 0 },
-      { "cq.moderation.by_time", PAIR, moderation, 1 },
-      { "cq.moderation.by_count", PAIR, moderation, 4 })
+      { "cq.moderation.by_time", PAIR, moderation_by_time, 0 },
+      { "cq.moderation.by_count", PAIR, moderation_by_count, 0 })
