@@ -98,6 +98,18 @@ void anyv_link_region_gone(uint32_t slot, uint32_t serial)
 {
 }
 
+void anyv_link_recall(struct anyv_qp *qp)
+{
+}
+
+void anyv_link_share_event(const struct anyv_qp *qp, enum ibv_event_type event)
+{
+}
+
+void anyv_link_close_remote(const struct anyv_qp *handle)
+{
+}
+
 void anyv_link_expect_sleep(void)
 {
 }
