@@ -15,6 +15,13 @@ static bool is_datagram(const struct anyv_packet *packet)
 	return (packet->opcode & ANYV_SERVICE_MASK) == ANYV_UD;
 }
 
+static void deliver(struct anyv_qp *qp, anyv_member from, const struct anyv_path *path,
+		    const struct anyv_packet *packet, const void *payload)
+{
+	if (!anyv_transport_receive(qp, path, packet, payload) && from == ANYV_WIRE && path)
+		anyv_wire_drop(ANYV_WIRE_UNAUTHORISED, &path->sgid, "its QP refused it");
+}
+
 static void dispatch_to_group(anyv_member from, const struct anyv_path *path,
 			      const struct anyv_packet *packet, const void *payload)
 {
@@ -24,7 +31,7 @@ static void dispatch_to_group(anyv_member from, const struct anyv_path *path,
 	for (unsigned i = 0; i < count; i++)
 		if (from == ANYV_WIRE || packet->src_qpn != qps[i]->verbs.qp_num ||
 		    !(qps[i]->create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB))
-			anyv_transport_receive(qps[i], path, packet, payload);
+			deliver(qps[i], from, path, packet, payload);
 }
 
 /* A connected QP hears only its peer, and only by the route that it has to it. */
@@ -64,7 +71,7 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 	if (qp && anyv_unlikely(qp->domain) && is_from_peer(qp, from, path, packet))
 		anyv_delegation_receive(qp, packet, payload);
 	else if (qp && (qp->verbs.qp_type == IBV_QPT_UD || is_from_peer(qp, from, path, packet)))
-		anyv_transport_receive(qp, path, packet, payload);
+		deliver(qp, from, path, packet, payload);
 	else if (packet->dest_qpn == ANYV_MULTICAST_QPN && path && is_datagram(packet))
 		dispatch_to_group(from, path, packet, payload);
 	else if (packet->dest_qpn == ANYV_GSI_QPN && path && is_datagram(packet) &&

@@ -29,6 +29,7 @@ static void send_fatal_nak(struct anyv_qp *qp, uint32_t psn, enum anyv_syndrome 
 void anyv_responder_refuse(struct anyv_qp *qp, uint32_t psn, enum anyv_syndrome syndrome,
 			   enum anyv_cause cause)
 {
+	qp->transport->responder.refused = true;
 	anyv_cause_explain(cause, ANYV_RECEIVING, qp->verbs.qp_num,
 			   "refused a request from QP %#08x", qp->attr.dest_qp_num);
 	send_fatal_nak(qp, psn, syndrome, cause);

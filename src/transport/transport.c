@@ -62,7 +62,7 @@ void anyv_transport_modified(struct anyv_qp *qp, enum ibv_qp_state before, int m
 	anyv_requester_run(qp);
 }
 
-static void receive_datagram(struct anyv_qp *qp, const struct anyv_path *path,
+static bool receive_datagram(struct anyv_qp *qp, const struct anyv_path *path,
 			     const struct anyv_packet *packet, const void *payload)
 {
 	struct anyv_arrival arrival = {
@@ -80,13 +80,14 @@ static void receive_datagram(struct anyv_qp *qp, const struct anyv_path *path,
 		anyv_explain(
 			"QP %#08x dropped a datagram: remote_qkey is %#x, and its qkey %#x; they must be equal",
 			qp->verbs.qp_num, packet->qkey, qp->attr.qkey);
-		return;
+		return false;
 	}
 	receive = anyv_receive_take(qp);
 	if (receive)
 		anyv_receive_deliver(qp, receive, &arrival, payload);
 	else
 		anyv_detail("QP %#08x dropped a datagram: no receive is posted", qp->verbs.qp_num);
+	return true;
 }
 
 static void send_congestion_notice(struct anyv_qp *qp)
@@ -117,7 +118,19 @@ static void receive_for_requester(struct anyv_qp *qp, const struct anyv_packet *
 	anyv_unlock(&qp->lock);
 }
 
-void anyv_transport_receive(struct anyv_qp *qp, const struct anyv_path *path,
+static bool receive_request(struct anyv_qp *qp, const struct anyv_packet *packet,
+			    const void *payload)
+{
+	struct anyv_responder *responder = &qp->transport->responder;
+
+	if (packet->flags & ANYV_CONGESTED)
+		send_congestion_notice(qp);
+	responder->refused = false;
+	anyv_responder_receive(qp, packet, payload);
+	return !responder->refused;
+}
+
+bool anyv_transport_receive(struct anyv_qp *qp, const struct anyv_path *path,
 			    const struct anyv_packet *packet, const void *payload)
 {
 	uint32_t traits = anyv_opcode_traits(packet->opcode);
@@ -129,14 +142,13 @@ void anyv_transport_receive(struct anyv_qp *qp, const struct anyv_path *path,
 			qp->verbs.qp_num, packet->opcode, packet->pkey,
 			anyv_qp_type_name(qp->verbs.qp_type), anyv_qp_state_name(anyv_qp_state(qp)),
 			qp->pkey);
-	} else if (traits & (ANYV_IS_RESPONSE | ANYV_IS_CNP)) {
-		receive_for_requester(qp, packet, payload);
-	} else if (qp->verbs.qp_type == IBV_QPT_UD) {
-		if (path)
-			receive_datagram(qp, path, packet, payload);
-	} else if (qp->verbs.qp_type != IBV_QPT_XRC_SEND) {
-		if (packet->flags & ANYV_CONGESTED)
-			send_congestion_notice(qp);
-		anyv_responder_receive(qp, packet, payload);
+		return false;
 	}
+	if (traits & (ANYV_IS_RESPONSE | ANYV_IS_CNP)) {
+		receive_for_requester(qp, packet, payload);
+		return true;
+	}
+	if (qp->verbs.qp_type == IBV_QPT_UD)
+		return path && receive_datagram(qp, path, packet, payload);
+	return qp->verbs.qp_type != IBV_QPT_XRC_SEND && receive_request(qp, packet, payload);
 }

@@ -44,6 +44,7 @@ struct anyv_responder {
 	bool established;
 	bool awaiting_resend; /* it has sent a NAK, and is silent until the expected PSN comes */
 	bool ack_due;
+	bool refused; /* the packet being served */
 	uint8_t syndrome, cause;
 	uint32_t ack_psn;
 	uint64_t last_cnp;
@@ -72,8 +73,9 @@ void anyv_transport_open(struct anyv_transport *transport, struct anyv_qp *qp);
 void anyv_transport_close(struct anyv_transport *transport);
 void anyv_transport_modified(struct anyv_qp *qp, enum ibv_qp_state before, int mask);
 
-/* Takes a packet addressed to the QP. `path` is needed for a datagram. Hold the loop lock. */
-void anyv_transport_receive(struct anyv_qp *qp, const struct anyv_path *path,
+/* Takes a packet addressed to the QP. `path` is needed for a datagram. Hold the loop lock.
+ * False if the packet had no right to what it asked, and was dropped or NAKed for that. */
+bool anyv_transport_receive(struct anyv_qp *qp, const struct anyv_path *path,
 			    const struct anyv_packet *packet, const void *payload);
 
 /* Sends what the queue and the window allow. Hold the QP's lock. */

@@ -46,8 +46,13 @@ verified_transfer() {
 }
 
 strays() {
+	local kind
 	ip -n left address add 198.51.100.3/24 dev wire0
-	timeout 120 "${right[@]}" "$build/tests/network_strays"
+	ANYVERBS_VERBOSE=yes run_client "${right[@]}" "$build/tests/network_strays"
+	for kind in 'malformed packet 16' 'corrupt packet 1' 'misaddressed packet 16' \
+		'unauthorised packet 32'; do
+		grep "dropped $kind," "$scratch/client" || fail "nothing counted a $kind"
+	done
 }
 
 loss() {
