@@ -54,7 +54,7 @@ enum anyv_cause anyv_because(enum anyv_cause cause, const char *format, ...)
 void anyv_cause_explain(enum anyv_cause cause, enum anyv_side side, uint32_t qpn,
 			const char *event_format, ...)
 {
-	static const char identities[ANYV_CAUSE_COUNT][2];
+	static const char identities[ANYV_CAUSE_COUNT][ANYV_SIDES];
 	va_list arguments;
 	char event[128];
 

@@ -39,7 +39,8 @@ enum anyv_cause {
  * Returns `cause`. */
 ANYV_PRINTF(2) enum anyv_cause anyv_because(enum anyv_cause cause, const char *format, ...);
 
-enum anyv_side { ANYV_SENDING, ANYV_RECEIVING };
+/* A bad lkey and a bad rkey have one cause, but are two mistakes. */
+enum anyv_side { ANYV_SENDING, ANYV_REFUSED_BY_PEER, ANYV_RECEIVING, ANYV_SIDES };
 
 /* Prints "QP n: <event>: <fields and values>: <rule>", once for each cause and side. */
 ANYV_PRINTF(4)

@@ -235,10 +235,12 @@ void anyv_sq_flush(struct anyv_qp *qp)
 void anyv_sq_fail(struct anyv_qp *qp, enum ibv_wc_status status, enum anyv_cause cause)
 {
 	const struct anyv_send *send = anyv_sq_at(&qp->sq, qp->sq.done);
+	bool refused = status >= IBV_WC_REM_INV_REQ_ERR && status <= IBV_WC_REM_OP_ERR;
 
-	anyv_cause_explain(
-		cause, ANYV_SENDING, qp->verbs.qp_num, "%s with wr_id %" PRIu64 " failed with %s",
-		anyv_send_kinds[send->opcode].name, send->wr_id, anyv_status_name(status));
+	anyv_cause_explain(cause, refused ? ANYV_REFUSED_BY_PEER : ANYV_SENDING, qp->verbs.qp_num,
+			   "%s with wr_id %" PRIu64 " failed with %s",
+			   anyv_send_kinds[send->opcode].name, send->wr_id,
+			   anyv_status_name(status));
 	/* The state changes first, since the program may look at it when it sees the completion. */
 	if (anyv_qp_is_reliable(qp))
 		anyv_qp_enter_error(qp);
