@@ -43,7 +43,10 @@ static inline struct anyv_node *anyv_list_pop(struct anyv_list *list)
 {
 	struct anyv_node *node = list->first;
 
-	if (node)
-		anyv_list_remove(list, node);
+	if (!node)
+		return NULL;
+	list->first = node->next;
+	*(node->next ? &node->next->previous : &list->last) = NULL;
+	*node = (struct anyv_node){ 0 };
 	return node;
 }

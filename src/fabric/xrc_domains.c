@@ -18,9 +18,9 @@ static int locks_fd = -1;
 
 uint64_t anyv_xrc_domain_of_file(const struct stat *file)
 {
-	const uint64_t identity[] = { file->st_dev, file->st_ino };
+	uint64_t hash = anyv_hash(ANYV_HASH_START, &file->st_dev, sizeof(file->st_dev));
 
-	return (anyv_hash(ANYV_HASH_START, identity, sizeof(identity)) >> 2) + 1;
+	return (anyv_hash(hash, &file->st_ino, sizeof(file->st_ino)) >> 2) + 1;
 }
 
 static void forget_locks(void)
