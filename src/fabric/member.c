@@ -16,6 +16,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+/* Unmistakable, since a fabric may be a directory where the user keeps files too. */
+#define FILE_PREFIX "anyverbs-member"
+
 static anyv_member self;
 static pid_t self_pid;
 static int directory_fd = -1;
@@ -81,7 +84,7 @@ int anyv_fabric_fd(void)
 
 void anyv_member_file(anyv_member member, const char *suffix, char name[ANYV_MEMBER_FILE_SIZE])
 {
-	(void)snprintf(name, ANYV_MEMBER_FILE_SIZE, "m%u.%s", member, suffix);
+	(void)snprintf(name, ANYV_MEMBER_FILE_SIZE, FILE_PREFIX "%u.%s", member, suffix);
 }
 
 static void remove_files(bool own_too)
@@ -93,12 +96,12 @@ static void remove_files(bool own_too)
 		return;
 	for (struct dirent *entry; (entry = readdir(directory));) {
 		char *end;
-		anyv_member owner = (anyv_member)strtoul(entry->d_name + 1, &end, 10);
+		anyv_member owner;
 
-		/* A fabric may be a directory where the user keeps files too. */
-		if (entry->d_name[0] != 'm' || *end != '.' || owner < ANYV_SLOTS ||
-		    (owner >> ANYV_SLOT_BITS) >
-			    anyv_table->presence[anyv_member_slot(owner)].holders)
+		if (strncmp(entry->d_name, FILE_PREFIX, strlen(FILE_PREFIX)) != 0)
+			continue;
+		owner = (anyv_member)strtoul(entry->d_name + strlen(FILE_PREFIX), &end, 10);
+		if (*end != '.')
 			continue;
 		if (owner == self ? own_too : !anyv_member_alive(owner))
 			unlinkat(directory_fd, entry->d_name, 0);

@@ -52,8 +52,8 @@ uint64_t anyv_member_netns(anyv_member member);
 /* The fabric directory. Borrowed. */
 int anyv_fabric_fd(void);
 
-/* Names a file in the fabric directory that goes when `member` does: "m<member>.<suffix>". */
-#define ANYV_MEMBER_FILE_SIZE 48
+/* Names a file in the fabric directory that goes when `member` does. The suffix is short. */
+#define ANYV_MEMBER_FILE_SIZE 64
 void anyv_member_file(anyv_member member, const char *suffix, char name[ANYV_MEMBER_FILE_SIZE]);
 
 /* Removes the files of dead members. */
