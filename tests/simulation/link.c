@@ -114,35 +114,7 @@ void anyv_link_expect_sleep(void)
 {
 }
 
-void anyv_link_recall(struct anyv_qp *qp)
-{
-}
-
-void anyv_link_share_event(const struct anyv_qp *qp, enum ibv_event_type event)
-{
-}
-
-int anyv_link_open_remote(const struct anyv_qp *handle)
-{
-	return -EINVAL;
-}
-
-void anyv_link_close_remote(const struct anyv_qp *handle)
-{
-}
-
-int anyv_link_modify_remote(const struct anyv_qp *handle, const struct ibv_qp_attr *attr, int mask)
-{
-	return -EINVAL;
-}
-
-int anyv_link_query_remote(struct anyv_qp *handle, struct ibv_qp_attr *attr,
-			   struct ibv_qp_init_attr *init)
-{
-	return -EINVAL;
-}
-
-/* Only completion channels, multicast groups and shared XRC domains use these. */
+/* Only completion channels and multicast groups use these. */
 
 int anyv_fabric_fd(void)
 {
