@@ -424,13 +424,14 @@ static void fail_fatally(struct anyv_qp *qp)
 
 void anyv_qps_fail_using(const struct anyv_cq *cq)
 {
-	for_each_own_qp(qp) if (qp->send_cq == cq || qp->intake.cq == cq) fail_fatally(qp);
+	for_each_own_qp (qp)
+		if (qp->send_cq == cq || qp->intake.cq == cq)
+			fail_fatally(qp);
 }
 
 void anyv_qps_forget_srq(const struct anyv_srq *srq)
 {
-	for_each_own_qp(qp)
-	{
+	for_each_own_qp (qp) {
 		if (qp->intake.srq != srq)
 			continue;
 		if (qp->held)
@@ -440,14 +441,33 @@ void anyv_qps_forget_srq(const struct anyv_srq *srq)
 	}
 }
 
+static void recover_again(struct anyv_timer *timer)
+{
+	(void)timer;
+	anyv_qps_recover();
+}
+
+static void recover_receives(void)
+{
+	static struct anyv_timer later = { .fire = recover_again };
+
+	/* A stalled peer's claim looks abandoned, but it will be used. */
+	if (anyv_link_has_stalled_peer()) {
+		anyv_timer_start(&later, anyv_now() + ANYV_SECOND);
+		return;
+	}
+	for_each_own_qp (qp)
+		if (qp->intake.rq == &qp->rq)
+			anyv_rq_recover(&qp->rq, qp->held != NULL);
+	anyv_srqs_recover();
+}
+
 void anyv_qps_recover(void)
 {
 	anyv_store(&anyv_arena->paused, true);
 	anyv_link_fence();
 	anyv_link_drain();
-	for_each_own_qp(qp) if (qp->intake.rq == &qp->rq)
-		anyv_rq_recover(&qp->rq, qp->held != NULL);
-	anyv_srqs_recover();
+	recover_receives();
 	anyv_cqs_recover();
 	anyv_release(&anyv_arena->paused, false);
 }

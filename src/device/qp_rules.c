@@ -106,7 +106,7 @@ const char *anyv_qp_state_name(enum ibv_qp_state state)
 
 void anyv_qp_copy_attributes(struct ibv_qp_attr *to, const struct ibv_qp_attr *from, int mask)
 {
-	for_each_field(field, mask)
+	for_each_field (field, mask)
 		memcpy((char *)to + field->offset, (const char *)from + field->offset, field->size);
 }
 
@@ -114,8 +114,7 @@ static const char *name_mask(int mask, char *text, size_t size)
 {
 	size_t length = 0;
 
-	for_each_field(field, mask)
-	{
+	for_each_field (field, mask) {
 		length += (size_t)snprintf(text + length, size - length, "%s%s",
 					   length ? " | " : "", field->mask_name);
 		mask &= ~field->mask;
@@ -194,8 +193,7 @@ int anyv_qp_check_modification(const struct anyv_qp *qp, const struct ibv_qp_att
 			  to = mask & IBV_QP_STATE ? attr->qp_state : state;
 	int error;
 
-	for_each_field(field, mask)
-	{
+	for_each_field (field, mask) {
 		if (field->name)
 			continue;
 		anyv_explain_cause(field,
@@ -216,7 +214,8 @@ int anyv_qp_check_modification(const struct anyv_qp *qp, const struct ibv_qp_att
 		error = anyv_fail(
 			EINVAL,
 			"modify_qp: the QP is in SQD with sq_draining 1; its attributes change only once it has drained");
-	for_each_field(field, mask) error = error ? error : check_range(field, attr);
+	for_each_field (field, mask)
+		error = error ? error : check_range(field, attr);
 	if (!error)
 		error = check_against_port(qp, attr, mask);
 	if (!error && (mask & IBV_QP_AV))

@@ -29,8 +29,11 @@ static ANYV_ALWAYS_INLINE enum anyv_cause anyv_span_resolve(struct anyv_span *sp
 	enum anyv_cause cause = anyv_key_check(access, entry, range);
 	bool direct = access->needs & ANYV_KEY_DIRECT;
 
-	if (anyv_unlikely(cause))
-		return direct ? cause : anyv_key_blame(cause, *access, *range);
+	if (anyv_unlikely(cause)) {
+		if (!direct)
+			anyv_key_blame(cause, *access, *range);
+		return cause;
+	}
 	*span = (struct anyv_span){ entry->address + (range->addr - entry->iova), range->length,
 				    entry->region };
 	if (!direct &&
