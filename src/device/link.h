@@ -28,6 +28,9 @@ void anyv_link_fence(void);
 /* Whether a fence has had to leave behind a stopped peer, which is still in mid-request. */
 bool anyv_link_has_stalled_peer(void);
 
+/* Whether there are such peers, and each is copying for this QP. */
+bool anyv_link_stalled_only_on(uint32_t qpn);
+
 /* Delivers all that peers have left for this process, and sends the acknowledgements that it owes.
  * Hold no QP's lock. */
 void anyv_link_drain(void);

@@ -2,6 +2,7 @@
 #include "device/link.h"
 #include "device/matching.h"
 #include "device/qp_rules.h"
+#include "device/region.h"
 
 static uint32_t last_epoch;
 
@@ -35,6 +36,7 @@ static void shut_out_peers(struct anyv_qp *qp)
 	if (!qp->is_shadow) {
 		anyv_link_fence();
 		anyv_link_drain();
+		anyv_regions_escape_stalled(qp->verbs.qp_num);
 	}
 	if (qp->domain)
 		anyv_link_recall(qp);

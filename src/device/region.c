@@ -136,6 +136,28 @@ static void withdraw(struct anyv_region *region)
 	region->pages = NULL;
 }
 
+void anyv_regions_escape_stalled(uint32_t qpn)
+{
+	if (anyv_settings()->memory != ANYV_MEMORY_MAPPED || !anyv_link_has_stalled_peer())
+		return;
+	pause_peers();
+	/* A peer stopped in the work of another QP would lose that work, and believe it done. */
+	for (uint32_t slot = 0, end = anyv_link_stalled_only_on(qpn) ? ANYV_MAX_KEYS : 0;
+	     slot < end; slot++) {
+		struct anyv_region *region = anyv_key_owner(slot);
+		struct anyv_shared_key *entry = &anyv_arena->keys[slot];
+
+		if (!region || !(anyv_load(&entry->access) & ANYV_KEY_REGION))
+			continue;
+		if (region->lent)
+			anyv_link_region_gone(slot, entry->serial++);
+		region->lent = false;
+		anyv_pages_unshare(region->pages, true);
+		region->pages = NULL;
+	}
+	anyv_release(&anyv_arena->paused, false);
+}
+
 static int destroy_region(struct anyv_object *object)
 {
 	struct anyv_region *region = ANYV_CONTAINER(object, struct anyv_region, object);

@@ -49,6 +49,10 @@ int anyv_region_change(struct anyv_region *region, int flags, struct anyv_regist
 int anyv_regions_advise(struct ibv_pd *pd, uint32_t advice, uint32_t flags,
 			const struct ibv_sge *sges, uint32_t num_sge);
 
+/* For a QP that has been closed to peers. A peer that is stopped in a memcpy for it would finish
+ * that on resuming, so all moved pages go back to anonymous memory, out of its reach. */
+void anyv_regions_escape_stalled(uint32_t qpn);
+
 /* Finds what a peer may map of the registration `serial` in `slot`. 0 or -ENOENT. */
 int anyv_region_lend(uint32_t slot, uint32_t serial, struct anyv_extent *extent);
 

@@ -68,6 +68,11 @@ bool anyv_link_has_stalled_peer(void)
 	return false;
 }
 
+bool anyv_link_stalled_only_on(uint32_t qpn)
+{
+	return false;
+}
+
 bool anyv_link_poll(void)
 {
 	return false;

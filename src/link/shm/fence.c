@@ -102,3 +102,21 @@ bool anyv_link_has_stalled_peer(void)
 			return true;
 	return false;
 }
+
+bool anyv_link_stalled_only_on(uint32_t qpn)
+{
+	bool any = false;
+
+	anyv_list_for_each (node, &anyv_peer_list) {
+		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
+		struct anyv_lane *lane = lane_from(peer);
+
+		if (!is_stalled(peer))
+			continue;
+		if (anyv_load(&lane->copying_for) !=
+		    ((uint64_t)anyv_load(&lane->defused) << 32 | qpn))
+			return false;
+		any = true;
+	}
+	return any;
+}

@@ -61,6 +61,7 @@ struct anyv_lane {
 	 * while the sender may be using the receiver's memory. */
 	ANYV_OWN_LINE atomic_uint mark;
 	atomic_int thread;
+	_Atomic uint64_t copying_for; /* the mark of its last copy, above the target QP's number */
 	/* The sender's side of a copy by system call. The receiver can empty it. */
 	struct iovec iovecs[ANYV_MAX_SGE + 1];
 	/* The receiver's, and seldom written. The sender reads them after raising its mark. */
