@@ -10,6 +10,8 @@
 #include "link/shm/peer.h"
 #include "transport/carrier.h"
 
+#include <sched.h>
+
 #define NAP ANYV_MS
 #define POLL_FRESHNESS (100 * ANYV_US)
 #define TRAFFIC_FRESHNESS (10 * ANYV_MS)
@@ -81,6 +83,15 @@ static ANYV_OUT_OF_LINE void poll_beyond_lanes(bool wire, bool parked)
 		anyv_parked_resume();
 }
 
+/* The thread that has the lock, or is next for it, may be waiting for this very core. */
+static bool try_lock_or_yield(void)
+{
+	if (anyv_loop_try_lock())
+		return true;
+	sched_yield();
+	return false;
+}
+
 bool anyv_link_poll(void)
 {
 	bool has_work = anyv_inbox_has_work(), parked = anyv_parking_is_due(), more = false;
@@ -91,7 +102,7 @@ bool anyv_link_poll(void)
 	/* A completion in a lane has happened, and must not be missed for want of the lock. */
 	if (has_work)
 		anyv_loop_lock_cancellable();
-	else if (!(parked || wire) || !anyv_loop_try_lock())
+	else if (!(parked || wire) || !try_lock_or_yield())
 		return false;
 	if (has_work)
 		more = anyv_inbox_drain(POLL_BUDGET);
@@ -185,13 +196,23 @@ static int64_t choose_wait(uint64_t now)
 	return anyv_load(&progress.watching) ? (int64_t)TRAFFIC_FRESHNESS : -1;
 }
 
+static bool may_nap_on(uint64_t now)
+{
+	return anyv_load(&progress.napping) && now >= anyv_load(&progress.banned_until) &&
+	       (int64_t)(now - anyv_load(&progress.last_poll)) < (int64_t)NAP;
+}
+
 static int64_t before_waiting(void)
 {
 	/* Read first: waiting for the lock is no sign that the program has stopped polling. */
 	uint64_t now = anyv_now();
 	int64_t wait;
 
-	anyv_loop_lock();
+	/* A polling program that has the lock is at work, and queueing would only hold it up. */
+	if (!may_nap_on(now))
+		anyv_loop_lock();
+	else if (!anyv_loop_try_lock())
+		return NAP;
 	wait = choose_wait(now);
 	anyv_loop_unlock();
 	return wait;
