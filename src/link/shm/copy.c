@@ -64,11 +64,21 @@ static long call_kernel(const struct copy *copy, unsigned count, uint64_t addres
 		       peer->lane->iovecs, (unsigned long)count, address, address >> 32);
 }
 
+/* A defusing that was meant for the previous mark may land on this one's iovecs. */
+static bool was_emptied(const struct anyv_lane *lane, unsigned count)
+{
+	for (unsigned i = 0; i < count; i++)
+		if (!__atomic_load_n(&lane->iovecs[i].iov_len, __ATOMIC_RELAXED))
+			return true;
+	return false;
+}
+
 static enum anyv_outcome judge_failure(struct copy *copy, unsigned count, int error)
 {
 	struct anyv_peer *peer = copy->peer;
 
-	if (is_defused(peer) || !anyv_member_alive(anyv_load(&peer->ready)))
+	if (is_defused(peer) || was_emptied(peer->lane, count) ||
+	    !anyv_member_alive(anyv_load(&peer->ready)))
 		return ANYV_USE_PACKETS;
 	if (error != EFAULT && error != EIO) {
 		/* The peer is ending, or has changed its credentials. */
