@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 uint32_t anyv_fork_generation;
@@ -136,7 +137,7 @@ void anyv_loop_mute(struct anyv_watch *watch, bool muted)
 
 void anyv_loop_wake(void)
 {
-	eventfd_write(loop.wake.fd, 1);
+	syscall(SYS_write, loop.wake.fd, &(eventfd_t){ 1 }, sizeof(eventfd_t));
 }
 
 static void woken(struct anyv_watch *watch, uint32_t events)

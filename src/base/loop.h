@@ -50,6 +50,8 @@ int anyv_loop_start(const struct anyv_loop_hooks *hooks);
 
 /* Ends the thread for good. Call it once, without the lock. */
 void anyv_loop_stop(void);
+
+/* Not a cancellation point. */
 void anyv_loop_wake(void);
 
 /* Rises in each forked child, where the parent's objects and thread do not exist. */

@@ -44,6 +44,7 @@ endforeach()
 # Copies then go through /proc/self/mem.
 add_executable(confined confined.c)
 behaviour_test(confined $<TARGET_FILE:confined> ${run} -- ${suite})
+behaviour_test(loopback ${run} --memory ring -- ${product} loopback)
 behaviour_test(packed.roce ${run} -- ${product} packed)
 behaviour_test(packed.ib ${run} --link-layer ib -- ${product} packed)
 behaviour_test(ib ${run} --link-layer ib -- ${suite})
