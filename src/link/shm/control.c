@@ -59,6 +59,8 @@ ANYV_OUT_OF_LINE void anyv_control_send(struct anyv_peer *peer, struct anyv_cont
 		send_with_fds(socket->watch.fd, &message, &fd, fd >= 0);
 	else if (peer->is_self && message.type == ANYV_DOORBELL)
 		anyv_loop_wake();
+	else if (peer->is_self && message.type == ANYV_RECOVER)
+		anyv_peers_recover_soon();
 }
 
 static bool say_hello(int socket_fd)

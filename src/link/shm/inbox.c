@@ -45,16 +45,9 @@ bool anyv_inbox_has_work(void)
 	       changes != anyv_load(&inbox.changes);
 }
 
-static void recover(struct anyv_timer *timer)
-{
-	(void)timer;
-	anyv_qps_recover();
-}
-
 static void deliver_message(unsigned sender, const struct anyv_slot *slot, unsigned flags,
 			    const struct anyv_preface *preface, const char *payload)
 {
-	static struct anyv_timer recovery = { .fire = recover };
 	struct anyv_qp *qp = anyv_qp_find(slot->message.qpn);
 	struct anyv_receive *receive = NULL;
 	struct anyv_arrival arrival = {
@@ -80,7 +73,7 @@ static void deliver_message(unsigned sender, const struct anyv_slot *slot, unsig
 		anyv_receive_deliver(qp, receive, &arrival,
 				     flags & ANYV_SLOT_IN_PLACE ? NULL : payload);
 	else
-		anyv_timer_start(&recovery, anyv_now());
+		anyv_peers_recover_soon();
 }
 
 /* Returns whether it was a packet. */

@@ -30,6 +30,19 @@ void anyv_peers_reap_soon(void)
 	anyv_timer_start(&reaper, anyv_now());
 }
 
+static void recover_now(struct anyv_timer *timer)
+{
+	(void)timer;
+	anyv_qps_recover();
+}
+
+ANYV_COLD void anyv_peers_recover_soon(void)
+{
+	static struct anyv_timer recovery = { .fire = recover_now };
+
+	anyv_timer_start(&recovery, anyv_now());
+}
+
 static void close_descriptors(const struct anyv_peer *peer)
 {
 	if (peer->memory_fd >= 0)

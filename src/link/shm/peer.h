@@ -92,6 +92,9 @@ static inline void anyv_peer_leave(struct anyv_peer *peer)
 	anyv_unlock(&peer->lock);
 }
 
+/* Has the library thread take back what peers claimed and could not use. */
+void anyv_peers_recover_soon(void);
+
 /* The rest needs the loop lock. */
 
 /* Makes this process reachable, and its own peer. On the library thread. */

@@ -2,6 +2,7 @@
 #include "harness/endpoint.h"
 
 #include <pthread.h>
+#include <sys/resource.h>
 
 struct poster {
 	struct endpoint *endpoint;
@@ -36,5 +37,23 @@ static void posting_is_no_cancellation_point(void)
 	CHECK_FILLED(target->buffer, 64, 1);
 }
 
+static void event_needs_no_free_descriptor(void)
+{
+	struct ibv_cq *cq = make_cq(16, OWN(ibv_create_comp_channel(side.context)));
+	struct endpoint *sender = ENDPOINT(RC), *target = ENDPOINT(.recv_cq = cq);
+	struct rlimit usual;
+
+	connect_locally(sender, target);
+	post_receive(target, 0, 8);
+	OK(ibv_req_notify_cq(cq, 0));
+	OK(getrlimit(RLIMIT_NOFILE, &usual));
+	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, usual.rlim_max }));
+	send_pattern(sender, 8, 1);
+	OK(setrlimit(RLIMIT_NOFILE, &usual));
+	expect_notification(cq);
+	expect_pattern(target, 0, 8, 1);
+}
+
 /* clang-format off */
-CASES({ "loopback.cancel", SOLO, posting_is_no_cancellation_point, 0 })
+CASES({ "loopback.cancel", SOLO, posting_is_no_cancellation_point, 0 },
+      { "loopback.no_descriptors", SOLO, event_needs_no_free_descriptor, 0 })
