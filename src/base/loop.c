@@ -11,8 +11,11 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#define CENSUS_INTERVAL (100 * ANYV_MS)
 
 uint32_t anyv_fork_generation;
 
@@ -36,6 +39,8 @@ static struct {
 	struct anyv_watch timers, wake;
 	const struct anyv_loop_hooks *hooks;
 	struct anyv_list fork_hooks;
+	pthread_key_t main_key; /* set in the main thread, for its destructor */
+	bool has_main_key;
 } loop = { .epoll_fd = -1, .timers.fd = -1, .wake.fd = -1 };
 
 void anyv_loop_lock_cancellable(void)
@@ -257,6 +262,34 @@ void anyv_loop_stop(void)
 	pthread_join(loop.thread, NULL);
 }
 
+/* After pthread_exit() in the main thread a process ends with its last thread, which must not be
+ * ours: it would never end, and takes no signal. Nothing announces the end of the others. */
+static void stop_if_alone(struct anyv_timer *timer)
+{
+	/* "." and "..", what is left of the main thread, and this one. */
+	const nlink_t links_when_alone = 4;
+	struct stat tasks;
+
+	if (!stat("/proc/self/task", &tasks) && tasks.st_nlink == links_when_alone)
+		anyv_store(&loop.stopping, true);
+	else
+		anyv_timer_start(timer, anyv_now() + CENSUS_INTERVAL);
+}
+
+static void main_thread_ended(void *unused)
+{
+	static struct anyv_timer census = { .fire = stop_if_alone };
+
+	(void)unused;
+	anyv_timer_start(&census, anyv_now() + CENSUS_INTERVAL);
+}
+
+static void watch_main_thread(void)
+{
+	if (loop.has_main_key && gettid() == getpid())
+		pthread_setspecific(loop.main_key, &loop);
+}
+
 void anyv_loop_on_fork(struct anyv_fork_hook *hook)
 {
 	anyv_list_append(&loop.fork_hooks, &hook->node);
@@ -297,11 +330,15 @@ static void after_fork_in_child(void)
 		close(loop.epoll_fd);
 	loop.epoll_fd = loop.timers.fd = loop.wake.fd = -1;
 	loop.running = false;
+	anyv_store(&loop.stopping, false);
+	watch_main_thread();
 	RUN_FORK_HOOKS(child)
 	anyv_loop_unlock();
 }
 
-__attribute__((constructor)) static void register_fork_handlers(void)
+__attribute__((constructor)) static void register_handlers(void)
 {
+	loop.has_main_key = !pthread_key_create(&loop.main_key, main_thread_ended);
+	watch_main_thread();
 	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }

@@ -45,7 +45,7 @@ struct anyv_loop_hooks {
 	int64_t (*idle)(void);
 };
 
-/* Starts the thread, which then lives as long as the process. Hold the loop lock. */
+/* Starts the thread, which then lives as long as any other does. Hold the loop lock. */
 int anyv_loop_start(const struct anyv_loop_hooks *hooks);
 
 /* Ends the thread for good. Call it once, without the lock. */
