@@ -147,6 +147,7 @@ int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex
 	pthread_mutex_init(&cq->verbs.mutex, NULL);
 	pthread_cond_init(&cq->verbs.cond, NULL);
 	cq->capacity = attr->cqe;
+	cq->wc_flags = attr->wc_flags;
 	cq->timestamps = attr->wc_flags & TIMESTAMP_FLAGS;
 	cq->ignores_overrun = creation_flags(attr) & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
 	cq->single_threaded = creation_flags(attr) & IBV_CREATE_CQ_ATTR_SINGLE_THREADED;

@@ -40,6 +40,7 @@ struct anyv_cq {
 
 	struct anyv_lock batch_lock; /* held from start_poll to end_poll */
 	bool in_batch;
+	uint64_t wc_flags;
 	struct anyv_cqe current;
 
 	struct ibv_moderate_cq moderation;
@@ -85,11 +86,16 @@ void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind);
 /* Lets completions arrive, and returns whether there are any. */
 bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted);
 
-/* Locks the CQ, and returns how many of `most` completions there are. Each that is taken is lent
+struct anyv_cq_cursor {
+	const struct anyv_cqe *next, *first, *end;
+	uint32_t count;
+};
+
+/* Locks the CQ. The caller then takes `count` completions, which is at most `most`; each is lent
  * until anyv_cq_end_taking(). */
-uint32_t anyv_cq_begin_taking(struct anyv_cq *cq, uint32_t most);
-const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq *cq);
-void anyv_cq_end_taking(struct anyv_cq *cq);
+struct anyv_cq_cursor anyv_cq_begin_taking(struct anyv_cq *cq, uint32_t most);
+const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq_cursor *cursor);
+void anyv_cq_end_taking(struct anyv_cq *cq, const struct anyv_cq_cursor *cursor);
 
 int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only);
 

@@ -120,27 +120,31 @@ bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)
 	return anyv_load(&cq->count);
 }
 
-uint32_t anyv_cq_begin_taking(struct anyv_cq *cq, uint32_t most)
+struct anyv_cq_cursor anyv_cq_begin_taking(struct anyv_cq *cq, uint32_t most)
 {
 	anyv_lock(&cq->lock);
-	return ANYV_MIN(anyv_load(&cq->count), most);
+	return (struct anyv_cq_cursor){ cq->entries + cq->head, cq->entries,
+					cq->entries + cq->capacity,
+					ANYV_MIN(anyv_load(&cq->count), most) };
 }
 
-const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq *cq)
+const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq_cursor *cursor)
 {
-	const struct anyv_cqe *entry = &cq->entries[cq->head];
-	uint32_t left = anyv_load(&cq->count) - 1;
+	const struct anyv_cqe *entry = cursor->next;
 
 	if (entry->retired && entry->wc.opcode != IBV_WC_TM_RECV)
 		anyv_release(entry->retired, entry->retire_to);
-	/* Starting over keeps a large CQ within a few cache lines. */
-	cq->head = left ? wrap(cq, cq->head + 1) : 0;
-	anyv_store(&cq->count, left);
+	cursor->next = entry + 1 == cursor->end ? cursor->first : entry + 1;
 	return entry;
 }
 
-void anyv_cq_end_taking(struct anyv_cq *cq)
+void anyv_cq_end_taking(struct anyv_cq *cq, const struct anyv_cq_cursor *cursor)
 {
+	uint32_t left = anyv_load(&cq->count) - cursor->count;
+
+	/* Starting over keeps a large CQ within a few cache lines. */
+	cq->head = left ? wrap(cq, cq->head + cursor->count) : 0;
+	anyv_store(&cq->count, left);
 	anyv_cq_publish_room(cq);
 	anyv_unlock(&cq->lock);
 }

@@ -164,8 +164,9 @@ bool rig_poll(struct anyv_cq *cq, struct ibv_wc *wc)
 {
 	if (!anyv_cq_gather(cq, 1))
 		return false;
-	anyv_cq_begin_taking(cq, 1);
-	*wc = anyv_cq_take_next(cq)->wc;
-	anyv_cq_end_taking(cq);
+	struct anyv_cq_cursor cursor = anyv_cq_begin_taking(cq, 1);
+
+	*wc = anyv_cq_take_next(&cursor)->wc;
+	anyv_cq_end_taking(cq, &cursor);
 	return true;
 }

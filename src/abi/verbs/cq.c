@@ -72,17 +72,17 @@ int ibv_destroy_cq(struct ibv_cq *cq)
 static ANYV_FLATTEN int poll_cq(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
-	uint32_t taken;
+	struct anyv_cq_cursor cursor;
 
 	if (anyv_is_inherited(&own->object))
 		return anyv_refuse_inherited("CQ");
 	if (num_entries <= 0 || !anyv_cq_gather(own, (uint32_t)num_entries))
 		return 0;
-	taken = anyv_cq_begin_taking(own, (uint32_t)num_entries);
-	for (uint32_t i = 0; i < taken; i++)
-		wc[i] = anyv_cq_take_next(own)->wc;
-	anyv_cq_end_taking(own);
-	return (int)taken;
+	cursor = anyv_cq_begin_taking(own, (uint32_t)num_entries);
+	for (uint32_t i = 0; i < cursor.count; i++)
+		wc[i] = anyv_cq_take_next(&cursor)->wc;
+	anyv_cq_end_taking(own, &cursor);
+	return (int)cursor.count;
 }
 
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
@@ -95,19 +95,29 @@ static struct anyv_cq *own_cq(struct ibv_cq_ex *cq)
 	return (struct anyv_cq *)cq;
 }
 
+static void copy_chosen(struct anyv_cq *cq, const struct anyv_cqe *entry)
+{
+	const uint64_t beyond_wc = ~(uint64_t)IBV_WC_STANDARD_FLAGS;
+
+	if (cq->wc_flags & beyond_wc)
+		cq->current = *entry;
+	else
+		cq->current.wc = entry->wc;
+}
+
 /* The entry is copied out, so that the program may post, or call anything else, inside a batch. */
 static ANYV_FLATTEN int next_poll(struct ibv_cq_ex *cq)
 {
 	struct anyv_cq *own = own_cq(cq);
-	bool any;
+	struct anyv_cq_cursor cursor;
 
 	if (!anyv_cq_gather(own, 1))
 		return ENOENT;
-	any = anyv_cq_begin_taking(own, 1);
-	if (any)
-		own->current = *anyv_cq_take_next(own);
-	anyv_cq_end_taking(own);
-	if (!any)
+	cursor = anyv_cq_begin_taking(own, 1);
+	if (cursor.count)
+		copy_chosen(own, anyv_cq_take_next(&cursor));
+	anyv_cq_end_taking(own, &cursor);
+	if (!cursor.count)
 		return ENOENT;
 	cq->wr_id = own->current.wc.wr_id;
 	cq->status = own->current.wc.status;

@@ -39,6 +39,8 @@ static void pack(const struct ibv_wc *wc, unsigned fields, struct anyv_completio
 	APPEND(ANYV_FIELD_BYTE_LEN, byte_len);
 	APPEND(ANYV_FIELD_IMM, imm_data);
 	APPEND(ANYV_FIELD_QP_NUM, qp_num);
+	if (fields < ANYV_FIELD_SRC_QP)
+		return;
 	APPEND(ANYV_FIELD_SRC_QP, src_qp);
 	APPEND(ANYV_FIELD_PKEY_INDEX, pkey_index);
 	APPEND(ANYV_FIELD_SLID, slid);
@@ -51,7 +53,8 @@ ANYV_FLATTEN int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buff
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
 	size_t stride = anyv_completion_size(fields);
-	uint32_t most = (uint32_t)ANYV_MIN(size, INT32_MAX) / (uint32_t)stride, taken;
+	uint32_t most = (uint32_t)ANYV_MIN(size, INT32_MAX) / (uint32_t)stride;
+	struct anyv_cq_cursor cursor;
 
 	if (anyv_is_inherited(&own->object))
 		return anyv_refuse_inherited("CQ");
@@ -62,9 +65,9 @@ ANYV_FLATTEN int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buff
 			fields, buffer, size, ALL_FIELDS, stride);
 	if (!anyv_cq_gather(own, most))
 		return 0;
-	taken = anyv_cq_begin_taking(own, most);
-	for (uint32_t i = 0; i < taken; i++)
-		pack(&anyv_cq_take_next(own)->wc, fields, (void *)((char *)buffer + i * stride));
-	anyv_cq_end_taking(own);
-	return (int)taken;
+	cursor = anyv_cq_begin_taking(own, most);
+	for (char *next = buffer; next < (char *)buffer + cursor.count * stride; next += stride)
+		pack(&anyv_cq_take_next(&cursor)->wc, fields, (void *)next);
+	anyv_cq_end_taking(own, &cursor);
+	return (int)cursor.count;
 }
