@@ -22,6 +22,7 @@ struct anyv_delegation {
 	/* While `served` is behind `passed`, `server` has the QP's sequence. */
 	anyv_member server;
 	uint32_t passed, served;
+	uint32_t answered; /* the PSN after its last reply, which may be ahead of its last report */
 	anyv_member in_mid_message; /* the member whose shadow is, or 0 */
 	struct anyv_list requests;  /* that wait for their turn */
 	unsigned request_count;
@@ -125,15 +126,12 @@ static void pass_on(struct anyv_delegation *delegation, anyv_member server,
 
 	if (anyv_note_send(server, &note, payload, packet->length))
 		return;
+	if (note.request.takes_over)
+		delegation->answered = note.request.sequence.expected;
 	delegation->server = server;
 	delegation->passed++;
 	delegation->shadows[anyv_member_slot(server) / 64] |= 1ULL << anyv_member_slot(server) % 64;
 	look_again(delegation, LIVENESS_INTERVAL);
-}
-
-static void refuse(struct anyv_qp *qp, enum anyv_cause cause)
-{
-	anyv_responder_refuse(qp, anyv_sequence_of(qp).expected, ANYV_NAK_INVALID_REQUEST, cause);
 }
 
 static bool breaks_message(const struct anyv_delegation *delegation, anyv_member server,
@@ -161,9 +159,11 @@ static bool try_serve(struct anyv_delegation *delegation, const struct anyv_pack
 				 : server && !anyv_responder_reply(qp)))
 		return false;
 	if (!is_away(delegation) && breaks_message(delegation, server, packet))
-		refuse(qp, anyv_because(ANYV_CAUSE_XRC_SRQ,
-					"remote_srqn %#08x has changed or gone in mid-message",
-					packet->srqn));
+		anyv_responder_refuse(
+			qp, packet->psn, ANYV_NAK_INVALID_REQUEST,
+			anyv_because(ANYV_CAUSE_XRC_SRQ,
+				     "remote_srqn %#08x has changed or gone in mid-message",
+				     packet->srqn));
 	else if (server)
 		pass_on(delegation, server, packet, payload);
 	else
@@ -200,7 +200,9 @@ static void timer_fired(struct anyv_timer *timer)
 	if (died && is_away(delegation) && !anyv_member_alive(delegation->server)) {
 		delegation->served = delegation->passed;
 		if (anyv_qp_receives(qp))
-			refuse(qp, anyv_because(ANYV_CAUSE_XRC_SRQ, "the SRQ's process has ended"));
+			anyv_responder_refuse(
+				qp, delegation->answered, ANYV_NAK_INVALID_REQUEST,
+				anyv_because(ANYV_CAUSE_XRC_SRQ, "the SRQ's process has ended"));
 	}
 	advance(delegation);
 	anyv_responder_reply(qp);
@@ -253,20 +255,32 @@ static void take_report(struct anyv_delegation *delegation, const struct anyv_no
 	}
 }
 
+static void take_reply(struct anyv_delegation *delegation, const struct anyv_packet *packet,
+		       const void *payload)
+{
+	uint32_t traits = anyv_opcode_traits(packet->opcode);
+	uint32_t next = packet->psn + ((packet->syndrome & ANYV_SYNDROME_KIND) == ANYV_ACK);
+
+	if (!(traits & (ANYV_IS_RESPONSE | ANYV_IS_CNP)))
+		return;
+	if ((traits & ANYV_IS_RESPONSE) &&
+	    ((next - delegation->answered) & ANYV_PSN_MASK) <= ANYV_PSN_MASK / 2)
+		delegation->answered = next & ANYV_PSN_MASK;
+	if (delegation->replies.first || !send_reply(delegation->qp, packet, payload))
+		hold(&delegation->replies, packet, payload);
+}
+
 void anyv_delegation_hear(anyv_member from, const struct anyv_note *note, const void *payload)
 {
 	struct anyv_qp *qp = anyv_qp_find(note->qpn);
 	struct anyv_delegation *delegation = qp ? anyv_endpoint_of(qp)->delegation : NULL;
-	const struct anyv_packet *packet = &note->request.packet;
 
 	if (!delegation || note->epoch != qp->epoch || from != delegation->server)
 		return;
 	if (note->kind == ANYV_NOTE_REPORT)
 		take_report(delegation, note);
-	else if (!(anyv_opcode_traits(packet->opcode) & (ANYV_IS_RESPONSE | ANYV_IS_CNP)))
-		return;
-	else if (delegation->replies.first || !send_reply(qp, packet, payload))
-		hold(&delegation->replies, packet, payload);
+	else
+		take_reply(delegation, &note->request.packet, payload);
 	advance(delegation);
 }
 

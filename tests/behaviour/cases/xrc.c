@@ -313,8 +313,10 @@ static void server_mishap(void)
 
 	if (!side.active)
 		server = start_server(side.variant == WRONG_DOMAIN ? -1 : fd, 1, check_untouched);
-	if (!side.active && side.variant == SERVER_KILLED)
+	if (!side.active && side.variant == SERVER_KILLED) {
 		OK(kill(server.pid, SIGSTOP));
+		CHECK_EQ(waitpid(server.pid, NULL, WUNTRACED), server.pid);
+	}
 	aim_at_passive(ep, &server);
 	if (side.active) {
 		ep->remote.rkey += wrong_key;
