@@ -1,6 +1,7 @@
 #include "device/arena.h"
 
 #include "base/loop.h"
+#include "base/sparse.h"
 #include "device/link.h"
 #include "observe/log.h"
 
@@ -31,14 +32,11 @@ static void forget_arena(void)
 
 struct anyv_arena *anyv_arena_map(int fd)
 {
-	void *mapping = mmap(NULL, ANYV_ARENA_MAPPED_SIZE, PROT_READ | PROT_WRITE,
-			     MAP_SHARED | MAP_NORESERVE, fd, 0);
+	void *mapping =
+		anyv_sparse_map(ANYV_ARENA_MAPPED_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
-	if (mapping == MAP_FAILED)
-		return NULL;
-	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_DONTFORK);
-	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_DONTDUMP);
-	madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_NOHUGEPAGE);
+	if (mapping)
+		madvise(mapping, ANYV_ARENA_MAPPED_SIZE, MADV_NOHUGEPAGE);
 	return mapping;
 }
 
@@ -65,7 +63,7 @@ int anyv_arena_open(void)
 		return 0;
 	anyv_loop_on_fork(&hook);
 	heap.top = ANYV_HEAP_OFFSET;
-	heap.fd = memfd_create("anyverbs-arena", MFD_CLOEXEC);
+	heap.fd = anyv_sparse_file("anyverbs-arena", 0);
 	if (heap.fd >= 0 && !ftruncate(heap.fd, ANYV_ARENA_MAPPED_SIZE))
 		anyv_arena = anyv_arena_map(heap.fd);
 	if (anyv_arena)

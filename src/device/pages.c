@@ -7,6 +7,7 @@
 #include "device/pages.h"
 
 #include "base/loop.h"
+#include "base/sparse.h"
 #include "device/pages_move.h"
 #include "observe/log.h"
 
@@ -164,7 +165,7 @@ static int open_store(void)
 	/* Passing the limit would raise SIGXFSZ. */
 	if (getrlimit(RLIMIT_FSIZE, &file_size) || file_size.rlim_cur < STORE_SIZE)
 		return -EFBIG;
-	int fd = memfd_create("anyverbs-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+	int fd = anyv_sparse_file("anyverbs-pages", MFD_ALLOW_SEALING);
 
 	if (fd < 0)
 		return -errno;

@@ -118,7 +118,7 @@ static ANYV_ALWAYS_INLINE int describe(const struct anyv_qp *qp, const struct ib
 		flags &= ~(unsigned)IBV_SEND_INLINE;
 	if (anyv_send_kinds[opcode].traits & ANYV_LOCAL)
 		num_sge = 0;
-	if (anyv_unlikely(num_sge > (flags & IBV_SEND_INLINE ? ANYV_MAX_SGE : sq->max_sge)))
+	if (anyv_unlikely(num_sge > sq->max_sge))
 		return anyv_fail(EINVAL, "post_send: num_sge is %d; the QP was made for %u",
 				 wr->num_sge, sq->max_sge);
 	if (anyv_unlikely(sq->tail + ahead - anyv_acquire(&sq->retired) >= sq->capacity))

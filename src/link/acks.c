@@ -6,6 +6,7 @@
 #include "transport/carrier.h"
 
 #define DEFERRED (1ULL << 63)
+#define EXIT_PATIENCE (200 * ANYV_MS)
 
 static struct anyv_list owing, deferring;
 
@@ -78,12 +79,20 @@ void anyv_acks_forget_all(void)
 	owing = deferring = (struct anyv_list){ 0 };
 }
 
-/* The program has seen these messages arrive, so their sender must too. */
+/* The program has seen these messages arrive, so their sender must too. The library thread may be
+ * between a completion and its acknowledgement, which taking the lock waits for. Not for ever:
+ * exit() may come from a signal handler that has interrupted a verb. */
 __attribute__((destructor)) static void acknowledge_at_exit(void)
 {
-	if (!deferring.first)
+	uint64_t deadline = anyv_now() + EXIT_PATIENCE;
+
+	if (!anyv_member_self() || anyv_loop_held())
 		return;
-	anyv_loop_lock();
+	for (unsigned attempt = 0; !anyv_loop_try_lock(); attempt++) {
+		if (anyv_now() > deadline)
+			return;
+		anyv_back_off(attempt);
+	}
 	anyv_acks_send_deferred();
 	anyv_loop_unlock();
 }

@@ -4,6 +4,7 @@
 #include "base/settings.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/syscall.h>
@@ -27,6 +28,21 @@ static bool is_first_time(const void *cause)
 	return false;
 }
 
+/* Raw calls, since callers hold locks and must not be cancelled. A program that never writes to its
+ * stderr does not expect to die because nobody reads it. */
+static void write_line(const char *line, size_t length)
+{
+	sigset_t broken_pipe, saved;
+
+	sigemptyset(&broken_pipe);
+	sigaddset(&broken_pipe, SIGPIPE);
+	pthread_sigmask(SIG_BLOCK, &broken_pipe, &saved);
+	if (syscall(SYS_write, STDERR_FILENO, line, length) < 0 && errno == EPIPE)
+		syscall(SYS_rt_sigtimedwait, &broken_pipe, NULL, &(struct timespec){ 0 },
+			_NSIG / 8);
+	pthread_sigmask(SIG_SETMASK, &saved, NULL);
+}
+
 __attribute__((format(printf, 1, 0))) static void print(const char *format, va_list arguments)
 {
 	char text[MAX_TEXT], line[4 * MAX_TEXT + 32];
@@ -42,8 +58,7 @@ __attribute__((format(printf, 1, 0))) static void print(const char *format, va_l
 			line[length++] = (char)*byte;
 	}
 	line[length++] = '\n';
-	/* Callers hold locks, and write() is a cancellation point. */
-	syscall(SYS_write, STDERR_FILENO, line, length);
+	write_line(line, length);
 	errno = saved_errno;
 }
 

@@ -362,9 +362,10 @@ void anyv_responder_receive(struct anyv_qp *qp, const struct anyv_packet *packet
 	served = serve(&request);
 	if (!served && anyv_qp_is_reliable(qp))
 		return;
-	/* Releases the effects to a peer that goes on directly from this PSN. */
-	anyv_release(&qp->shared->expected,
-		     (uint64_t)qp->epoch << 32 | ((packet->psn + request.psns) & ANYV_PSN_MASK));
+	/* Releases the effects to a peer that goes on directly from this PSN. It must not while a
+	 * receive is held, as UC does for the next message when one was cut short. */
+	anyv_release(&qp->shared->expected, (uint64_t)(qp->held ? 0 : qp->epoch) << 32 |
+						    ((packet->psn + request.psns) & ANYV_PSN_MASK));
 	if (!served)
 		return;
 	responder->offset += packet->length;

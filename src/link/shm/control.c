@@ -156,21 +156,24 @@ static bool greet_caller(struct anyv_socket *socket, anyv_member member)
 static bool take_hello(struct anyv_socket *socket, const struct anyv_control *message, int *fds)
 {
 	struct anyv_arena *arena;
+	bool greeted;
 
 	if (fds[0] < 0) {
 		anyv_explain(
 			"cannot take a peer's descriptors; each peer needs up to four, so raise ulimit -n");
 		return false;
 	}
-	if (!socket->peer && !greet_caller(socket, message->hello.member))
-		return false;
-	if (anyv_peer_is_ready(socket->peer->member))
-		return true;
+	/* Before the answer, which tells the caller that it can be heard. */
 	arena = anyv_arena_map(fds[0]);
 	if (!arena) {
 		anyv_explain("cannot map a peer's queues, which take 1 GiB of address space: %s",
 			     strerror(errno));
 		return false;
+	}
+	greeted = socket->peer || greet_caller(socket, message->hello.member);
+	if (!greeted || anyv_peer_is_ready(socket->peer->member)) {
+		munmap(arena, ANYV_ARENA_MAPPED_SIZE);
+		return greeted;
 	}
 	prove_thread(socket->peer, socket->watch.fd, message);
 	/* The descriptor is only needed where the faster call is refused. */

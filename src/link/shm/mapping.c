@@ -1,5 +1,6 @@
 #include "link/shm/mapping.h"
 
+#include "base/sparse.h"
 #include "device/link.h"
 #include "device/region.h"
 
@@ -17,17 +18,6 @@ static void drop(struct anyv_mapping *mapping)
 	*mapping = (struct anyv_mapping){ 0 };
 }
 
-static void *map_uninherited(size_t length, int protection, int flags, int fd, uint64_t offset)
-{
-	void *mapping = mmap(NULL, length, protection, flags | MAP_NORESERVE, fd, (off_t)offset);
-
-	if (mapping == MAP_FAILED)
-		return NULL;
-	madvise(mapping, length, MADV_DONTFORK);
-	madvise(mapping, length, MADV_DONTDUMP);
-	return mapping;
-}
-
 ANYV_OUT_OF_LINE void anyv_mapping_note_use(struct anyv_peer *peer, uint32_t slot)
 {
 	const struct anyv_shared_key *region = &peer->arena->keys[slot];
@@ -37,7 +27,7 @@ ANYV_OUT_OF_LINE void anyv_mapping_note_use(struct anyv_peer *peer, uint32_t slo
 	if (flags & ANYV_KEY_UNMAPPABLE)
 		return;
 	if (!peer->mappings)
-		peer->mappings = map_uninherited(TABLE_SIZE, PROT_READ | PROT_WRITE,
+		peer->mappings = anyv_sparse_map(TABLE_SIZE, PROT_READ | PROT_WRITE,
 						 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (!peer->mappings)
 		return;
@@ -84,7 +74,7 @@ void anyv_mapping_take_message(struct anyv_peer *peer, const struct anyv_control
 		return;
 	}
 	if (message->type == ANYV_MAP_GRANT && fd >= 0)
-		granted.local = map_uninherited(message->map.length,
+		granted.local = anyv_sparse_map(message->map.length,
 						PROT_READ | (granted.writable ? PROT_WRITE : 0),
 						MAP_SHARED, fd, message->map.file_offset);
 	granted.length = granted.local ? message->map.length : 0;
