@@ -112,7 +112,7 @@ incast() {
 	for process in "${senders[@]}"; do
 		wait "$process" || fail_with_output "a sender failed"
 	done
-	finish_server
+	stop_server
 	grep -x '5 senders verified' "$scratch/server" || fail_with_output "the server stopped early"
 	expect_watched right 1
 	echo "the bottleneck dropped $(watched right) packets"

@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define MUST(call) ((call) ? err(1, "%s", #call) : (void)0)
 
@@ -82,13 +83,15 @@ static void serve(struct rdma_cm_id *listener, unsigned senders)
 		MUST(rdma_post_send(ids[i], NULL, buffers, 0, mr, 0));
 	for (unsigned i = 0; i < senders * MESSAGES; i++)
 		take_message(cq, srq);
-	/* Stay, in case a last acknowledgement was lost. */
+	printf("%u senders verified\n", senders);
+	fflush(stdout);
 	for (unsigned i = 0; i < senders; i++) {
 		MUST(rdma_get_cm_event(ids[i]->channel, &event));
 		rdma_ack_cm_event(event);
 		MUST(rdma_disconnect(ids[i]));
 	}
-	printf("%u senders verified\n", senders);
+	/* Stay until killed: only a living process answers a sender whose reply was lost. */
+	pause();
 }
 
 static void stream(struct rdma_cm_id *id, unsigned sender)
