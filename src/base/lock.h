@@ -12,6 +12,7 @@
 
 struct anyv_lock {
 	atomic_bool held;
+	_Atomic uint16_t sleepers; /* newcomers let these go first */
 };
 
 /* Spins, then yields, then sleeps, as `attempt` rises from 0. Not a cancellation point. */
@@ -21,13 +22,20 @@ void anyv_lock_wait(struct anyv_lock *lock);
 
 static inline bool anyv_try_lock(struct anyv_lock *lock)
 {
-	return !atomic_exchange_explicit(&lock->held, true, memory_order_acquire);
+	return !atomic_load_explicit(&lock->sleepers, memory_order_relaxed) &&
+	       !atomic_exchange_explicit(&lock->held, true, memory_order_acquire);
 }
 
 static inline void anyv_lock(struct anyv_lock *lock)
 {
 	if (anyv_unlikely(!anyv_try_lock(lock)))
 		anyv_lock_wait(lock);
+}
+
+/* In a forked child, for a lock that was taken before the fork. Its waiters did not come along. */
+static inline void anyv_lock_forget_waiters(struct anyv_lock *lock)
+{
+	atomic_store(&lock->sleepers, 0);
 }
 
 static inline void anyv_unlock(struct anyv_lock *lock)

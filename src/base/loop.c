@@ -320,6 +320,7 @@ static void after_fork_in_child(void)
 {
 	anyv_fork_generation++;
 	anyv_store(&guard.waiters, 0);
+	anyv_lock_forget_waiters(&guard.lock);
 	anyv_timers_after_fork(true);
 	for (size_t fd = 0; fd < loop.watch_capacity; fd++) {
 		if (loop.watches[fd])

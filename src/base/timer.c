@@ -154,6 +154,7 @@ void anyv_timers_after_fork(bool in_child)
 		while (timers.root)
 			remove_timer(timers.root);
 		timers.fd = -1;
+		anyv_lock_forget_waiters(&timers.lock);
 	}
 	anyv_unlock(&timers.lock);
 }

@@ -48,6 +48,7 @@ static void separate_events(void)
 		int inherited = context->verbs.context.async_fd, own = open_event_fd();
 
 		drop_events(context);
+		anyv_lock_forget_waiters(&context->event_lock);
 		if (own < 0)
 			continue;
 		fcntl(own, F_SETFL, fcntl(inherited, F_GETFL));
