@@ -96,6 +96,12 @@ bool anyv_link_poll(void)
 {
 	bool has_work = anyv_inbox_has_work(), parked = anyv_parking_is_due(), more = false;
 	bool wire = anyv_load(&anyv_wire_users);
+	/* A program that was waiting gets its message without a look at the slot behind it, which
+	 * is likely to be empty and to miss the cache. */
+	static ANYV_THREAD_LOCAL bool is_idle;
+	bool was_idle = is_idle;
+
+	is_idle = !has_work;
 
 	if (anyv_unlikely(anyv_load(&progress.watching)))
 		anyv_progress_note_poll(anyv_now());
@@ -105,7 +111,7 @@ bool anyv_link_poll(void)
 	else if (!(parked || wire) || !try_lock_or_yield())
 		return false;
 	if (has_work)
-		more = anyv_inbox_drain(POLL_BUDGET);
+		more = anyv_inbox_drain(was_idle ? 1 : POLL_BUDGET);
 	if (wire || parked)
 		poll_beyond_lanes(wire, parked);
 	anyv_loop_unlock();

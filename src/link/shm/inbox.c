@@ -115,14 +115,14 @@ static bool drain_lane(unsigned sender, unsigned budget)
 
 	if (!slot)
 		return false;
-	for (; slot && budget; budget--, slot = next_slot(sender)) {
+	do {
 		if (anyv_likely(!slot->flags && !slot->lines &&
 				slot->message.length <= ANYV_SHORT_PAYLOAD))
 			deliver_message(sender, slot, 0, NULL, slot->message.payload);
 		else
 			any_packet |= deliver(sender, slot);
 		anyv_release(&reader->next, anyv_load(&reader->next) + 1);
-	}
+	} while (--budget && (slot = next_slot(sender)));
 	/* Answers go first: a sender that finds its packet read and unanswered counts a time-out.
 	 */
 	if (any_packet)
@@ -130,7 +130,7 @@ static bool drain_lane(unsigned sender, unsigned budget)
 	anyv_store(&anyv_peers[sender].unanswered, 0);
 	anyv_release(&anyv_lane_in(anyv_arena, sender)->consumed,
 		     ((struct anyv_lane_position){ anyv_load(&reader->next), reader->bytes }));
-	return slot;
+	return !budget;
 }
 
 static void start_polling(unsigned sender)

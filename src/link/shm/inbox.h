@@ -9,7 +9,7 @@ bool anyv_inbox_has_work(void);
 
 /* The rest needs the loop lock, and no QP's. */
 
-/* Delivers up to `budget` slots from each lane. True if some lane has more. */
+/* Delivers up to `budget` slots from each lane. True if some lane may have more. */
 bool anyv_inbox_drain(unsigned budget);
 
 /* Delivers what a dead sender left, and clears its lane. True if it died in mid-request. */
