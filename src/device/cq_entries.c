@@ -110,9 +110,7 @@ bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)
 	uint32_t polls = anyv_load(&cq->polls) + 1;
 
 	anyv_store(&cq->polls, polls);
-	/* A program with a channel takes a short poll for an empty CQ, and sleeps. */
-	if (!cq->channel)
-		wanted = 1;
+	/* Programs take a short poll for an empty CQ, and may then sleep. */
 	if (anyv_load(&cq->count) < wanted || polls % FAIRNESS_POLLS == 0)
 		for (int round = 0; anyv_link_poll() && anyv_load(&cq->count) < wanted; round++)
 			if (round == ANYV_LINK_POLLS_PER_LANE)

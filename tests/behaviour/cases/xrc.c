@@ -439,6 +439,8 @@ static void opened_qp_is_shared(void)
 
 static void open_flags_across_processes(void)
 {
+	require(has_capability(IBV_DEVICE_XRC), "XRC");
+
 	int fd = temporary_file();
 	struct server server = start_server(fd, 0, check_untouched);
 
