@@ -35,6 +35,7 @@ struct anyv_cq {
 	struct anyv_shared_cq *shared;
 	struct anyv_channel *channel;
 	bool timestamps, ignores_overrun, single_threaded;
+	bool may_owe_answer; /* an entry came in a packet, whose acknowledgement follows it */
 	atomic_bool overrun;
 	struct anyv_cqe discarded; /* takes what does not fit */
 

@@ -89,10 +89,12 @@ void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind)
 		entry->timestamp = anyv_now();
 	if (anyv_likely(entry != &cq->discarded))
 		anyv_store(&cq->count, anyv_load(&cq->count) + 1);
-	if (kind & ANYV_COMPLETION_FROM_PEER)
+	if (kind & ANYV_COMPLETION_FROM_PEER) {
 		cq->from_peers++;
-	else
+	} else {
+		cq->may_owe_answer |= (entry->wc.opcode & IBV_WC_RECV) || entry->wc.vendor_err;
 		anyv_cq_publish_room(cq);
+	}
 	if (cq->channel)
 		announce = anyv_load(&cq->shared->moderated)
 				   ? moderate(cq, solicited)
@@ -136,15 +138,27 @@ const struct anyv_cqe *anyv_cq_take_next(struct anyv_cq_cursor *cursor)
 	return entry;
 }
 
+/* A program that has seen a message arrive may end at once, so its sender must have been answered.
+ * Whoever delivers packets holds the loop lock until it has answered them. */
+static ANYV_OUT_OF_LINE void await_answers(void)
+{
+	anyv_loop_lock_cancellable();
+	anyv_loop_unlock();
+}
+
 void anyv_cq_end_taking(struct anyv_cq *cq, const struct anyv_cq_cursor *cursor)
 {
 	uint32_t left = anyv_load(&cq->count) - cursor->count;
+	bool may_owe_answer = cq->may_owe_answer;
 
 	/* Starting over keeps a large CQ within a few cache lines. */
 	cq->head = left ? wrap(cq, cq->head + cursor->count) : 0;
 	anyv_store(&cq->count, left);
+	cq->may_owe_answer = may_owe_answer && left;
 	anyv_cq_publish_room(cq);
 	anyv_unlock(&cq->lock);
+	if (anyv_unlikely(may_owe_answer))
+		await_answers();
 }
 
 int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only)

@@ -79,9 +79,8 @@ void anyv_acks_forget_all(void)
 	owing = deferring = (struct anyv_list){ 0 };
 }
 
-/* The program has seen these messages arrive, so their sender must too. The library thread may be
- * between a completion and its acknowledgement, which taking the lock waits for. Not for ever:
- * exit() may come from a signal handler that has interrupted a verb. */
+/* The program has seen these messages arrive, so their sender must too. The wait for the lock is
+ * bounded, since exit() may come from a signal handler that has interrupted a verb. */
 __attribute__((destructor)) static void acknowledge_at_exit(void)
 {
 	uint64_t deadline = anyv_now() + EXIT_PATIENCE;
