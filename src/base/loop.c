@@ -74,6 +74,18 @@ bool anyv_loop_try_lock(void)
 	return true;
 }
 
+bool anyv_loop_lock_at_exit(void)
+{
+	uint64_t deadline = anyv_now() + 200 * ANYV_MS;
+
+	for (unsigned attempt = 0; !lock_depth && anyv_now() < deadline; attempt++) {
+		if (anyv_loop_try_lock())
+			return true;
+		anyv_back_off(attempt);
+	}
+	return false;
+}
+
 void anyv_loop_unlock(void)
 {
 	bool restores = guard.forbids_cancel;

@@ -21,6 +21,10 @@ void anyv_loop_forbid_cancel(void);
 /* For those who will come again soon. Fails too while another thread waits for the lock. */
 bool anyv_loop_try_lock(void);
 
+/* For destructors. exit() may come from a signal handler that has interrupted a verb, so this fails
+ * if the thread has the lock already, or after a short wait. */
+bool anyv_loop_lock_at_exit(void);
+
 /* Whether the calling thread has the lock. */
 bool anyv_loop_held(void);
 

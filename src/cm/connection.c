@@ -1,5 +1,6 @@
 #include "cm/connection.h"
 
+#include "base/loop.h"
 #include "base/random.h"
 #include "cm/address.h"
 #include "cm/channel.h"
@@ -356,11 +357,10 @@ void anyv_gsi_member_died(anyv_member member)
 /* Members notice an exit by themselves; a peer on the wire has to be told. */
 __attribute__((destructor)) static void tell_the_wire(void)
 {
-	if (!used_wire)
+	if (!used_wire || !anyv_loop_lock_at_exit())
 		return;
-	anyv_cm_lock();
 	for_each_with(ANYV_WIRE, wind_up);
-	anyv_cm_unlock();
+	anyv_loop_unlock();
 }
 
 const char *anyv_connection_describe(const struct anyv_connection *connection)

@@ -3,6 +3,7 @@
 #include "cm/address.h"
 #include "cm/channel.h"
 #include "cm/route.h"
+#include "link/roce/counters.h"
 #include "observe/log.h"
 
 #include <errno.h>
@@ -250,9 +251,8 @@ void anyv_gsi_received(anyv_member from, const struct anyv_path *path,
 
 	if (!anyv_cm_decode(mad, &arrival.message) || anyv_gid_is_multicast(&path->dgid) ||
 	    anyv_gid_is_multicast(&path->sgid)) {
-		anyv_detail(
-			"RDMA CM: dropped a datagram from %s that is no unicast CM message (class %u, attribute %#x)",
-			anyv_address_name(&path->sgid).text, mad[1], (unsigned)message->kind);
+		anyv_wire_drop(ANYV_WIRE_MALFORMED, &path->sgid,
+			       "it is for QP1, but no unicast CM message");
 		return;
 	}
 	if (message->kind == ANYV_CM_REQ || message->kind == ANYV_CM_SIDR_REQ) {

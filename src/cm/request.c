@@ -3,6 +3,7 @@
 #include "cm/channel.h"
 #include "cm/receive.h"
 #include "cm/route.h"
+#include "link/roce/counters.h"
 #include "observe/log.h"
 
 #include <stdlib.h>
@@ -10,6 +11,8 @@
 
 /* However hasty a requester claims to be, the reply is not repeated faster than this. */
 #define MIN_RESPONSE_TIME (16 * ANYV_MS)
+/* Linux asks for this one, 4.3 s. A stranger could otherwise ask to be waited on for hours. */
+#define LONGEST_TIMEOUT 20
 
 static void refuse(const struct anyv_arrival *arrival, enum anyv_cm_reason reason, const char *why)
 {
@@ -148,8 +151,9 @@ static bool announce(struct anyv_id *id, const struct anyv_arrival *arrival)
 		id->endpoint.remote_ece = event.ece;
 		connection->retry_count = (uint8_t)request->retry_count;
 		connection->max_retries = (uint8_t)request->cm_retries;
-		connection->response_time =
-			ANYV_MAX(anyv_cm_duration(request->local_cm_timeout), MIN_RESPONSE_TIME);
+		connection->response_time = ANYV_MAX(
+			anyv_cm_duration(ANYV_MIN(request->local_cm_timeout, LONGEST_TIMEOUT)),
+			MIN_RESPONSE_TIME);
 	}
 	memcpy(event.private_data, request->private_data + ANYV_CM_IP_HEADER_SIZE, private_size);
 	return anyv_channel_post(id, &event, private_size) == 0;
@@ -196,8 +200,13 @@ void anyv_arrival_request(const struct anyv_arrival *arrival)
 		return;
 	id = anyv_id_add_request(listener);
 	if (!id) {
-		anyv_detail("RDMA CM: the backlog of port %u is full; the requester will try again",
-			    wanted.number);
+		if (arrival->from == ANYV_WIRE)
+			anyv_wire_drop(ANYV_WIRE_UNSERVED, &arrival->path->sgid,
+				       "the listener's backlog is full");
+		else
+			anyv_detail(
+				"RDMA CM: the backlog of port %u is full; the requester will try again",
+				wanted.number);
 		return;
 	}
 	take_route(id, arrival, &ip, device);

@@ -184,7 +184,8 @@ void anyv_cq_purge(struct anyv_cq *cq, uint32_t qpn)
 	for (uint32_t i = 0; i < anyv_load(&cq->count); i++) {
 		const struct anyv_cqe *entry = &cq->entries[wrap(cq, cq->head + i)];
 
-		if (entry->wc.qp_num != qpn)
+		/* A tag list stays in step only if the program counts every unexpected message. */
+		if (entry->wc.qp_num != qpn || entry->wc.opcode == IBV_WC_TM_RECV)
 			cq->entries[wrap(cq, cq->head + kept++)] = *entry;
 	}
 	anyv_store(&cq->count, kept);

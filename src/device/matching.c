@@ -69,6 +69,9 @@ static void report(struct anyv_qp *qp, struct ibv_wc wc, unsigned kind)
 	entry->wc.opcode = IBV_WC_TM_RECV;
 	entry->wc.qp_num = qp->verbs.qp_num;
 	entry->wc.src_qp = qp->attr.dest_qp_num;
+	entry->wc.pkey_index = qp->attr.pkey_index;
+	entry->wc.slid = qp->path.dlid;
+	entry->wc.sl = qp->path.sl;
 	if (wc.wc_flags & IBV_WC_TM_MATCH)
 		entry->tm_info = (struct ibv_wc_tm_info){ be64toh(matching->headers.tmh.tag),
 							  be32toh(matching->headers.tmh.app_ctx) };

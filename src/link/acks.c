@@ -6,7 +6,6 @@
 #include "transport/carrier.h"
 
 #define DEFERRED (1ULL << 63)
-#define EXIT_PATIENCE (200 * ANYV_MS)
 
 static struct anyv_list owing, deferring;
 
@@ -79,19 +78,11 @@ void anyv_acks_forget_all(void)
 	owing = deferring = (struct anyv_list){ 0 };
 }
 
-/* The program has seen these messages arrive, so their sender must too. The wait for the lock is
- * bounded, since exit() may come from a signal handler that has interrupted a verb. */
+/* The program has seen these messages arrive, so their sender must too. */
 __attribute__((destructor)) static void acknowledge_at_exit(void)
 {
-	uint64_t deadline = anyv_now() + EXIT_PATIENCE;
-
-	if (!anyv_member_self() || anyv_loop_held())
+	if (!anyv_member_self() || !anyv_loop_lock_at_exit())
 		return;
-	for (unsigned attempt = 0; !anyv_loop_try_lock(); attempt++) {
-		if (anyv_now() > deadline)
-			return;
-		anyv_back_off(attempt);
-	}
 	anyv_acks_send_deferred();
 	anyv_loop_unlock();
 }

@@ -1,5 +1,6 @@
 #include "link/dispatch.h"
 
+#include "base/settings.h"
 #include "device/multicast.h"
 #include "link/acks.h"
 #include "link/progress.h"
@@ -68,6 +69,9 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 	anyv_progress_note_traffic(
 		from != ANYV_WIRE && !(traits & ANYV_IS_RESPONSE) &&
 		((traits & (ANYV_IS_READ | ANYV_IS_ATOMIC)) || !(traits & ANYV_ENDS)));
+	/* A sibling that listens hands over strays for any member. */
+	if (from == ANYV_WIRE && !anyv_settings()->net[0])
+		qp = NULL;
 	if (qp && anyv_unlikely(qp->domain) && is_from_peer(qp, from, path, packet))
 		anyv_delegation_receive(qp, packet, payload);
 	else if (qp && (qp->verbs.qp_type == IBV_QPT_UD || is_from_peer(qp, from, path, packet)))
@@ -101,10 +105,11 @@ void anyv_wire_received(const struct anyv_path *path, const struct anyv_packet *
 {
 	anyv_member owner = anyv_member_at(anyv_qpn_slot(packet->dest_qpn));
 
-	if (owner && owner != anyv_member_self() && anyv_member_has_gid(owner, &path->dgid))
-		anyv_relay_stray(owner, path, packet, payload);
-	else
+	if (!owner || owner == anyv_member_self() || !anyv_member_has_gid(owner, &path->dgid))
 		anyv_dispatch(ANYV_WIRE, path, packet, payload);
+	else if (anyv_relay_stray(owner, path, packet, payload))
+		anyv_wire_drop(ANYV_WIRE_UNSERVED, &path->sgid,
+			       "its QP's process is not taking packets");
 }
 
 void anyv_wire_batch_done(void)

@@ -57,6 +57,11 @@ void anyv_loop_lock(void)
 {
 }
 
+bool anyv_loop_lock_at_exit(void)
+{
+	return true;
+}
+
 void anyv_loop_unlock(void)
 {
 }

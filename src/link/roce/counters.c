@@ -28,6 +28,7 @@ void anyv_wire_drop(enum anyv_wire_counter counter, const union ibv_gid *peer, c
 		[ANYV_WIRE_BAD_ICRC] = "corrupt",
 		[ANYV_WIRE_MISADDRESSED] = "misaddressed",
 		[ANYV_WIRE_UNAUTHORISED] = "unauthorised",
+		[ANYV_WIRE_UNSERVED] = "unserved",
 	};
 	uint64_t count = atomic_fetch_add_explicit(&counters[counter], 1, memory_order_relaxed) + 1;
 

@@ -11,6 +11,7 @@ enum anyv_wire_counter {
 	ANYV_WIRE_BAD_ICRC,
 	ANYV_WIRE_MISADDRESSED,
 	ANYV_WIRE_UNAUTHORISED,
+	ANYV_WIRE_UNSERVED, /* for want of room */
 	ANYV_WIRE_COUNTERS,
 };
 

@@ -75,7 +75,8 @@ static void empty_batch(void)
 
 void anyv_sender_open(void)
 {
-	pthread_mutex_init(&batch.lock, NULL);
+	/* Locking fails, rather than hangs, when exit() has interrupted this thread's own send. */
+	batch.lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 	batch.max_segments = MAX_SEGMENTS;
 	empty_batch();
 }
@@ -170,9 +171,10 @@ static void send_batch(void)
 
 void anyv_wire_flush(void)
 {
-	if (!anyv_endpoint_is_open() || !atomic_load_explicit(&batch.pending, memory_order_acquire))
+	if (!anyv_endpoint_is_open() ||
+	    !atomic_load_explicit(&batch.pending, memory_order_acquire) ||
+	    pthread_mutex_lock(&batch.lock))
 		return;
-	pthread_mutex_lock(&batch.lock);
 	send_batch();
 	pthread_mutex_unlock(&batch.lock);
 }
@@ -328,9 +330,8 @@ void anyv_wire_send(const struct anyv_path *path, const struct anyv_packet *pack
 		.hop_limit = path->hop_limit,
 	};
 
-	if (!anyv_endpoint_is_open() || !is_routable(&route))
+	if (!anyv_endpoint_is_open() || !is_routable(&route) || pthread_mutex_lock(&batch.lock))
 		return;
-	pthread_mutex_lock(&batch.lock);
 	add_packet(&route, packet, payload, pieces);
 	pthread_mutex_unlock(&batch.lock);
 }

@@ -208,6 +208,17 @@ static void out_of_step(void)
 		expect_match(0, 7, PAYLOAD);
 }
 
+static void counted_after_reset(void)
+{
+	set_up();
+	send_tagged(IBV_TMH_EAGER, 7, PAYLOAD);
+	meet();
+	if (side.active)
+		return;
+	move(ep, IBV_QPS_RESET);
+	expect_unmatched(IBV_WC_TM_RECV, 7);
+}
+
 static void deleted(void)
 {
 	set_up();
@@ -368,6 +379,7 @@ static void rendezvous_bad_key(void)
 CASES({ "tags.eager", PAIR, eager, 0 },
       { "tags.no_tag", PAIR, no_tag, 0 },
       { "tags.out_of_step", PAIR, out_of_step, 0 },
+      { "tags.counted_after_reset", PAIR, counted_after_reset, 0 },
       { "tags.deleted", PAIR, deleted, 0 },
       { "tags.deleted_too_late", PAIR, deleted_too_late, 0 },
       { "tags.list_full", PAIR, list_full, 0 },
