@@ -7,7 +7,7 @@ find_package(Threads REQUIRED)
 find_library(ISAL_LIBRARY isal REQUIRED)
 
 # The hot paths span files.
-if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ)
+if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ AND NOT CMAKE_BUILD_TYPE STREQUAL Debug)
 	set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
 add_link_options(LINKER:--as-needed)
@@ -18,8 +18,6 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
 add_library(anyv_core STATIC ${core_sources})
 target_link_libraries(anyv_core PUBLIC Threads::Threads ${ISAL_LIBRARY})
 
-foreach(part abi/verbs abi/rdmacm preload cli)
-	if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-		add_subdirectory(${part})
-	endif()
+foreach(part abi/verbs ulp abi/rdmacm preload cli)
+	add_subdirectory(${part})
 endforeach()

@@ -131,6 +131,21 @@ static const char *parse_net(struct anyv_settings *settings, const char *text)
 	return NULL;
 }
 
+static const char *parse_sockets(struct anyv_settings *settings, const char *text)
+{
+	return parse_switch(text, &settings->sockets);
+}
+
+static const char *parse_check(struct anyv_settings *settings, const char *text)
+{
+	return parse_switch(text, &settings->check);
+}
+
+static const char *parse_trace(struct anyv_settings *settings, const char *text)
+{
+	return parse_switch(text, &settings->trace);
+}
+
 /* Rows are parsed in order: a later one may check or override an earlier one. */
 const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT] = {
 	{ "fabric", "ANYVERBS_FABRIC", "DIR", "", "ANYVERBS_PRIVATE",
@@ -145,6 +160,12 @@ const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT] = {
 	  "Offer N devices, from anyv0 up; at most " TEXT_OF(ANYV_MAX_DEVICES), parse_devices },
 	{ "net", "ANYVERBS_NET", "INTERFACE|ADDRESS", "", NULL,
 	  "Speak RoCEv2 to other machines there, on UDP port 4791 (default: off)", parse_net },
+	{ "sockets", "ANYVERBS_SOCKETS", NULL, "no", NULL,
+	  "Offer RDS and SDP sockets, and move TCP connections to SDP", parse_sockets },
+	{ "check", "ANYVERBS_CHECK", NULL, "no", NULL,
+	  "Report misuse of the verbs, and complete work as late as is allowed", parse_check },
+	{ "trace", "ANYVERBS_TRACE", NULL, "no", NULL, "Print each verbs and CM call on stderr",
+	  parse_trace },
 	{ "quiet", "ANYVERBS_QUIET", NULL, "no", "ANYVERBS_VERBOSE",
 	  "Do not explain failures on stderr", parse_quiet },
 	{ "verbose", "ANYVERBS_VERBOSE", NULL, "no", "ANYVERBS_QUIET",

@@ -17,6 +17,7 @@ struct anyv_settings {
 	enum anyv_verbosity verbosity;
 	enum anyv_link_layer link_layer;
 	unsigned devices;
+	bool check, trace, sockets;
 	char net[64];	 /* an interface or an address; empty if the wire is off */
 	char error[512]; /* why the environment is unusable; empty if it is fine */
 };
@@ -35,7 +36,7 @@ struct anyv_setting {
 	const char *(*parse)(struct anyv_settings *settings, const char *text);
 };
 
-#define ANYV_SETTING_COUNT 8
+#define ANYV_SETTING_COUNT 11
 extern const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT];
 
 struct anyv_setting_input {

@@ -1,5 +1,6 @@
-add_executable(anyverbs env.c environment.c main.c options.c run.c)
-target_link_libraries(anyverbs anyv_core)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(anyverbs ${sources})
+target_link_libraries(anyverbs anyv_core jansson ncursesw)
 target_compile_definitions(anyverbs PRIVATE ANYV_VERSION="${PROJECT_VERSION}")
 
 # Instrumented libraries work in an ordinary program only if the launcher preloads their runtime.

@@ -31,10 +31,18 @@ void anyv_options_parse(struct anyv_options *options, char **arguments);
 /* Checks them against this machine, then makes the fabric's directory: a new one if private. */
 void anyv_options_prepare(struct anyv_options *options);
 
-/* environment.c: both call `set` for each variable that a program needs. */
+/* environment.c. The directory of our libraries, which the caller frees. */
+char *anyv_find_libraries(void);
+/* Both call `set` for each variable that a program needs. */
 typedef void anyv_setter(const char *name, const char *value);
 void anyv_export_loader(const struct anyv_options *options, anyv_setter *set);
 void anyv_export_settings(const struct anyv_options *options, anyv_setter *set);
 
 noreturn void anyv_command_run(char **arguments);
 noreturn void anyv_command_env(char **arguments);
+noreturn void anyv_command_fault(char **arguments);
+noreturn void anyv_command_sweep(char **arguments);
+noreturn void anyv_command_ps(char **arguments);
+noreturn void anyv_command_top(char **arguments);
+noreturn void anyv_command_doctor(char **arguments);
+noreturn void anyv_command_tool(const char *name, char **arguments);

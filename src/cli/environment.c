@@ -42,7 +42,7 @@ static char *join(const char *first, const char *separator, const char *second)
 	return append(append(NULL, "", first), separator, second);
 }
 
-static char *find_libraries(void)
+char *anyv_find_libraries(void)
 {
 	char program[PATH_MAX], *directory;
 
@@ -132,7 +132,7 @@ static void export_in_front(const char *name, const char *item, anyv_setter *set
 
 void anyv_export_loader(const struct anyv_options *options, anyv_setter *set)
 {
-	char *directory = find_libraries();
+	char *directory = anyv_find_libraries();
 
 	if (strpbrk(directory, LOADER_SYNTAX)) {
 		char *alias;

@@ -2,6 +2,7 @@
  *
  * The input is a choice of connection, then packets as fields. Their numbers, keys and addresses
  * are picked from near the right ones, which raw bytes would hardly ever hit. */
+/* Links: simulation_world */
 #include "../network/frame.h"
 #include "../simulation/rig.h"
 

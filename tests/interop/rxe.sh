@@ -3,59 +3,15 @@
 #
 # Runs Debian's RDMA tools between anyverbs and Linux Soft-RoCE, each as server and as client, and
 # has tshark read all that we sent. REGEX picks cases by name. CAPTURE names a file for the packets.
-set -euo pipefail
-here=$(dirname "$(realpath "$0")")
-if [[ ${1-} != --inside ]]; then
-	"$here/rxe-guest" --prepare
-	exec "$here/../network/isolated" "$0" --inside "$@"
-fi
-# shellcheck source=scripts/pair.sh
-source "$here/../../scripts/pair.sh"
-build=$(realpath "$2") wanted=${3-} capture=$(realpath "${CAPTURE:-$SCRATCH/packets.pcapng}")
-unset "${!ANYVERBS_@}"
-export LC_ALL=C
-cd "$SCRATCH"
-
-limit=40 # seconds, for each program
-number=0 cases=0 failures=0
-ours=(ip netns exec lab "$build/bin/anyverbs" run --fabric "$SCRATCH/fabric" --net rxetap0 --)
+[[ ${CAPTURE-} ]] && CAPTURE=$(realpath "$CAPTURE")
+# shellcheck source=tests/interop/guest.sh
+source "$(dirname "$0")/guest.sh"
+wanted=${1-} capture=${CAPTURE:-$SCRATCH/packets.pcapng} cases=0 failures=0
 
 # Each side's address, and its GID's index.
 declare -A address=([ours.ipv4]=192.0.2.1 [ours.ipv6]=fd00::1 [ours.link]=192.0.2.1
 	[rxe.ipv4]=192.0.2.2 [rxe.ipv6]=fd00::2 [rxe.link]=192.0.2.2)
 declare -A gid=([ours.ipv4]=0 [ours.ipv6]=1 [ours.link]=2 [rxe.ipv4]=1 [rxe.ipv6]=2 [rxe.link]=0)
-
-await_file() {
-	until [[ -e $1 ]]; do
-		kill -0 "$guest" 2>/dev/null || fail "the guest stopped"
-		sleep 0.05
-	done
-}
-
-boot() {
-	ip netns add lab
-	ip -n lab -batch - <<-END
-		link set lo up
-		tuntap add rxetap0 mode tap
-		link set rxetap0 addrgenmode none
-		address add 192.0.2.1/24 dev rxetap0
-		address add fd00::1/64 dev rxetap0 nodad
-		address add fe80::1/64 dev rxetap0 nodad
-		link set rxetap0 address 02:00:00:00:00:01 mtu 9000 up
-	END
-	ip netns exec lab dumpcap -q -B 32 -i rxetap0 -f 'udp port 4791' -w - >"$capture" 2>dumpcap.log &
-	recorder=$!
-	cp "$here/agent.sh" .
-	RXE_GUEST_TIMEOUT=500 "$here/rxe-guest" --netns lab -- ./agent.sh "$limit" &
-	guest=$!
-	await_file 0.status
-}
-
-tell_guest() {
-	number=$((number + 1))
-	echo "$*" >job
-	mv job "$number.job"
-}
 
 # pair NAME SERVER_SIDE EXPECTED SERVER CLIENT: the client must print EXPECTED. In the commands,
 # GID is that side's index and SERVER is the server's address.
@@ -133,6 +89,9 @@ check_capture() {
 	echo "ok     tshark read $(wc -l <decoded) packets of ours"
 }
 
+make_lab
+ip netns exec lab dumpcap -q -B 32 -i rxetap0 -f 'udp port 4791' -w - >"$capture" 2>dumpcap.log &
+recorder=$!
 boot
 family=ipv4
 run_rping

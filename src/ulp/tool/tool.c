@@ -1,0 +1,138 @@
+#include "ulp/tool/tool.h"
+
+#include "observe/terminal.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <netdb.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#define misused(...) anyv_tool_exit(ANYV_TOOL_MISUSED, __VA_ARGS__)
+
+void anyv_tool_log(const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	anyv_terminal_warn(program_invocation_short_name, format, arguments);
+	va_end(arguments);
+}
+
+int anyv_tool_flag(int argc, char **argv, const char *letters, const struct option *flags)
+{
+	int flag = getopt_long(argc, argv, letters, flags, NULL);
+
+	if (flag == ':')
+		misused("%s needs a value", argv[optind - 1]);
+	if (flag == '?' && optopt && isgraph(optopt) && strncmp(argv[optind - 1], "--", 2) != 0)
+		misused("\"-%c\" is not a flag; --help lists them", optopt);
+	if (flag == '?')
+		misused("\"%s\" is not a flag; --help lists them", argv[optind - 1]);
+	return flag;
+}
+
+uint64_t anyv_tool_number(const char *flag, const char *text, uint64_t least, uint64_t most)
+{
+	static const char units[] = "kmg";
+	char *end;
+	uint64_t number = strtoull(text, &end, 10);
+	const char *unit = *end ? strchr(units, tolower((unsigned char)*end)) : NULL;
+	unsigned shift = unit ? 10 * (unsigned)(unit - units + 1) : 0;
+
+	if (!isdigit((unsigned char)text[0]) || end[unit != NULL] || number > most >> shift ||
+	    number << shift < least)
+		misused("%s is \"%s\": expected a number from %" PRIu64 " to %" PRIu64, flag, text,
+			least, most);
+	return number << shift;
+}
+
+void anyv_tool_address(const char *flag, const char *text, uint16_t port,
+		       struct sockaddr_storage *address)
+{
+	const struct addrinfo hints = { .ai_socktype = SOCK_STREAM };
+	const char *bracket = text[0] == '[' ? strchr(text, ']') : NULL;
+	const char *colon = strchr(bracket ? bracket : text, ':');
+	char host[NI_MAXHOST], service[8];
+	struct addrinfo *found;
+	int error;
+
+	if (colon && strchr(colon + 1, ':'))
+		colon = NULL; /* a bare IPv6 address */
+	if (bracket && bracket[1] && colon != bracket + 1)
+		misused("%s is \"%s\": expected HOST, HOST:PORT or [IPV6]:PORT", flag, text);
+	if (colon) {
+		snprintf(host, sizeof(host), "the port of %s", flag);
+		port = (uint16_t)anyv_tool_number(host, colon + 1, 1, UINT16_MAX);
+	}
+	snprintf(service, sizeof(service), "%u", port);
+	if (bracket)
+		snprintf(host, sizeof(host), "%.*s", (int)(bracket - text - 1), text + 1);
+	else
+		snprintf(host, sizeof(host), "%.*s", colon ? (int)(colon - text) : INT_MAX, text);
+	error = getaddrinfo(host, service, &hints, &found);
+	if (error)
+		misused("%s is \"%s\": %s", flag, text, gai_strerror(error));
+	memset(address, 0, sizeof(*address));
+	memcpy(address, found->ai_addr, found->ai_addrlen);
+	freeaddrinfo(found);
+}
+
+struct ibv_context *anyv_tool_device(const char *name)
+{
+	struct ibv_context **all = rdma_get_devices(NULL), *context = NULL;
+
+	if (!name)
+		name = "anyv0";
+	for (size_t i = 0; all && all[i]; i++)
+		if (!strcasecmp(ibv_get_device_name(all[i]->device), name))
+			context = all[i];
+	if (all)
+		rdma_free_devices(all);
+	if (!context)
+		misused("there is no device \"%s\"; ibv_devices lists them", name);
+	return context;
+}
+
+static struct {
+	struct anyv_source source;
+	void (*stop)(void);
+} signals;
+
+static void take_signal(struct anyv_source *source, uint32_t events)
+{
+	struct signalfd_siginfo info;
+
+	(void)events;
+	if (read(source->fd, &info, sizeof(info)) > 0)
+		signals.stop();
+}
+
+struct anyv_reactor *anyv_tool_reactor(void (*stop)(void))
+{
+	struct anyv_reactor *reactor;
+	sigset_t stopping;
+	int error;
+
+	signal(SIGPIPE, SIG_IGN);
+	sigemptyset(&stopping);
+	sigaddset(&stopping, SIGINT);
+	sigaddset(&stopping, SIGTERM);
+	sigprocmask(SIG_BLOCK, &stopping, NULL);
+	signals.stop = stop;
+	signals.source.ready = take_signal;
+	signals.source.fd = signalfd(-1, &stopping, SFD_NONBLOCK | SFD_CLOEXEC);
+	error = signals.source.fd < 0 ? -errno : anyv_reactor_create(&reactor);
+	if (!error)
+		error = anyv_reactor_watch(reactor, &signals.source, EPOLLIN);
+	if (error)
+		anyv_tool_exit(ANYV_TOOL_FAILED, "cannot make an event loop: %s", strerror(-error));
+	return reactor;
+}
