@@ -25,6 +25,14 @@ endif()
 include_directories(include src)
 enable_testing()
 
+# The build folder has the layout of an installed tree.
+foreach(folder include/anyverbs share/man)
+	get_filename_component(parent ${folder} DIRECTORY)
+	string(REPLACE share/ "" source ${folder})
+	file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${parent})
+	file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${source} ${PROJECT_BINARY_DIR}/${folder} SYMBOLIC)
+endforeach()
+
 add_subdirectory(src)
 add_subdirectory(bench)
 if(ANYV_TESTS)

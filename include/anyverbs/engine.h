@@ -67,7 +67,8 @@ struct ibv_qp *anyv_queue_qp(const struct anyv_queue *queue);
 /* Posts a chain. Each wr_id is the address of a request, or 0. What the send queue has no room for
  * waits inside the engine. IBV_SEND_SIGNALED asks for a prompt callback, which wakes a sleeper.
  * Other requests are retired by a later one: at most a quarter of the queue's depth lags behind.
- * After an error the QP has failed, and the requests are called back all the same, by closing. */
+ * After an error the QP has failed, and closing it calls the requests back all the same;
+ * only -ENOMEM, for want of memory to wait in, drops the rest of the chain. */
 int anyv_queue_send(struct anyv_queue *queue, const struct ibv_send_wr *chain);
 
 /* Takes this queue's send completions now. Does nothing inside a callback. */

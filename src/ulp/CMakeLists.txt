@@ -22,6 +22,19 @@ function(add_tool name)
 		RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 endfunction()
 
+# lib/libanyverbs-NAME.so with the symbols of NAME.map, and its pkg-config file. It stands outside
+# lib/anyverbs because it is for use with the system's libraries too.
+function(add_public_library name description requires)
+	set(version_script ${CMAKE_CURRENT_SOURCE_DIR}/${name}.map)
+	add_library(anyverbs-${name} SHARED ${ARGN})
+	target_link_libraries(anyverbs-${name} PRIVATE anyv_ulp anyv_system_rdma)
+	target_link_options(anyverbs-${name} PRIVATE LINKER:--version-script=${version_script})
+	set_target_properties(anyverbs-${name} PROPERTIES SOVERSION 1 LINK_DEPENDS ${version_script}
+		LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+	configure_file(${PROJECT_SOURCE_DIR}/src/ulp/library.pc.in
+		${PROJECT_BINARY_DIR}/lib/pkgconfig/anyverbs-${name}.pc @ONLY)
+endfunction()
+
 file(GLOB parts CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(part ${parts})
 	get_filename_component(directory ${part} DIRECTORY)

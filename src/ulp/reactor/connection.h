@@ -28,7 +28,9 @@ struct anyv_conn {
 	const struct anyv_conn_ops *ops;
 	struct ibv_qp_cap cap; /* updated with what the device gave */
 	struct ibv_srq *srq;   /* optional */
-	bool shares_pd;	       /* the reactor's, for regions that outlive it; else it has its own */
+	void *path;	       /* optional: RDMA_OPTION_IB_PATH, in place of resolving a route */
+	size_t path_size;
+	bool shares_pd; /* the reactor's, for regions that outlive it; else it has its own */
 
 	enum anyv_conn_state state;
 	struct rdma_cm_id *id;	  /* NULL if none could be made */
@@ -42,7 +44,8 @@ struct anyv_conn {
 	bool passive, answered;
 };
 
-/* Both report every failure through closed(). `source` may be NULL. */
+/* Both report every failure through closed(). `source` may be NULL. Dialling takes over
+ * conn->id if you have made one on the reactor, to bind it or to set its options. */
 void anyv_conn_dial(struct anyv_conn *conn, enum rdma_port_space space,
 		    const struct sockaddr *source, const struct sockaddr *destination);
 void anyv_conn_accept(struct anyv_conn *conn, const struct rdma_cm_event *request);
