@@ -2,6 +2,7 @@
 
 #include "base/util.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,16 +33,13 @@ static const char *parse_switch(const char *text, bool *on)
 	return position < 0 ? "expected 1, yes, true or on; or 0, no, false or off" : NULL;
 }
 
-static const char *parse_fabric(struct anyv_settings *settings, const char *text)
+static const char *parse_path(const char *text, char path[PATH_MAX])
 {
-	char *path = settings->fabric, directory[PATH_MAX];
 	const char *home = getenv("HOME");
+	char directory[PATH_MAX];
 	int length;
 
-	/* Not $TMPDIR or $XDG_RUNTIME_DIR: they differ between the sessions of one user. */
-	if (!text[0])
-		length = snprintf(path, PATH_MAX, "/tmp/anyverbs-%u", geteuid());
-	else if (text[0] == '/')
+	if (!text[0] || text[0] == '/')
 		length = snprintf(path, PATH_MAX, "%s", text);
 	else if (strncmp(text, "~/", 2) == 0 && home && home[0] == '/')
 		length = snprintf(path, PATH_MAX, "%s%s", home, text + 1);
@@ -50,6 +48,15 @@ static const char *parse_fabric(struct anyv_settings *settings, const char *text
 	else
 		return "the path is relative, and the working directory is gone";
 	return length < PATH_MAX ? NULL : "the path is too long";
+}
+
+static const char *parse_fabric(struct anyv_settings *settings, const char *text)
+{
+	if (text[0])
+		return parse_path(text, settings->fabric);
+	/* Not $TMPDIR or $XDG_RUNTIME_DIR: they differ between the sessions of one user. */
+	snprintf(settings->fabric, PATH_MAX, "/tmp/anyverbs-%u", geteuid());
+	return NULL;
 }
 
 static const char *parse_private(struct anyv_settings *settings, const char *text)
@@ -146,6 +153,29 @@ static const char *parse_trace(struct anyv_settings *settings, const char *text)
 	return parse_switch(text, &settings->trace);
 }
 
+static const char *parse_fault(struct anyv_settings *settings, const char *text)
+{
+	snprintf(settings->fault, sizeof(settings->fault), "%s", text);
+	return NULL;
+}
+
+static const char *parse_faults(struct anyv_settings *settings, const char *text)
+{
+	return parse_path(text, settings->faults);
+}
+
+static const char *parse_seed(struct anyv_settings *settings, const char *text)
+{
+	errno = 0;
+	settings->seed = strtoull(text, NULL, 10);
+	return errno || text[strspn(text, "0123456789")] ? "expected a whole number below 2^64" : NULL;
+}
+
+static const char *parse_pcap(struct anyv_settings *settings, const char *text)
+{
+	return strcmp(text, "-") ? parse_path(text, settings->pcap) : "expected a regular file";
+}
+
 /* Rows are parsed in order: a later one may check or override an earlier one. */
 const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT] = {
 	{ "fabric", "ANYVERBS_FABRIC", "DIR", "", "ANYVERBS_PRIVATE",
@@ -162,6 +192,14 @@ const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT] = {
 	  "Speak RoCEv2 to other machines there, on UDP port 4791 (default: off)", parse_net },
 	{ "sockets", "ANYVERBS_SOCKETS", NULL, "no", NULL,
 	  "Offer RDS and SDP sockets, and move TCP connections to SDP", parse_sockets },
+	{ "fault", "ANYVERBS_FAULT", "RULE", "", NULL,
+	  "Inject a fault, such as packet=drop,rate=0.02; may be repeated", parse_fault },
+	{ "faults", "ANYVERBS_FAULTS", "FILE", "", NULL, "Inject the faults in FILE, one rule a line",
+	  parse_faults },
+	{ "seed", "ANYVERBS_SEED", "N", "1", NULL, "The same seed and calls give the same faults",
+	  parse_seed },
+	{ "pcap", "ANYVERBS_PCAP", "FILE", "", NULL,
+	  "Capture all traffic as RoCEv2, local traffic included", parse_pcap },
 	{ "check", "ANYVERBS_CHECK", NULL, "no", NULL,
 	  "Report misuse of the verbs, and complete work as late as is allowed", parse_check },
 	{ "trace", "ANYVERBS_TRACE", NULL, "no", NULL, "Print each verbs and CM call on stderr",
@@ -212,6 +250,7 @@ static struct anyv_settings from_environment;
 static void read_environment(void)
 {
 	struct anyv_setting_input inputs[ANYV_SETTING_COUNT] = { 0 };
+	int saved_errno = errno;
 
 	for (size_t i = 0; i < ANYV_COUNT(inputs); i++)
 		inputs[i].text = getenv(anyv_setting_table[i].variable);
@@ -219,6 +258,7 @@ static void read_environment(void)
 		snprintf(
 			from_environment.error, sizeof(from_environment.error),
 			"ANYVERBS_PRIVATE is set, but only `anyverbs run` can make a private fabric");
+	errno = saved_errno;
 }
 
 const struct anyv_settings *anyv_settings(void)

@@ -18,6 +18,9 @@ struct anyv_settings {
 	enum anyv_link_layer link_layer;
 	unsigned devices;
 	bool check, trace, sockets;
+	char fault[PATH_MAX];		       /* rules, which observe/rule.h reads */
+	char faults[PATH_MAX], pcap[PATH_MAX]; /* absolute, or empty */
+	unsigned long long seed;
 	char net[64];	 /* an interface or an address; empty if the wire is off */
 	char error[512]; /* why the environment is unusable; empty if it is fine */
 };
@@ -36,7 +39,7 @@ struct anyv_setting {
 	const char *(*parse)(struct anyv_settings *settings, const char *text);
 };
 
-#define ANYV_SETTING_COUNT 11
+#define ANYV_SETTING_COUNT 15
 extern const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT];
 
 struct anyv_setting_input {

@@ -1,6 +1,8 @@
 #include "cli/cli.h"
 #include "fabric/directory.h"
 #include "fabric/identity.h"
+#include "observe/capture.h"
+#include "observe/rule.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -26,6 +28,50 @@ bool anyv_cli_is(const char *argument, const char *word)
 	return rest && !rest[strspn(rest, BLANKS)];
 }
 
+/* Those of the flags, each of which may be repeated. */
+static struct anyv_rule_list rules;
+
+static struct anyv_setting_input *input_of(struct anyv_options *options, const char *flag)
+{
+	size_t row = 0;
+
+	while (strcmp(anyv_setting_table[row].flag, flag) != 0)
+		row++;
+	return &options->inputs[row];
+}
+
+static void take_rules(const char *flag, const char *text, const char *source)
+{
+	if ((!strcmp(flag, "fault") && !anyv_rule_list_parse(&rules, text)) ||
+	    (!strcmp(flag, "faults") && !anyv_rule_list_read(&rules, text)))
+		anyv_cli_fail("%s%s", source, rules.error);
+}
+
+/* Programs get all rules in one variable, since a file may be a pipe or out of their reach. */
+static void gather_rules(struct anyv_options *options)
+{
+	struct anyv_setting_input *fault = input_of(options, "fault"), *faults = input_of(options, "faults");
+	struct anyv_settings *settings = &options->settings;
+	static char gathered[sizeof(settings->fault)];
+	char *text;
+
+	if (!fault->text && !faults->text)
+		return;
+	if (!fault->from_flag)
+		take_rules("fault", settings->fault, "ANYVERBS_FAULT: ");
+	if (!faults->from_flag && settings->faults[0])
+		take_rules("faults", settings->faults, "ANYVERBS_FAULTS: ");
+	text = anyv_rule_list_text(&rules);
+	if (!text || strlen(text) >= sizeof(gathered))
+		anyv_cli_fail("the rules together may have %zu characters", sizeof(gathered) - 1);
+	snprintf(gathered, sizeof(gathered), "%s", text);
+	free(text);
+	memcpy(settings->fault, gathered, sizeof(gathered));
+	settings->faults[0] = '\0';
+	fault->text = gathered;
+	faults->text = getenv("ANYVERBS_FAULTS") ? "" : NULL;
+}
+
 /* Returns how many arguments the flag took. */
 static int take_flag(struct anyv_options *options, char **arguments)
 {
@@ -44,6 +90,7 @@ static int take_flag(struct anyv_options *options, char **arguments)
 		if (!text || anyv_cli_is(text, "") || (separate && after(text, "--")))
 			anyv_cli_fail("--%s needs a value: %s", row->flag,
 				      row->argument ? row->argument : "1 or 0");
+		take_rules(row->flag, text, "");
 		options->inputs[i] = (struct anyv_setting_input){ text, true };
 		return 1 + separate;
 	}
@@ -79,7 +126,10 @@ static void take_environment(struct anyv_options *options)
 
 void anyv_options_parse(struct anyv_options *options, char **arguments)
 {
+	static char capture[PATH_MAX];
+
 	memset(options, 0, sizeof(*options));
+	rules.count = 0;
 	while (*arguments && after(*arguments, "-")) {
 		if (anyv_cli_is(*arguments, "--")) {
 			arguments++;
@@ -98,6 +148,10 @@ void anyv_options_parse(struct anyv_options *options, char **arguments)
 	take_environment(options);
 	if (!anyv_settings_parse(&options->settings, options->inputs))
 		anyv_cli_fail("%s", options->settings.error);
+	gather_rules(options);
+	/* The program may change its directory. */
+	if (options->settings.pcap[0])
+		input_of(options, "pcap")->text = memcpy(capture, options->settings.pcap, sizeof(capture));
 }
 
 static void check_net(const struct anyv_settings *settings)
@@ -122,6 +176,13 @@ void anyv_options_prepare(struct anyv_options *options)
 
 	if (settings->net[0])
 		check_net(settings);
+	if (settings->pcap[0]) {
+		/* A launcher within a run adds to that run's capture. */
+		fd = anyv_capture_open(settings->pcap, input_of(options, "pcap")->from_flag, why, sizeof(why));
+		if (fd < 0)
+			anyv_cli_fail("%s", why);
+		close(fd);
+	}
 	if (settings->private_fabric) {
 		snprintf(settings->fabric, PATH_MAX, "/tmp/anyverbs-private-XXXXXX");
 		if (!mkdtemp(settings->fabric))

@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "device/device.h"
 #include "observe/log.h"
+#include "observe/rules.h"
 
 #include <stdatomic.h>
 #include <stdio.h>
@@ -47,7 +48,7 @@ struct anyv_device *anyv_device_at(unsigned index)
 	const struct anyv_settings *settings = anyv_settings();
 	int error = 0;
 
-	if (settings->error[0] || index >= settings->devices) {
+	if (settings->error[0] || anyv_rules_load() || index >= settings->devices) {
 		error = -ENODEV;
 	} else if (!is_described(index)) {
 		anyv_loop_lock();

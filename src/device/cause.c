@@ -37,6 +37,7 @@ static const char *const rules[ANYV_CAUSE_COUNT] = {
 		"only a bound type 2 window of the QP's domain can be invalidated",
 	[ANYV_CAUSE_XRC_SRQ] = "remote_srqn must name an SRQ in the XRC domain of the receiving QP",
 	[ANYV_CAUSE_REMOTE] = "the responder refused it, and only its side knows why",
+	[ANYV_CAUSE_INJECTED] = "the fault was injected, and the program is not to blame",
 };
 
 static ANYV_THREAD_LOCAL char fields[160];
@@ -63,19 +64,4 @@ void anyv_cause_explain(enum anyv_cause cause, enum anyv_side side, uint32_t qpn
 	va_end(arguments);
 	anyv_explain_cause(&identities[cause][side], "QP %#08x: %s: %s: %s", qpn, event, fields,
 			   rules[cause]);
-}
-
-const char *anyv_status_name(enum ibv_wc_status status)
-{
-#define NAME(name) [name] = #name
-	static const char *const names[] = {
-		NAME(IBV_WC_LOC_LEN_ERR),	NAME(IBV_WC_LOC_QP_OP_ERR),
-		NAME(IBV_WC_LOC_PROT_ERR),	NAME(IBV_WC_MW_BIND_ERR),
-		NAME(IBV_WC_BAD_RESP_ERR),	NAME(IBV_WC_LOC_ACCESS_ERR),
-		NAME(IBV_WC_REM_INV_REQ_ERR),	NAME(IBV_WC_REM_ACCESS_ERR),
-		NAME(IBV_WC_REM_OP_ERR),	NAME(IBV_WC_RETRY_EXC_ERR),
-		NAME(IBV_WC_RNR_RETRY_EXC_ERR),
-	};
-#undef NAME
-	return status < ANYV_COUNT(names) && names[status] ? names[status] : "an error";
 }

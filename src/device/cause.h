@@ -2,8 +2,7 @@
 #pragma once
 
 #include "observe/log.h"
-
-#include <infiniband/verbs.h>
+#include "observe/status.h"
 
 enum anyv_cause {
 	ANYV_FINE = 0,
@@ -29,6 +28,7 @@ enum anyv_cause {
 	ANYV_CAUSE_INVALIDATE = 20,
 	ANYV_CAUSE_XRC_SRQ = 21,
 	ANYV_CAUSE_REMOTE = 22,
+	ANYV_CAUSE_INJECTED = 23,
 	ANYV_CAUSE_COUNT,
 };
 
@@ -46,6 +46,3 @@ enum anyv_side { ANYV_SENDING, ANYV_REFUSED_BY_PEER, ANYV_RECEIVING, ANYV_SIDES 
 ANYV_PRINTF(4)
 void anyv_cause_explain(enum anyv_cause cause, enum anyv_side side, uint32_t qpn,
 			const char *event_format, ...);
-
-/* The status's name in verbs.h. */
-const char *anyv_status_name(enum ibv_wc_status status);

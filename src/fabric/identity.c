@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC: what Linux allows for, so both ends agree. */
@@ -107,7 +108,8 @@ enum ibv_mtu anyv_mtu_within(int interface_mtu)
 static int read_interface_mtu(const char name[IF_NAMESIZE])
 {
 	struct ifreq request = { 0 };
-	int result, fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+	/* Not socket(), which librspreload would turn into an rsocket. */
+	int result, fd = (int)syscall(SYS_socket, AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 
 	if (fd < 0)
 		return -errno;

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <linux/in6.h>
 #include <netinet/udp.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* The kernel lowers this to net.core.rmem_max and wmem_max. */
@@ -58,7 +59,8 @@ int anyv_socket_set(int fd, int level, int option, int value)
 int anyv_endpoint_socket(int family)
 {
 	const struct timeval wait = { .tv_usec = SEND_WAIT_US };
-	int fd = socket(family, SOCK_DGRAM | SOCK_CLOEXEC, IPPROTO_UDP);
+	/* Not socket(), which librspreload would turn into an rsocket. */
+	int fd = (int)syscall(SYS_socket, family, SOCK_DGRAM | SOCK_CLOEXEC, IPPROTO_UDP);
 
 	if (fd < 0)
 		return -errno;

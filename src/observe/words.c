@@ -1,0 +1,56 @@
+#include "observe/words.h"
+
+#include "base/util.h"
+
+#include <limits.h>
+
+enum { LONGEST = 40 };
+
+/* Not tolower(), which follows the program's locale. */
+static int fold(char c)
+{
+	return c == '_' ? '-' : c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c;
+}
+
+/* The edit distance, in which swapping two neighbours is one edit. An omission costs half of the
+ * others, so that an abbreviation finds its word. */
+static unsigned distance(const char *text, const char *word)
+{
+	size_t typed = strnlen(text, LONGEST), length = strnlen(word, LONGEST);
+	unsigned cost[LONGEST + 1][LONGEST + 1];
+
+	for (unsigned i = 0; i <= typed; i++) {
+		for (unsigned j = 0; j <= length; j++) {
+			unsigned best = 2 * i + j;
+
+			if (i && j) {
+				best = ANYV_MIN(cost[i - 1][j] + 2, cost[i][j - 1] + 1);
+				best = ANYV_MIN(best,
+						cost[i - 1][j - 1] +
+							(fold(text[i - 1]) == fold(word[j - 1]) ? 0 : 2));
+			}
+			if (i > 1 && j > 1 && fold(text[i - 1]) == fold(word[j - 2]) &&
+			    fold(text[i - 2]) == fold(word[j - 1]))
+				best = ANYV_MIN(best, cost[i - 2][j - 2] + 2);
+			cost[i][j] = best;
+		}
+	}
+	return cost[typed][length];
+}
+
+unsigned anyv_word_nearest(const char *text, anyv_word_at *word_at, unsigned count, bool *exact)
+{
+	unsigned nearest = 0, least = UINT_MAX;
+
+	for (unsigned index = 0; index < count && least; index++) {
+		const char *word = word_at(index);
+		unsigned cost = word ? distance(text, word) : UINT_MAX;
+
+		if (cost < least) {
+			least = cost;
+			nearest = index;
+		}
+	}
+	*exact = !least;
+	return nearest;
+}
