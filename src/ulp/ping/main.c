@@ -1,0 +1,107 @@
+#include "ulp/ping/ping.h"
+
+#include "ulp/tool/tool.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define misused(...) anyv_tool_exit(ANYV_TOOL_MISUSED, __VA_ARGS__)
+
+static const char help[] =
+	"Usage: anyverbs ping --server [-a ADDRESS] [FLAG...]\n"
+	"       anyverbs ping --client -a ADDRESS [FLAG...]\n"
+	"Either end may be rping. The flags of `anyverbs run` apply too.\n"
+	"\n"
+	"  -s, --server           Serve one client\n"
+	"  -P, --persistent       Serve any number, until interrupted\n"
+	"  -c, --client\n"
+	"  -a, --address ADDRESS  The server's (default for a server: 0.0.0.0)\n"
+	"  -p, --port PORT        (default: 7174)\n"
+	"  -I, --source ADDRESS   The client's\n"
+	"      --device NAME      An adapter, in place of anyv0\n"
+	"  -v                     Print the data of each ping\n"
+	"For a client:\n"
+	"      --test NAME        ping (the default), read-latency, write-latency or bandwidth\n"
+	"  -C, --count N          Rounds; 0 runs until interrupted (default: 0 for ping, else 10000)\n"
+	"  -S, --size BYTES       Up to 1G (default: 64; 64K for bandwidth)\n"
+	"      --depth N          Writes in flight, for bandwidth (default: 64)\n"
+	"  -V, --validate         Compare the data of each ping\n"
+	"      --json             Print the result as JSON\n";
+
+enum { DEVICE = 256, TEST, DEPTH, JSON };
+
+static const struct option flags[] = {
+	{ "server", 0, NULL, 's' },    { "persistent", 0, NULL, 'P' }, { "client", 0, NULL, 'c' },
+	{ "address", 1, NULL, 'a' },   { "port", 1, NULL, 'p' },       { "source", 1, NULL, 'I' },
+	{ "count", 1, NULL, 'C' },     { "size", 1, NULL, 'S' },       { "validate", 0, NULL, 'V' },
+	{ "device", 1, NULL, DEVICE }, { "test", 1, NULL, TEST },      { "depth", 1, NULL, DEPTH },
+	{ "json", 0, NULL, JSON },     { "help", 0, NULL, 'h' },       { 0 },
+};
+
+static enum anyv_ping_test parse_test(const char *text)
+{
+	static const char *const in_krping[] = { "ping", "rlat", "wlat", "bw" };
+
+	for (enum anyv_ping_test test = 0; test < ANYV_PING_TESTS; test++)
+		if (!strcasecmp(text, anyv_ping_test_names[test]) ||
+		    !strcasecmp(text, in_krping[test]))
+			return test;
+	misused("--test is \"%s\": expected ping, read-latency, write-latency or bandwidth", text);
+}
+
+int main(int argc, char **argv)
+{
+	struct anyv_ping_options options = { .depth = 64 };
+	const char *address = NULL, *count = NULL;
+	bool server = false, client = false;
+	uint16_t port = 7174;
+	int flag, status;
+
+	while ((flag = anyv_tool_flag(argc, argv, ":scPa:p:I:C:S:Vvh", flags)) != -1) {
+		server |= flag == 's' || flag == 'P';
+		client |= flag == 'c';
+		options.persistent |= flag == 'P';
+		options.validate |= flag == 'V';
+		options.verbose |= flag == 'v';
+		options.json |= flag == JSON;
+		if (flag == 'a')
+			address = optarg;
+		else if (flag == 'C')
+			count = optarg;
+		else if (flag == 'p')
+			port = (uint16_t)anyv_tool_number("--port", optarg, 1, UINT16_MAX);
+		else if (flag == 'I')
+			anyv_tool_address("--source", optarg, 0, &options.source);
+		else if (flag == 'S')
+			options.size = (uint32_t)anyv_tool_number("--size", optarg, 1,
+								  ANYV_PING_MOST_BYTES);
+		else if (flag == DEPTH)
+			options.depth = (uint32_t)anyv_tool_number("--depth", optarg, 1, 8192);
+		else if (flag == TEST)
+			options.test = parse_test(optarg);
+		else if (flag == DEVICE)
+			options.device = anyv_tool_device(optarg);
+		else if (flag == 'h')
+			return fputs(help, stdout) < 0;
+	}
+	if (optind < argc)
+		misused("\"%s\" is not a flag; an address follows -a", argv[optind]);
+	if (server == client)
+		misused("give either --server or --client");
+	if (client && !address)
+		misused("a client needs the server's address: -a ADDRESS");
+	if (options.json && options.verbose)
+		misused("--json and -v exclude each other");
+	anyv_tool_address("--address", address ? address : "0.0.0.0", port, &options.address);
+	if (count)
+		options.count = anyv_tool_number("--count", count, 0, INT64_MAX);
+	else if (options.test != ANYV_PING)
+		options.count = 10000;
+	if (!options.size)
+		options.size = options.test == ANYV_PING_BANDWIDTH ? 65536 : 64;
+	setvbuf(stdout, NULL, _IOLBF, 0);
+	status = server ? anyv_ping_server(&options) : anyv_ping_client(&options);
+	if (fflush(stdout) || ferror(stdout))
+		anyv_tool_exit(ANYV_TOOL_FAILED, "cannot write the output");
+	return status;
+}

@@ -1,0 +1,59 @@
+#!/bin/bash
+# anyverbs ping. The first argument names the case.
+# shellcheck source=tests/clients/checks.sh
+source ./checks.sh
+
+serves_rping() {
+	start_server anyverbs ping -s -v
+	connect rping -c -a "$host" -C 10 -S 200 -V -v
+	expect client '^ping data: rdma-ping-9:'
+	reject client mismatch
+	equal "$(sed 's/^server //' server)" "$(grep '^ping data' client)"
+}
+
+calls_rping() {
+	serve rping -s -a "$host" -S 200 -v
+	run_client anyverbs ping -c -a "$host" -C 10 -S 200 -V -v
+	finish_server
+	expect client '^ping on anyv0: 10 rounds of 200 bytes'
+	equal "$(sed -n 's/^server ping/ping/p' server)" "$(grep '^ping data' client)"
+}
+
+measures() {
+	local test
+	start_server anyverbs ping --persistent --port 99$((port % 100)) --memory ring
+	for test in ping read-latency write-latency bandwidth; do
+		run_client anyverbs ping -c -a "$host:99$((port % 100))" --JSON --test " ${test^^}"$'\r' -C 300 -S 2k
+		jq -e --arg test $test '.test == $test and .count == 300 and .size == 2048 and
+			.mib_per_second > 0 and ([.latency_us[]] | length == 6 and . == sort and .[0] > 0)' client
+	done
+	kill -TERM "$server"
+	finish_server
+	equal "$(<server)" ''
+}
+
+# refused STATUS MESSAGE ARGUMENT...
+refused() {
+	local status=0
+	anyverbs ping "${@:3}" 2>client || status=$?
+	equal $status "$1"
+	expect client "$2"
+}
+
+refuses() {
+	refused 125 'either --server or --client'
+	refused 125 "needs the server's address" -c
+	refused 125 '--size is "2G": expected a number from 1 to' -c -a "$host" -S 2G
+	refused 125 '--count is "-1"' -c -a "$host" -C -1
+	refused 125 'the port of --address is "0"' -c -a "[::1]:0"
+	refused 125 '--test is "x\\x1b"' -c -a "$host" --test $'x\e'
+	refused 125 '"--tset" is not a flag' --tset
+	refused 125 '-p needs a value' -s -p
+	refused 125 'no device "anyv3"' -s --device anyv3
+	refused 125 '--quiet is a flag of the anyv devices' -s --device mlx5_0 --quiet
+	refused 1 'cannot connect: Connection refused' -c -a "$host"
+	serve rping -s -a "$host"
+	refused 1 'does not know the bandwidth test' -c -a "$host" --test bw
+}
+
+"$@"
