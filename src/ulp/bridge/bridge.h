@@ -7,6 +7,7 @@
 #pragma once
 
 #include "ulp/bridge/stream.h"
+#include "ulp/reactor/buffers.h"
 #include "ulp/reactor/connection.h"
 
 struct anyv_session;
@@ -56,7 +57,7 @@ struct anyv_session {
 	void (*filled)(struct anyv_session *session);
 	const struct rdma_conn_param *request;
 	uint32_t in_flight, posts;
-	bool released;
+	bool explained;
 	struct anyv_task settle;
 	struct anyv_alarm patience;
 	struct anyv_node node;
@@ -86,6 +87,10 @@ struct anyv_post {
  * `done` or release(); the chain need not. */
 void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
 		       struct ibv_send_wr *chain);
+
+/* Posts a buffer as a receive. A failure closes the session. */
+void anyv_session_receive(struct anyv_session *session, const struct anyv_buffers *pool,
+			  struct anyv_buffer *buffer);
 
 /* Call it first in a receive's callback. False if there is nothing to act on: the session is
  * closed, or the receive failed, which closes it. */
