@@ -1,5 +1,6 @@
-/* Follows a 9P2000, .u or .L conversation: which tags await a reply, and the agreed msize. A message
- * is its size (4, little-endian), type (1), tag (2) and a body. Nothing else here reads bodies. */
+/* Follows a 9P2000, .u or .L conversation: which tags await a reply, and the agreed msize. A
+ * message is its size (4, little-endian), type (1), tag (2) and a body. Nothing else here reads
+ * bodies. */
 #pragma once
 
 #include <stdbool.h>

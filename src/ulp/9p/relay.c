@@ -52,8 +52,8 @@ static bool admit(struct relay *relay, bool request, uint8_t *message, uint32_t 
 
 	if (request && !anyv_session_begin(&relay->session))
 		return false;
-	error = request ? anyv_9p_request(&relay->ledger, message, length) :
-			  anyv_9p_reply(&relay->ledger, message, length);
+	error = request ? anyv_9p_request(&relay->ledger, message, length)
+			: anyv_9p_reply(&relay->ledger, message, length);
 	if (error == -EPROTO)
 		refuse(relay, request);
 	for (; before > relay->ledger.outstanding; before--)
@@ -161,8 +161,9 @@ static void start(struct anyv_session *session, const struct rdma_conn_param *pe
 	struct relay *relay = relay_of(session);
 
 	/* There are no credits. A server that does not let us retry is owed Linux's restraint. */
-	relay->most_outstanding =
-		relay->serves_rdma || peer->rnr_retry_count == RETRY_FOR_EVER ? UINT32_MAX : RECEIVES;
+	relay->most_outstanding = relay->serves_rdma || peer->rnr_retry_count == RETRY_FOR_EVER
+					  ? UINT32_MAX
+					  : RECEIVES;
 	read_next(relay);
 }
 
@@ -174,7 +175,10 @@ static void release(struct anyv_session *session)
 
 static const struct anyv_bridge_role role = {
 	.size = sizeof(struct relay),
-	.cap = { .max_send_wr = SENDS, .max_recv_wr = RECEIVES, .max_send_sge = 1, .max_recv_sge = 1 },
+	.cap = { .max_send_wr = SENDS,
+		 .max_recv_wr = RECEIVES,
+		 .max_send_sge = 1,
+		 .max_recv_sge = 1 },
 	.prepare = prepare,
 	.start = start,
 	.release = release,

@@ -39,6 +39,8 @@ struct anyv_bridge_protocol {
 
 extern const struct anyv_bridge_protocol anyv_bridge_nfs, anyv_bridge_iser, anyv_bridge_9p;
 
+enum { ANYV_ADDRESS_TEXT = 64 };
+
 enum anyv_session_state {
 	ANYV_SESSION_OPEN,
 	ANYV_SESSION_DRAINING, /* takes no new requests, and ends once those begun have finished */
@@ -50,6 +52,7 @@ struct anyv_session {
 	struct anyv_conn conn; /* for its pd, queue, cap and reactor */
 	enum anyv_session_state state;
 	bool farewell; /* set it once the protocol has said goodbye: a close is then no fault */
+	char local[ANYV_ADDRESS_TEXT]; /* where the client reached us, as ADDRESS:PORT */
 
 	/* The rest is the core's. */
 	struct anyv_bridge *bridge;
@@ -61,7 +64,7 @@ struct anyv_session {
 	struct anyv_task settle;
 	struct anyv_alarm patience;
 	struct anyv_node node;
-	char client[64];
+	char client[ANYV_ADDRESS_TEXT];
 };
 
 /* Reads exactly `length` bytes of the stream, which may be 0, into `to`, or discards them if it is

@@ -25,7 +25,8 @@ static const char usage[] =
 	"It also takes the flags of `anyverbs run`. SIGTERM or SIGINT ends it once the requests in\n"
 	"flight are answered; a second signal ends it at once.\n";
 
-static const struct anyv_bridge_protocol *const protocols[] = { &anyv_bridge_9p };
+static const struct anyv_bridge_protocol *const protocols[] = { &anyv_bridge_iser,
+								&anyv_bridge_9p };
 
 static const uint64_t accept_pause_ns = 100000000;
 
@@ -56,8 +57,8 @@ static bool parse_url(const char *flag, const char *url,
 		rest += strlen("//");
 	length = strcspn(rest, "/");
 	if (!length || (rest[length] && rest[length + 1]))
-		misused("%s is \"%s\": expected rdma://ADDRESS[:PORT] or tcp://ADDRESS[:PORT]", flag,
-			url);
+		misused("%s is \"%s\": expected rdma://ADDRESS[:PORT] or tcp://ADDRESS[:PORT]",
+			flag, url);
 	place = strndup(rest, length);
 	if (!place)
 		anyv_tool_exit(ANYV_TOOL_FAILED, "out of memory");
@@ -186,6 +187,23 @@ static void allow_descriptors(void)
 	setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+static void publish_meters(void)
+{
+	static const char *const labels[ANYV_BRIDGE_METERS] = {
+		[ANYV_BRIDGE_CONNECTIONS] = "connections",
+		[ANYV_BRIDGE_ACCEPTED] = "accepted",
+		[ANYV_BRIDGE_FAILED] = "failed",
+		[ANYV_BRIDGE_REQUESTS] = "requests",
+		[ANYV_BRIDGE_IN_FLIGHT] = "in_flight",
+		[ANYV_BRIDGE_TO_SERVER] = "bytes_to_server",
+		[ANYV_BRIDGE_TO_CLIENT] = "bytes_to_client",
+	};
+	static struct anyv_meters meters = { "bridge", labels, bridge.meters,
+					     .count = ANYV_BRIDGE_METERS };
+
+	anyv_meters_publish(&meters);
+}
+
 int main(int argc, char **argv)
 {
 	struct sockaddr_storage address;
@@ -197,6 +215,7 @@ int main(int argc, char **argv)
 	allow_descriptors();
 	bridge.reactor = anyv_tool_reactor(stop);
 	bridge.device = anyv_tool_device(device);
+	publish_meters();
 	anyv_bridge_address_text((struct sockaddr *)&address, text);
 	error = open_listener(&address);
 	if (error)

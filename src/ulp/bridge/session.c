@@ -12,6 +12,11 @@ enum { PATIENCE_SECONDS = 10 };
 
 #define session_of(pointer, member) ANYV_CONTAINER(pointer, struct anyv_session, member)
 
+static void meter(struct anyv_bridge *bridge, enum anyv_bridge_meter which, int64_t change)
+{
+	anyv_meter_add(&bridge->meters[which], (uint64_t)change);
+}
+
 void anyv_bridge_address_text(const struct sockaddr *address, char text[ANYV_ADDRESS_TEXT])
 {
 	char host[INET6_ADDRSTRLEN] = "?", port[8] = "?";
@@ -29,7 +34,7 @@ __attribute__((format(printf, 2, 0))) static void explain(struct anyv_session *s
 	if (session->explained)
 		return;
 	session->explained = true;
-	session->bridge->meters.failed++;
+	meter(session->bridge, ANYV_BRIDGE_FAILED, 1);
 	vsnprintf(reason, sizeof(reason), format, arguments);
 	anyv_tool_log("closing the connection from %s: %s", session->client, reason);
 }
@@ -110,15 +115,15 @@ bool anyv_session_begin(struct anyv_session *session)
 	if (session->state != ANYV_SESSION_OPEN)
 		return false;
 	session->in_flight++;
-	session->bridge->meters.requests++;
-	session->bridge->meters.in_flight++;
+	meter(session->bridge, ANYV_BRIDGE_REQUESTS, 1);
+	meter(session->bridge, ANYV_BRIDGE_IN_FLIGHT, 1);
 	return true;
 }
 
 void anyv_session_finish(struct anyv_session *session)
 {
 	session->in_flight--;
-	session->bridge->meters.in_flight--;
+	meter(session->bridge, ANYV_BRIDGE_IN_FLIGHT, -1);
 	consider_settling(session);
 }
 
@@ -210,8 +215,8 @@ static void on_moved(struct anyv_stream *stream, size_t read, size_t written)
 	struct anyv_session *session = session_of(stream, stream);
 	struct anyv_bridge *bridge = session->bridge;
 
-	bridge->meters.to_server += bridge->serves_rdma ? written : read;
-	bridge->meters.to_client += bridge->serves_rdma ? read : written;
+	meter(bridge, ANYV_BRIDGE_TO_SERVER, (int64_t)(bridge->serves_rdma ? written : read));
+	meter(bridge, ANYV_BRIDGE_TO_CLIENT, (int64_t)(bridge->serves_rdma ? read : written));
 	consider_settling(session);
 }
 
@@ -243,6 +248,7 @@ static void on_stream_closed(struct anyv_stream *stream)
 
 	anyv_list_remove(&session->bridge->sessions, &session->node);
 	session->bridge->session_count--;
+	meter(session->bridge, ANYV_BRIDGE_CONNECTIONS, -1);
 	free(session);
 }
 
@@ -308,7 +314,7 @@ static void on_conn_closed(struct anyv_conn *conn, int error)
 	explain_disconnection(session, error);
 	anyv_stream_stop(&session->stream);
 	session->bridge->role->release(session);
-	session->bridge->meters.in_flight -= session->in_flight;
+	meter(session->bridge, ANYV_BRIDGE_IN_FLIGHT, -(int64_t)session->in_flight);
 	anyv_task_cancel(conn->reactor, &session->settle);
 	anyv_alarm_stop(conn->reactor, &session->patience);
 	anyv_stream_close(&session->stream);
@@ -328,7 +334,7 @@ static struct anyv_session *create(struct anyv_bridge *bridge, const struct sock
 		anyv_tool_log("refusing a connection from %s: %u are open, and %s", text,
 			      bridge->session_count,
 			      full ? "--connections allows no more" : "memory has run out");
-		bridge->meters.failed++;
+		meter(bridge, ANYV_BRIDGE_FAILED, 1);
 		return NULL;
 	}
 	anyv_bridge_address_text(client, session->client);
@@ -341,7 +347,8 @@ static struct anyv_session *create(struct anyv_bridge *bridge, const struct sock
 	session->patience.ring = lose_patience;
 	anyv_list_append(&bridge->sessions, &session->node);
 	bridge->session_count++;
-	bridge->meters.accepted++;
+	meter(bridge, ANYV_BRIDGE_CONNECTIONS, 1);
+	meter(bridge, ANYV_BRIDGE_ACCEPTED, 1);
 	return session;
 }
 
@@ -351,6 +358,7 @@ bool anyv_session_from_rdma(struct anyv_bridge *bridge, const struct rdma_cm_eve
 
 	if (!session)
 		return false;
+	anyv_bridge_address_text(rdma_get_local_addr(request->id), session->local);
 	session->request = &request->param.conn;
 	anyv_conn_accept(&session->conn, request);
 	session->request = NULL;
@@ -360,9 +368,12 @@ bool anyv_session_from_rdma(struct anyv_bridge *bridge, const struct rdma_cm_eve
 bool anyv_session_from_tcp(struct anyv_bridge *bridge, int fd, const struct sockaddr *client)
 {
 	struct anyv_session *session = create(bridge, client);
+	struct sockaddr_storage local = { 0 };
 
 	if (!session)
 		return false;
+	getsockname(fd, (struct sockaddr *)&local, &(socklen_t){ sizeof(local) });
+	anyv_bridge_address_text((struct sockaddr *)&local, session->local);
 	anyv_stream_adopt(&session->stream, fd);
 	anyv_conn_dial(&session->conn, RDMA_PS_TCP, NULL, (const struct sockaddr *)&bridge->server);
 	return true;

@@ -46,8 +46,8 @@ static size_t gather(const struct anyv_stream *stream, struct iovec *parts, size
 				skip -= part.iov_len;
 				continue;
 			}
-			parts[count] = (struct iovec){ (char *)part.iov_base + skip,
-						       part.iov_len - skip };
+			parts[count] =
+				(struct iovec){ (char *)part.iov_base + skip, part.iov_len - skip };
 			*length += parts[count].iov_len;
 			skip = 0;
 			if (++count == MOST_PARTS)

@@ -1,0 +1,65 @@
+#include "ulp/iser/pdu.h"
+
+#include <stdlib.h>
+
+enum { READ_LENGTH_HEADER = 2, PARTS_PER_PDU = 3 };
+
+struct iovec anyv_pdu_padding(uint32_t length)
+{
+	static uint8_t zeros[3];
+
+	return (struct iovec){ zeros, -length % 4 };
+}
+
+uint32_t anyv_pdu_write_length(const struct anyv_pdu *command)
+{
+	return command->flags & ANYV_ISCSI_WRITES ? be32toh(command->expected_length) : 0;
+}
+
+uint32_t anyv_pdu_read_length(const struct anyv_pdu *command)
+{
+	const uint32_t *words = (const uint32_t *)(command + 1);
+
+	if (!(command->flags & ANYV_ISCSI_READS))
+		return 0;
+	if (!(command->flags & ANYV_ISCSI_WRITES))
+		return be32toh(command->expected_length);
+	/* Each additional header is a length (2), a type (1) and that many bytes, padded. */
+	for (uint32_t i = 0; i + 1 < command->header_words;
+	     i += ((be32toh(words[i]) >> 16) + 6) / 4)
+		if ((be32toh(words[i]) >> 8 & 0x3f) == READ_LENGTH_HEADER)
+			return be32toh(words[i + 1]);
+	return 0;
+}
+
+struct anyv_train *anyv_train_make(const struct anyv_pdu *first, struct iovec data,
+				   uint32_t segment, uint32_t burst)
+{
+	size_t most = data.iov_len / segment + data.iov_len / burst + 1;
+	struct anyv_train *train =
+		malloc(sizeof(*train) + most * (PARTS_PER_PDU * sizeof(data) + sizeof(*first)));
+	struct iovec *parts;
+	struct anyv_pdu *pdu;
+
+	if (!train)
+		return NULL;
+	parts = (struct iovec *)(train + 1);
+	pdu = (struct anyv_pdu *)(parts + most * PARTS_PER_PDU);
+	*train = (struct anyv_train){ .parts = parts };
+	for (uint32_t done = 0; done < data.iov_len; pdu++) {
+		uint32_t left = ANYV_MIN((uint32_t)data.iov_len - done, burst - done % burst);
+		uint32_t length = ANYV_MIN(left, segment);
+
+		*pdu = *first;
+		pdu->flags = length == left ? ANYV_ISCSI_FINAL : 0;
+		pdu->data_number = htobe32(be32toh(first->data_number) + train->pdu_count++);
+		pdu->offset = htobe32(be32toh(first->offset) + done);
+		anyv_pdu_set_length(pdu, length);
+		parts[train->part_count++] = (struct iovec){ pdu, sizeof(*pdu) };
+		parts[train->part_count++] = (struct iovec){ (char *)data.iov_base + done, length };
+		if (length % 4)
+			parts[train->part_count++] = anyv_pdu_padding(length);
+		done += length;
+	}
+	return train;
+}
