@@ -155,3 +155,7 @@ struct anyv_call_kind {
 };
 
 extern const struct anyv_call_kind anyv_call_kinds[ANYV_CALL_COUNT];
+
+/* This process's place, from 1, among those of its fabric that have asked. The first call with a
+ * rule or a sweep in force asks, and a forked child has a place of its own. 0 on failure. */
+unsigned anyv_process_number(void);
