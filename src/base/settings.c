@@ -168,7 +168,8 @@ static const char *parse_seed(struct anyv_settings *settings, const char *text)
 {
 	errno = 0;
 	settings->seed = strtoull(text, NULL, 10);
-	return errno || text[strspn(text, "0123456789")] ? "expected a whole number below 2^64" : NULL;
+	return errno || text[strspn(text, "0123456789")] ? "expected a whole number below 2^64"
+							 : NULL;
 }
 
 static const char *parse_pcap(struct anyv_settings *settings, const char *text)
@@ -194,8 +195,8 @@ const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT] = {
 	  "Offer RDS and SDP sockets, and move TCP connections to SDP", parse_sockets },
 	{ "fault", "ANYVERBS_FAULT", "RULE", "", NULL,
 	  "Inject a fault, such as packet=drop,rate=0.02; may be repeated", parse_fault },
-	{ "faults", "ANYVERBS_FAULTS", "FILE", "", NULL, "Inject the faults in FILE, one rule a line",
-	  parse_faults },
+	{ "faults", "ANYVERBS_FAULTS", "FILE", "", NULL,
+	  "Inject the faults in FILE, one rule a line", parse_faults },
 	{ "seed", "ANYVERBS_SEED", "N", "1", NULL, "The same seed and calls give the same faults",
 	  parse_seed },
 	{ "pcap", "ANYVERBS_PCAP", "FILE", "", NULL,

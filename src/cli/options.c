@@ -50,7 +50,8 @@ static void take_rules(const char *flag, const char *text, const char *source)
 /* Programs get all rules in one variable, since a file may be a pipe or out of their reach. */
 static void gather_rules(struct anyv_options *options)
 {
-	struct anyv_setting_input *fault = input_of(options, "fault"), *faults = input_of(options, "faults");
+	struct anyv_setting_input *fault = input_of(options, "fault"),
+				  *faults = input_of(options, "faults");
 	struct anyv_settings *settings = &options->settings;
 	static char gathered[sizeof(settings->fault)];
 	char *text;
@@ -151,7 +152,8 @@ void anyv_options_parse(struct anyv_options *options, char **arguments)
 	gather_rules(options);
 	/* The program may change its directory. */
 	if (options->settings.pcap[0])
-		input_of(options, "pcap")->text = memcpy(capture, options->settings.pcap, sizeof(capture));
+		input_of(options, "pcap")->text =
+			memcpy(capture, options->settings.pcap, sizeof(capture));
 }
 
 static void check_net(const struct anyv_settings *settings)
@@ -178,7 +180,8 @@ void anyv_options_prepare(struct anyv_options *options)
 		check_net(settings);
 	if (settings->pcap[0]) {
 		/* A launcher within a run adds to that run's capture. */
-		fd = anyv_capture_open(settings->pcap, input_of(options, "pcap")->from_flag, why, sizeof(why));
+		fd = anyv_capture_open(settings->pcap, input_of(options, "pcap")->from_flag, why,
+				       sizeof(why));
 		if (fd < 0)
 			anyv_cli_fail("%s", why);
 		close(fd);

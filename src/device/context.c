@@ -14,7 +14,7 @@ struct waiting_event {
 	uint32_t *reported;
 };
 
-static struct anyv_list contexts;
+struct anyv_list anyv_contexts;
 
 /* Its count is the number of waiting events. */
 static int open_event_fd(void)
@@ -30,20 +30,20 @@ static void drop_events(struct anyv_context *context)
 
 static void lock_events(void)
 {
-	anyv_list_for_each (node, &contexts)
+	anyv_list_for_each (node, &anyv_contexts)
 		anyv_lock(&ANYV_CONTAINER(node, struct anyv_context, node)->event_lock);
 }
 
 static void unlock_events(void)
 {
-	anyv_list_for_each (node, &contexts)
+	anyv_list_for_each (node, &anyv_contexts)
 		anyv_unlock(&ANYV_CONTAINER(node, struct anyv_context, node)->event_lock);
 }
 
 /* A child goes on using its parent's contexts, with events of its own. */
 static void separate_events(void)
 {
-	anyv_list_for_each (node, &contexts) {
+	anyv_list_for_each (node, &anyv_contexts) {
 		struct anyv_context *context = ANYV_CONTAINER(node, struct anyv_context, node);
 		int inherited = context->verbs.context.async_fd, own = open_event_fd();
 
@@ -84,7 +84,7 @@ int anyv_context_open(struct anyv_device *device, struct anyv_context **opened)
 	verbs->num_comp_vectors = ANYV_COMP_VECTORS;
 	pthread_mutex_init(&verbs->mutex, NULL);
 	anyv_loop_on_fork(&hook);
-	anyv_list_append(&contexts, &context->node);
+	anyv_list_append(&anyv_contexts, &context->node);
 	*opened = context;
 	return 0;
 }
@@ -109,7 +109,7 @@ void anyv_context_close(struct anyv_context *context)
 	/* What is left is used from another context, and keeps this one's memory. */
 	if (context->objects.first)
 		return;
-	anyv_list_remove(&contexts, &context->node);
+	anyv_list_remove(&anyv_contexts, &context->node);
 	drop_events(context);
 	if (context->verbs.context.async_fd >= 0)
 		close(context->verbs.context.async_fd);

@@ -23,7 +23,11 @@ struct anyv_object {
 	struct anyv_context *context;
 	uint32_t generation;
 	int (*destroy)(struct anyv_object *object);
+	void (*watch)(struct anyv_object *object); /* the ABI's, to swap its operations; or NULL */
 };
+
+/* Under the loop lock. */
+extern struct anyv_list anyv_contexts;
 
 static inline struct anyv_context *anyv_context_of(struct ibv_context *context)
 {

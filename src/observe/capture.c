@@ -19,7 +19,11 @@ static const struct file_header {
 	uint32_t magic;
 	uint16_t major, minor;
 	uint32_t reserved[2], longest_frame, link_type;
-} header = { .magic = 0xa1b23c4d /* times are nanoseconds */, 2, 4, .longest_frame = 65535, .link_type = 1 /* Ethernet */ };
+} header = { .magic = 0xa1b23c4d /* times are nanoseconds */,
+	     2,
+	     4,
+	     .longest_frame = 65535,
+	     .link_type = 1 /* Ethernet */ };
 
 static void lock(int fd, off_t byte, short type)
 {
@@ -46,7 +50,8 @@ static const char *prepare(int fd, bool afresh)
 		return strerror(errno);
 	length = pread(fd, &found, sizeof(found), 0);
 	if (!length)
-		return write(fd, &header, sizeof(header)) == sizeof(header) ? NULL : strerror(errno);
+		return write(fd, &header, sizeof(header)) == sizeof(header) ? NULL
+									    : strerror(errno);
 	if (length != sizeof(found) || memcmp(&found, &header, sizeof(header)) != 0)
 		return "it holds something other than a capture by anyverbs";
 	return NULL;
@@ -55,7 +60,8 @@ static const char *prepare(int fd, bool afresh)
 int anyv_capture_open(const char *path, bool afresh, char *why, size_t why_size)
 {
 	/* Private, since it holds payloads and keys. */
-	int fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0600), error = EINVAL;
+	int fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0600),
+	    error = EINVAL;
 	const char *problem = "it must be a regular file";
 	struct stat status;
 
@@ -82,7 +88,8 @@ int anyv_capture_append(int fd, const void *frame, size_t size)
 
 	clock_gettime(CLOCK_REALTIME, &now);
 
-	uint32_t record[] = { (uint32_t)now.tv_sec, (uint32_t)now.tv_nsec, (uint32_t)size, (uint32_t)size };
+	uint32_t record[] = { (uint32_t)now.tv_sec, (uint32_t)now.tv_nsec, (uint32_t)size,
+			      (uint32_t)size };
 	struct iovec pieces[] = { { record, sizeof(record) }, { (void *)frame, size } };
 	long written = syscall(SYS_writev, fd, pieces, ANYV_COUNT(pieces));
 

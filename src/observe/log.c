@@ -30,7 +30,7 @@ static bool is_first_time(const void *cause)
 
 /* Raw calls, since callers hold locks and must not be cancelled. A program that never writes to its
  * stderr does not expect to die because nobody reads it. */
-static void write_line(const char *line, size_t length)
+void anyv_log_write(const char *line, size_t length)
 {
 	sigset_t broken_pipe, saved;
 
@@ -58,7 +58,7 @@ __attribute__((format(printf, 1, 0))) static void print(const char *format, va_l
 			line[length++] = (char)*byte;
 	}
 	line[length++] = '\n';
-	write_line(line, length);
+	anyv_log_write(line, length);
 	errno = saved_errno;
 }
 

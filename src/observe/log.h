@@ -1,6 +1,8 @@
 /* Explanations on stderr. A cause is one format string; control characters are escaped. */
 #pragma once
 
+#include <stddef.h>
+
 #define ANYV_PRINTF(format_index) \
 	__attribute__((cold, format(printf, format_index, (format_index) + 1)))
 
@@ -12,6 +14,9 @@ ANYV_PRINTF(2) void anyv_explain_cause(const void *cause, const char *format, ..
 
 /* Printed only with --verbose. Keeps errno. */
 ANYV_PRINTF(1) void anyv_detail(const char *format, ...);
+
+/* Writes to stderr as it is, whatever the verbosity. No SIGPIPE, and no cancellation point. */
+void anyv_log_write(const char *line, size_t length);
 
 /* Both log and give -error. anyv_fail is for what a user must hear of; anyv_refuse is for refusals
  * that correct programs provoke when they probe for a limit or a feature. */

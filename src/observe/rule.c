@@ -18,9 +18,28 @@
 
 enum { MAX_ERRNO = 200 };
 
-enum key { CALL, COMPLETION, PACKET, EVENT, NTH, COUNT, RATE, AFTER, FOR, BY, ERRNO, STATUS, QP, PID, PROCESS, KEYS };
+enum key {
+	CALL,
+	COMPLETION,
+	PACKET,
+	EVENT,
+	NTH,
+	COUNT,
+	RATE,
+	AFTER,
+	FOR,
+	BY,
+	ERRNO,
+	STATUS,
+	QP,
+	PID,
+	PROCESS,
+	KEYS
+};
 
-static const char *const keys[KEYS] = { "call", "completion", "packet", "event", "nth", "count", "rate", "after", "for", "by", "errno", "status", "qp", "pid", "process" };
+static const char *const keys[KEYS] = { "call",	 "completion", "packet", "event", "nth",
+					"count", "rate",       "after",	 "for",	  "by",
+					"errno", "status",     "qp",	 "pid",	  "process" };
 
 #define ANY_RULE (1 << AFTER | 1 << PID | 1 << PROCESS)
 #define COUNTED (ANY_RULE | 1 << NTH | 1 << COUNT | 1 << RATE | 1 << FOR)
@@ -56,7 +75,8 @@ struct parser {
 	char why[256];
 };
 
-__attribute__((format(printf, 2, 3))) static bool refuse(struct parser *parser, const char *format, ...)
+__attribute__((format(printf, 2, 3))) static bool refuse(struct parser *parser, const char *format,
+							 ...)
 {
 	va_list arguments;
 
@@ -68,7 +88,8 @@ __attribute__((format(printf, 2, 3))) static bool refuse(struct parser *parser, 
 
 static bool refuse_value(struct parser *parser, enum key key, const char *expected)
 {
-	return refuse(parser, "%s is \"%s\"; expected %s", keys[key], parser->values[key], expected);
+	return refuse(parser, "%s is \"%s\"; expected %s", keys[key], parser->values[key],
+		      expected);
 }
 
 static const char *key_at(unsigned index)
@@ -114,7 +135,8 @@ static bool is_digit(char c)
 }
 
 /* These leave `value` alone if the key is absent. `tail` may follow the number. */
-static bool take_number(struct parser *parser, enum key key, uint64_t most, const char *tail, uint64_t *value)
+static bool take_number(struct parser *parser, enum key key, uint64_t most, const char *tail,
+			uint64_t *value)
 {
 	const char *text = parser->values[key];
 	char *end, expected[48];
@@ -122,7 +144,8 @@ static bool take_number(struct parser *parser, enum key key, uint64_t most, cons
 	if (!text)
 		return true;
 	*value = strtoull(text, &end, strncasecmp(text, "0x", 2) ? 10 : 16);
-	(void)snprintf(expected, sizeof(expected), "a whole number from 1 to %llu", (unsigned long long)most);
+	(void)snprintf(expected, sizeof(expected), "a whole number from 1 to %llu",
+		       (unsigned long long)most);
 	return (is_digit(*text) && (!*end || !strcmp(end, tail)) && *value && *value <= most) ||
 	       refuse_value(parser, key, expected);
 }
@@ -144,7 +167,10 @@ static bool take_time(struct parser *parser, enum key key, uint64_t least, uint6
 	static const struct {
 		const char *name;
 		double size;
-	} units[] = { { "us", ANYV_US }, { "ms", ANYV_MS }, { "s", ANYV_SECOND }, { "min", 60 * ANYV_SECOND } };
+	} units[] = { { "us", ANYV_US },
+		      { "ms", ANYV_MS },
+		      { "s", ANYV_SECOND },
+		      { "min", 60 * ANYV_SECOND } };
 	const char *unit;
 	double number;
 
@@ -160,8 +186,9 @@ static bool take_time(struct parser *parser, enum key key, uint64_t least, uint6
 			return true;
 		}
 	}
-	return refuse_value(parser, key, least ? "a time above 0 and up to 1000000s, in us, ms, s or min"
-					       : "a time up to 1000000s, in us, ms, s or min");
+	return refuse_value(parser, key,
+			    least ? "a time above 0 and up to 1000000s, in us, ms, s or min"
+				  : "a time up to 1000000s, in us, ms, s or min");
 }
 
 static bool take_rate(struct parser *parser)
@@ -177,7 +204,8 @@ static bool take_rate(struct parser *parser)
 		unit++;
 	}
 	if (*unit || rate < 0 || rate > 1)
-		return refuse_value(parser, RATE, "a share from 0 to 1, or a percentage: 0.02 or 2%");
+		return refuse_value(parser, RATE,
+				    "a share from 0 to 1, or a percentage: 0.02 or 2%");
 	parser->rule->rate = (uint64_t)(rate * (double)ANYV_RATE_ALWAYS);
 	return true;
 }
@@ -210,11 +238,15 @@ static bool take_status(struct parser *parser)
 		return true;
 	if (!strncasecmp(text, STATUS_PREFIX, strlen(STATUS_PREFIX)))
 		text += strlen(STATUS_PREFIX);
-	if (!find(parser, text, "an error status", status_at, IBV_WC_GENERAL_ERR + 1, &rule->status))
+	if (!find(parser, text, "an error status", status_at, IBV_WC_GENERAL_ERR + 1,
+		  &rule->status))
 		return false;
 	if (rule->fault == ANYV_FAULT_RECEIVE &&
 	    (anyv_status_needs_answer(rule->status) || rule->status == IBV_WC_MW_BIND_ERR))
-		return refuse(parser, "only a send can fail with %s; a receive can with LOC_LEN_ERR or LOC_PROT_ERR", text);
+		return refuse(
+			parser,
+			"only a send can fail with %s; a receive can with LOC_LEN_ERR or LOC_PROT_ERR",
+			text);
 	return true;
 }
 
@@ -222,8 +254,15 @@ static bool take_process(struct parser *parser)
 {
 	const char *name = parser->values[PROCESS] ? parser->values[PROCESS] : "";
 
+	if (*name && !name[strspn(name, "0123456789")])
+		return parser->rule->fault == ANYV_FAULT_CALL
+			       ? take_number(parser, PROCESS, INT32_MAX, "",
+					     &parser->rule->process_number)
+			       : refuse_value(parser, PROCESS,
+					      "a program's name; for a process id, write pid=");
 	if (strlen(name) >= ANYV_PROCESS_NAME_SIZE || strchr(name, '/'))
-		return refuse_value(parser, PROCESS, "a program's name of up to 31 characters, with no directory");
+		return refuse_value(parser, PROCESS,
+				    "a program's name of up to 31 characters, with no directory");
 	memcpy(parser->rule->process, name, strlen(name));
 	return true;
 }
@@ -240,13 +279,18 @@ static bool take_fault(struct parser *parser)
 		return refuse(parser, "it needs one of call=, completion=, packet= and event=");
 	name = parser->values[kind];
 	if (kind == CALL) {
-		if (!find(parser, name, "a verbs or CM call", call_at, ANYV_CALL_COUNT, &rule->call))
+		if (!find(parser, name, "a verbs or CM call", call_at, ANYV_CALL_COUNT,
+			  &rule->call))
 			return false;
 		if (rule->call >= ANYV_FALLIBLE_CALL_COUNT)
 			return refuse(parser, "%s returns nothing, so it cannot fail", name);
 	} else if (!find(parser, name, "a fault", fault_at, ANYV_FAULT_COUNT, &rule->fault) ||
 		   faults[rule->fault].kind != kind) {
-		char *end = parser->why + sprintf(parser->why, "%s is \"%.40s\"; the nearest is \"%s=%s\". It takes:", keys[kind], name, keys[faults[rule->fault].kind], faults[rule->fault].name);
+		char *end =
+			parser->why +
+			sprintf(parser->why,
+				"%s is \"%.40s\"; the nearest is \"%s=%s\". It takes:", keys[kind],
+				name, keys[faults[rule->fault].kind], faults[rule->fault].name);
 
 		for (const struct fault *fault = faults; fault < faults + ANYV_FAULT_COUNT; fault++)
 			if (fault->kind == kind)
@@ -255,8 +299,8 @@ static bool take_fault(struct parser *parser)
 	}
 	for (enum key key = CALL; key < KEYS; key++)
 		if (parser->values[key] && key != kind && !(faults[rule->fault].takes & 1U << key))
-			return refuse(parser, "%s= does not go with %s=%s%s", keys[key], keys[kind], name,
-				      key <= EVENT ? "; write two rules" : "");
+			return refuse(parser, "%s= does not go with %s=%s%s", keys[key], keys[kind],
+				      name, key <= EVENT ? "; write two rules" : "");
 	return true;
 }
 
@@ -275,7 +319,8 @@ static bool take_values(struct parser *parser)
 	       take_number(parser, PID, INT32_MAX, "", &rule->pid) &&
 	       take_time(parser, AFTER, 0, &rule->after) &&
 	       take_time(parser, FOR, 1, &rule->duration) && take_time(parser, BY, 1, &rule->by) &&
-	       take_rate(parser) && take_errno(parser) && take_status(parser) && take_process(parser);
+	       take_rate(parser) && take_errno(parser) && take_status(parser) &&
+	       take_process(parser);
 }
 
 static char *trim(char *text)
@@ -294,7 +339,10 @@ static bool take_field(struct parser *parser, char *field)
 	uint64_t key;
 
 	if (!field)
-		return !*name || refuse(parser, "\"%s\" is not KEY=VALUE; a rule looks like packet=drop,rate=0.02", name);
+		return !*name ||
+		       refuse(parser,
+			      "\"%s\" is not KEY=VALUE; a rule looks like packet=drop,rate=0.02",
+			      name);
 	field = trim(field);
 	if (!find(parser, name, "a key", key_at, KEYS, &key))
 		return false;
@@ -303,7 +351,8 @@ static bool take_field(struct parser *parser, char *field)
 	if (!*field || strchr(field, '='))
 		return refuse(parser, "%s= needs one value, and then a comma", keys[key]);
 	parser->values[key] = field;
-	(void)snprintf(text + used, ANYV_RULE_TEXT_SIZE - used, "%s%s=%s", used ? "," : "", keys[key], field);
+	(void)snprintf(text + used, ANYV_RULE_TEXT_SIZE - used, "%s%s=%s", used ? "," : "",
+		       keys[key], field);
 	return true;
 }
 
@@ -317,7 +366,8 @@ static bool parse_rule(struct parser *parser, const char *text)
 		bool blank = strchr(BLANKS, *c);
 
 		if (!blank && (*c < ' ' || *c > '~'))
-			return refuse(parser, "it has the byte %#x, which is not printable ASCII", (unsigned char)*c);
+			return refuse(parser, "it has the byte %#x, which is not printable ASCII",
+				      (unsigned char)*c);
 		if (length == sizeof(copy) - 1)
 			return refuse(parser, "it is longer than %zu characters", length);
 		if (!blank || !strchr(BLANKS, c[1]))
@@ -340,11 +390,14 @@ static bool parse_line(struct anyv_rule_list *list, char *line, const char *plac
 
 		if (!*text)
 			continue;
-		if (list->count == ANYV_MAX_RULES ? refuse(&parser, "there may be %d rules", ANYV_MAX_RULES) : parse_rule(&parser, text)) {
+		if (list->count == ANYV_MAX_RULES
+			    ? refuse(&parser, "there may be %d rules", ANYV_MAX_RULES)
+			    : parse_rule(&parser, text)) {
 			list->at[list->count++] = rule;
 			continue;
 		}
-		(void)snprintf(list->error, sizeof(list->error), "%.140sbad rule \"%.100s\": %s", place, text, parser.why);
+		(void)snprintf(list->error, sizeof(list->error), "%.140sbad rule \"%.100s\": %s",
+			       place, text, parser.why);
 		return false;
 	}
 	return true;
@@ -372,14 +425,16 @@ static bool parse_lines(struct anyv_rule_list *list, char *text, const char *pat
 
 static bool cannot_read(struct anyv_rule_list *list, const char *what, const char *why)
 {
-	(void)snprintf(list->error, sizeof(list->error), "cannot read the rules in %.300s: %s", what, why);
+	(void)snprintf(list->error, sizeof(list->error), "cannot read the rules in %.300s: %s",
+		       what, why);
 	return false;
 }
 
 bool anyv_rule_list_parse(struct anyv_rule_list *list, const char *text)
 {
 	char *copy = strdup(text);
-	bool parsed = copy ? parse_lines(list, copy, NULL) : cannot_read(list, text, strerror(ENOMEM));
+	bool parsed =
+		copy ? parse_lines(list, copy, NULL) : cannot_read(list, text, strerror(ENOMEM));
 
 	free(copy);
 	return parsed;

@@ -35,7 +35,7 @@ struct anyv_rule {
 	uint64_t fault, call;
 	uint64_t nth, count, after, duration, by;
 	uint64_t rate; /* of 2^53 */
-	uint64_t error, status, qpn, pid;
+	uint64_t error, status, qpn, pid, process_number;
 	char process[ANYV_PROCESS_NAME_SIZE];
 	char text[ANYV_RULE_TEXT_SIZE]; /* as it was written, without blanks; printable ASCII */
 };

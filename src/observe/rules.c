@@ -25,10 +25,11 @@ static atomic_uint slots_used;
 static void (*watcher)(void);
 static int load_error;
 
-atomic_uint anyv_rule_classes;
+atomic_uint anyv_rule_classes, anyv_rules_process_number;
 
 #define for_each_entry(entry, classes) \
-	for (struct entry * (entry) = entries; (entry) < entries + anyv_load(&slots_used); (entry)++) \
+	for (struct entry * (entry) = entries; (entry) < entries + anyv_load(&slots_used); \
+	     (entry)++) \
 		if (anyv_acquire(&(entry)->class) & (classes))
 
 static unsigned class_of(uint64_t fault)
@@ -45,8 +46,8 @@ static unsigned class_of(uint64_t fault)
 static bool is_for_this_process(const struct anyv_rule *rule)
 {
 	return (!rule->pid || rule->pid == (uint64_t)getpid()) &&
-	       (!rule->process[0] ||
-		!strncasecmp(rule->process, program_invocation_short_name, sizeof(rule->process) - 1));
+	       (!rule->process[0] || !strncasecmp(rule->process, program_invocation_short_name,
+						  sizeof(rule->process) - 1));
 }
 
 static void note_change(void)
@@ -78,15 +79,27 @@ static int add(const struct anyv_rule_list *list, bool injected)
 			slot++;
 		slot->rule = *rule;
 		slot->injected = injected;
-		slot->mark = (uint32_t)(anyv_hash(ANYV_HASH_START, rule, offsetof(struct anyv_rule, pid)) >> 32) | 1;
+		slot->mark = (uint32_t)(anyv_hash(ANYV_HASH_START, rule,
+						  offsetof(struct anyv_rule, pid)) >>
+					32) |
+			     1;
 		slot->start = now + rule->after;
 		anyv_store(&slot->seen, 0);
 		anyv_store(&slot->struck, 0);
 		anyv_release(&slot->class, class_of(rule->fault));
-		anyv_store(&slots_used, ANYV_MAX(anyv_load(&slots_used), (unsigned)(slot - entries) + 1));
+		anyv_store(&slots_used,
+			   ANYV_MAX(anyv_load(&slots_used), (unsigned)(slot - entries) + 1));
 	}
 	note_change();
 	return wanted;
+}
+
+static void count_afresh(void)
+{
+	for_each_entry (entry, ~0U) {
+		anyv_store(&entry->seen, 0);
+		anyv_store(&entry->struck, 0);
+	}
 }
 
 static void load(void)
@@ -94,6 +107,7 @@ static void load(void)
 	const struct anyv_settings *settings = anyv_settings();
 	struct anyv_rule_list *list;
 
+	pthread_atfork(NULL, NULL, count_afresh);
 	if (!settings->fault[0] && !settings->faults[0])
 		return;
 	list = calloc(1, sizeof(*list));
@@ -178,7 +192,8 @@ static bool strikes(struct entry *entry)
 	if (nth < rule->nth || !is_unlucky(entry, nth) ||
 	    (atomic_fetch_add(&entry->struck, 1) >= rule->count && rule->count))
 		return false;
-	anyv_explain_cause(entry, "fault %s strikes at number %llu", rule->text, (unsigned long long)nth);
+	anyv_explain_cause(entry, "fault %s strikes at number %llu", rule->text,
+			   (unsigned long long)nth);
 	return true;
 }
 
@@ -187,7 +202,10 @@ int anyv_rules_fail_call(unsigned call, int usual)
 	int error = 0;
 
 	for_each_entry (entry, ANYV_RULES_CALL)
-		if (entry->rule.call == call && strikes(entry) && !error)
+		if (entry->rule.call == call &&
+		    (!entry->rule.process_number ||
+		     entry->rule.process_number == anyv_load(&anyv_rules_process_number)) &&
+		    strikes(entry) && !error)
 			error = entry->rule.error ? (int)entry->rule.error : usual;
 	return error;
 }
@@ -201,7 +219,8 @@ enum ibv_wc_status anyv_rules_fail_work(enum anyv_fault fault, uint32_t qpn, boo
 
 		if ((rule->fault == fault || rule->fault == ANYV_FAULT_SEND) &&
 		    (!rule->qpn || rule->qpn == qpn) &&
-		    (reliable || !anyv_status_needs_answer(rule->status)) && strikes(entry) && !status)
+		    (reliable || !anyv_status_needs_answer(rule->status)) && strikes(entry) &&
+		    !status)
 			status = (enum ibv_wc_status)rule->status;
 	}
 	return status;
@@ -215,7 +234,8 @@ static bool was_met(const struct entry *entry, const anyv_rule_marks met)
 	return false;
 }
 
-struct anyv_verdict anyv_rules_judge_packet(uint32_t from_qpn, uint32_t to_qpn, const anyv_rule_marks met)
+struct anyv_verdict anyv_rules_judge_packet(uint32_t from_qpn, uint32_t to_qpn,
+					    const anyv_rule_marks met)
 {
 	struct anyv_verdict verdict = { 0 };
 

@@ -1,5 +1,6 @@
 /* The fault rules in force in this process: those of its settings, and those injected since.
- * Asking takes no lock and works on any thread. A forked child keeps the rules and their counts. */
+ * Asking takes no lock and works on any thread. A forked child keeps the rules, and counts afresh.
+ */
 #pragma once
 
 #include "base/lock.h"
@@ -28,9 +29,13 @@ static inline bool anyv_rules_have(unsigned classes)
 int anyv_rules_load(void);
 
 /* `changed` runs whenever rules are injected or cleared, on the library thread with the loop lock,
- * and before `anyverbs fault` returns. It is for calls that have no branch to spare, and are swapped
- * instead. There is one such function for the process. */
+ * and before `anyverbs fault` returns. It is for calls that have no branch to spare, and are
+ * swapped instead. There is one such function for the process. */
 void anyv_rules_watch(void (*changed)(void));
+
+/* For process=N: this process's place among those of the fabric that have made a call, from 1.
+ * Whoever asks about calls sets it first. */
+extern atomic_uint anyv_rules_process_number;
 
 /* Counts a call, which is an index of observe/calls.h. Returns 0, or the positive errno that it
  * must fail with: `usual` if the rule names none. The failure has been explained. */
@@ -49,7 +54,8 @@ struct anyv_verdict {
 
 /* These two count a packet or a connection request. One that a local peer sent has met that peer's
  * rules, whose marks are `met`, and does not meet the same again. `met` may be NULL. */
-struct anyv_verdict anyv_rules_judge_packet(uint32_t from_qpn, uint32_t to_qpn, const anyv_rule_marks met);
+struct anyv_verdict anyv_rules_judge_packet(uint32_t from_qpn, uint32_t to_qpn,
+					    const anyv_rule_marks met);
 bool anyv_rules_reject(const anyv_rule_marks met);
 
 /* The rest needs the loop lock. */

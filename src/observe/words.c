@@ -25,9 +25,10 @@ static unsigned distance(const char *text, const char *word)
 
 			if (i && j) {
 				best = ANYV_MIN(cost[i - 1][j] + 2, cost[i][j - 1] + 1);
-				best = ANYV_MIN(best,
-						cost[i - 1][j - 1] +
-							(fold(text[i - 1]) == fold(word[j - 1]) ? 0 : 2));
+				best = ANYV_MIN(
+					best,
+					cost[i - 1][j - 1] +
+						(fold(text[i - 1]) == fold(word[j - 1]) ? 0 : 2));
 			}
 			if (i > 1 && j > 1 && fold(text[i - 1]) == fold(word[j - 2]) &&
 			    fold(text[i - 2]) == fold(word[j - 1]))
