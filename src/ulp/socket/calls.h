@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <sys/epoll.h>
 #include <sys/select.h>
 
 /* Takes no lock and makes no system call. */
@@ -36,6 +37,12 @@ ssize_t anyv_fd_recvfrom(int fd, void *data, size_t size, int flags, struct sock
 int anyv_fd_poll(struct pollfd *fds, nfds_t count, int64_t timeout_ns, const sigset_t *mask);
 int anyv_fd_select(int count, fd_set *read, fd_set *write, fd_set *except, int64_t timeout_ns,
 		   const sigset_t *mask);
+
+/* `epoll` is any kernel epoll descriptor: it becomes ours when one of our sockets is added, and is
+ * then closed with anyv_fd_close(). Both take any descriptors. */
+int anyv_fd_epoll_ctl(int epoll, int operation, int fd, struct epoll_event *event);
+int anyv_fd_epoll_wait(int epoll, struct epoll_event *events, int most, int64_t timeout_ns,
+		       const sigset_t *mask);
 
 /* For a call that only one protocol has. Takes the lock and holds the socket until leave. */
 int anyv_fd_enter(int fd, struct anyv_socket **socket);

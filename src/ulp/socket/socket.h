@@ -27,6 +27,7 @@ struct anyv_io {
 	const struct iovec *piece;
 	size_t offset;
 	uint64_t timeout, deadline;
+	bool waited;
 };
 
 /* For a protocol that calls another's operations. Returns 0, -EMSGSIZE or -EINVAL. */
@@ -49,7 +50,8 @@ struct anyv_socket_ops {
 	int (*listen)(struct anyv_socket *socket, int backlog);
 	/* The child has had anyv_socket_init(). The layer gives it a descriptor and time-outs. */
 	int (*accept)(struct anyv_socket *socket, struct anyv_socket **child);
-	/* After -EINPROGRESS, poll gives POLLOUT, POLLERR or POLLHUP once socket->error is final. */
+	/* After -EINPROGRESS, poll gives POLLOUT, POLLERR or POLLHUP once socket->error is final.
+	 */
 	int (*connect)(struct anyv_socket *socket, const struct sockaddr *address,
 		       socklen_t length);
 	/* Both return the bytes that they moved the cursor by; a datagram's MSG_TRUNC may say more.
@@ -75,11 +77,13 @@ struct anyv_socket_ops {
 	/* In a forked child: true if the socket holds nothing of the parent's and stays usable.
 	 * Otherwise, or if NULL, the child can only close it and the protocol hears no more. */
 	bool (*inherit)(struct anyv_socket *socket);
+	/* socket->fd has changed. The old one is still open. */
+	void (*renumber)(struct anyv_socket *socket);
 };
 
 /* Hears of a socket's changes. It must not call the socket's operations: defer a task. */
-struct anyv_watch {
-	void (*changed)(struct anyv_watch *watch, unsigned events);
+struct anyv_observer {
+	void (*changed)(struct anyv_observer *observer, unsigned events);
 	struct anyv_node node;
 };
 
@@ -87,16 +91,20 @@ struct anyv_watch {
 struct anyv_socket {
 	const struct anyv_socket_ops *ops;
 	int family, type;
-	int error; /* positive, for SO_ERROR. The protocol sets it, and takes it in send and receive */
+	bool in_kernel; /* its descriptor is the real thing, and has all the options */
+	int error; /* positive, for SO_ERROR. The protocol sets it, and takes it in send and receive
+		    */
 
 	/* The layer's; a protocol may read them. */
 	int fd; /* one of its descriptors, or -1 */
 	bool nonblocking;
+	bool released; /* it goes back to the kernel when its calls have returned */
 	struct linger linger;
 	uint64_t receive_timeout, send_timeout; /* in nanoseconds; 0 for none */
 	unsigned descriptors, references;
 	uint64_t waiters; /* a bit for each thread, shared if there are many */
-	struct anyv_list watches;
+	struct anyv_list observers;
+	struct anyv_node node; /* among those that have descriptors */
 };
 
 static inline void anyv_socket_init(struct anyv_socket *socket, const struct anyv_socket_ops *ops,

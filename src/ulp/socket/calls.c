@@ -1,0 +1,357 @@
+/* The calls that make, connect and close sockets and move their data, with their blocking rules. */
+#include "ulp/socket/layer.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+int anyv_fd_enter(int fd, struct anyv_socket **entered)
+{
+	struct anyv_socket *socket;
+	int error;
+
+	anyv_sockets_lock();
+	socket = anyv_fd_find_socket(fd);
+	/* A socket that a child has inherited comes with no reactor. */
+	error = !socket || socket->released ? -EBADF : socket->in_kernel ? 0 : anyv_sockets_start();
+	if (error) {
+		anyv_sockets_unlock();
+		return error;
+	}
+	socket->references++;
+	*entered = socket;
+	return 0;
+}
+
+void anyv_fd_leave(struct anyv_socket *socket)
+{
+	anyv_socket_put(socket);
+	anyv_sockets_attend();
+	anyv_sockets_unlock();
+}
+
+/* A call's time-out runs from its first wait. */
+static int block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit, bool cancellable)
+{
+	struct anyv_wait wait = { .deadline = ANYV_NEVER,
+				  .cancellable = cancellable,
+				  .held = socket };
+	int result;
+
+	if (io && io->flags & MSG_DONTWAIT)
+		return -EAGAIN;
+	if (io && io->timeout) {
+		io->deadline = io->deadline ? io->deadline : anyv_now() + io->timeout;
+		wait.deadline = io->deadline;
+	}
+	wait.restarts = wait.deadline == ANYV_NEVER;
+	/* Only once, or a long wait would keep the service thread from taking over. */
+	if (!io || !io->waited)
+		anyv_sockets_kick();
+	if (io)
+		io->waited = true;
+	if (limit)
+		wait.deadline = ANYV_MIN(wait.deadline, anyv_now() + limit);
+	anyv_wait_for(socket);
+	result = anyv_wait(&wait);
+	if (result == -ETIME)
+		return io && wait.deadline == io->deadline ? -EAGAIN : 0;
+	return io ? result : 0;
+}
+
+int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns)
+{
+	return block(socket, io, limit_ns, false);
+}
+
+/* After -EAGAIN. Returns 0 to try again, which even a call that may not wait does once, since what
+ * it lacks may be in the CQ. */
+static int await(struct anyv_socket *socket, struct anyv_io *io, bool *looked)
+{
+	if (!(io->flags & MSG_DONTWAIT) || *looked)
+		return block(socket, io, 0, true);
+	*looked = true;
+	anyv_sockets_serve(false);
+	return 0;
+}
+
+int anyv_fd_socket(anyv_socket_maker *make, int family, int type, int protocol)
+{
+	struct anyv_socket *socket;
+	int result;
+
+	anyv_sockets_lock();
+	result = anyv_sockets_start();
+	if (!result)
+		result = make(family, type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC), protocol, &socket);
+	if (!result)
+		result = anyv_fd_open(socket, type);
+	anyv_sockets_attend();
+	anyv_sockets_unlock();
+	return result;
+}
+
+#define SIMPLE_CALL(fd, operation, ...) \
+	struct anyv_socket *socket; \
+	int result = anyv_fd_enter(fd, &socket); \
+\
+	if (!result) { \
+		result = socket->ops->operation ? socket->ops->operation(socket, __VA_ARGS__) \
+						: -EOPNOTSUPP; \
+		anyv_fd_leave(socket); \
+	}
+
+int anyv_fd_bind(int fd, const struct sockaddr *address, socklen_t length)
+{
+	if (!address || length < sizeof(address->sa_family))
+		return length ? -EINVAL : -EFAULT;
+	SIMPLE_CALL(fd, bind, address, length)
+	return result;
+}
+
+int anyv_fd_listen(int fd, int backlog)
+{
+	SIMPLE_CALL(fd, listen, backlog)
+	return result;
+}
+
+int anyv_fd_shutdown(int fd, int how)
+{
+	if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR)
+		return -EINVAL;
+	SIMPLE_CALL(fd, shutdown, how)
+	return result;
+}
+
+static int copy_name(struct anyv_socket *socket, bool peer, struct sockaddr *address,
+		     socklen_t *length)
+{
+	struct sockaddr_storage name = { 0 };
+	int size = socket->ops->name ? socket->ops->name(socket, peer, &name) : -EOPNOTSUPP;
+
+	if (size < 0)
+		return size;
+	if (!length || (!address && *length))
+		return -EFAULT;
+	if (*length)
+		memcpy(address, &name, ANYV_MIN(*length, (socklen_t)size));
+	*length = (socklen_t)size;
+	return 0;
+}
+
+int anyv_fd_name(int fd, bool peer, struct sockaddr *address, socklen_t *length)
+{
+	struct anyv_socket *socket;
+	int result = anyv_fd_enter(fd, &socket);
+
+	if (result)
+		return result;
+	result = copy_name(socket, peer, address, length);
+	anyv_fd_leave(socket);
+	return result;
+}
+
+int anyv_fd_accept(int fd, struct sockaddr *address, socklen_t *length, int flags)
+{
+	struct anyv_socket *socket, *child;
+	struct anyv_io io = { 0 };
+	int result = flags & ~(SOCK_NONBLOCK | SOCK_CLOEXEC) ? -EINVAL : anyv_fd_enter(fd, &socket);
+
+	if (result)
+		return result;
+	io.flags = socket->nonblocking ? MSG_DONTWAIT : 0;
+	io.timeout = socket->receive_timeout;
+	anyv_sockets_serve(true);
+	do
+		result = socket->ops->accept ? socket->ops->accept(socket, &child) : -EOPNOTSUPP;
+	while (result == -EAGAIN && !(result = block(socket, &io, 0, true)));
+	if (!result) {
+		child->receive_timeout = socket->receive_timeout;
+		child->send_timeout = socket->send_timeout;
+		child->linger = socket->linger;
+		if (address && length && copy_name(child, true, address, length))
+			*length = 0;
+		result = anyv_fd_open(child, flags);
+	}
+	anyv_fd_leave(socket);
+	return result;
+}
+
+static int await_connection(struct anyv_socket *socket)
+{
+	struct anyv_io io = { .timeout = socket->send_timeout };
+	int result = 0;
+
+	while (!result && !(anyv_socket_events(socket) & (POLLOUT | POLLERR | POLLHUP)))
+		result = block(socket, &io, 0, true);
+	return result == -EAGAIN ? -EINPROGRESS : result ? result : anyv_socket_take_error(socket);
+}
+
+int anyv_fd_connect(int fd, const struct sockaddr *address, socklen_t length)
+{
+	struct anyv_socket *socket;
+	int result;
+
+	if (!address || length < sizeof(address->sa_family))
+		return length ? -EINVAL : -EFAULT;
+	result = anyv_fd_enter(fd, &socket);
+	if (result)
+		return result;
+	result = socket->ops->connect ? socket->ops->connect(socket, address, length) : -EOPNOTSUPP;
+	if ((result == -EINPROGRESS || result == -EALREADY) && !socket->nonblocking)
+		result = await_connection(socket);
+	anyv_fd_leave(socket);
+	return result;
+}
+
+static void linger(struct anyv_socket *socket)
+{
+	uint64_t end = anyv_now() + (unsigned)socket->linger.l_linger * ANYV_SECOND;
+
+	while (anyv_socket_unsent(socket) && anyv_now() < end)
+		anyv_socket_block(socket, NULL, ANYV_MS);
+}
+
+int anyv_fd_close(int fd)
+{
+	struct anyv_socket *socket;
+	int result;
+
+	anyv_sockets_lock();
+	socket = anyv_fd_find(fd);
+	if (socket && socket->descriptors == 1 && socket->linger.l_onoff &&
+	    socket->linger.l_linger > 0) {
+		socket->references++;
+		linger(socket);
+		anyv_socket_put(socket);
+	}
+	anyv_fd_forget(fd);
+	result = !socket ? -EBADF : close(fd) ? -errno : 0;
+	anyv_sockets_attend();
+	anyv_sockets_unlock();
+	return result;
+}
+
+ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
+			      ssize_t (*step)(struct anyv_socket *socket, struct anyv_io *io))
+{
+	ssize_t total = 0, result;
+	bool looked = false;
+
+	io->flags |= socket->nonblocking ? MSG_DONTWAIT : 0;
+	io->timeout = socket->send_timeout;
+	for (;;) {
+		result = step(socket, io);
+		if (result > 0)
+			total += result;
+		if (result == -EAGAIN && !(result = await(socket, io, &looked)))
+			continue;
+		if (result <= 0 || !io->left || socket->type != SOCK_STREAM)
+			break;
+	}
+	/* The next call is to report what has cut this one short. */
+	if (total && result == -ECONNRESET)
+		socket->error = ECONNRESET;
+	return total ? total : result;
+}
+
+ssize_t anyv_fd_sendmsg(int fd, const struct msghdr *message, int flags)
+{
+	struct msghdr copy = *message;
+	struct anyv_socket *socket;
+	struct anyv_io io;
+	ssize_t result = anyv_io_start(&io, &copy, flags);
+	bool signals;
+
+	if (result || (result = anyv_fd_enter(fd, &socket)))
+		return result;
+	result = socket->ops->send ? anyv_socket_send_with(socket, &io, socket->ops->send)
+				   : -EOPNOTSUPP;
+	signals = result == -EPIPE && socket->type == SOCK_STREAM && !(flags & MSG_NOSIGNAL);
+	anyv_fd_leave(socket);
+	if (signals)
+		pthread_kill(pthread_self(), SIGPIPE);
+	return result;
+}
+
+static ssize_t receive(struct anyv_socket *socket, struct anyv_io *io)
+{
+	const struct anyv_io start = *io;
+	bool wants_all =
+		socket->type == SOCK_STREAM && (io->flags & (MSG_WAITALL | MSG_OOB)) == MSG_WAITALL;
+	bool looked = false;
+	ssize_t total = 0, result;
+
+	for (;;) {
+		result = socket->ops->receive(socket, io);
+		if (result > 0)
+			total = io->flags & MSG_PEEK ? result : total + result;
+		if (result > 0 && (!wants_all || !io->left))
+			return total;
+		if (result > 0 && io->flags & MSG_PEEK) {
+			if (socket->ops->poll(socket) & (POLLRDHUP | POLLHUP | POLLERR))
+				return total;
+			io->left = start.left;
+			io->piece = start.piece;
+			io->offset = 0;
+			result = -EAGAIN;
+		}
+		if (result == -EAGAIN && !(io->flags & (MSG_OOB | MSG_ERRQUEUE)) &&
+		    !(result = await(socket, io, &looked)))
+			continue;
+		if (total && result == -ECONNRESET)
+			socket->error = ECONNRESET;
+		if (result <= 0)
+			return total ? total : result;
+	}
+}
+
+ssize_t anyv_fd_recvmsg(int fd, struct msghdr *message, int flags)
+{
+	struct msghdr copy = *message;
+	struct anyv_socket *socket;
+	struct anyv_io io;
+	ssize_t result = anyv_io_start(&io, &copy, flags);
+
+	if (result || (result = anyv_fd_enter(fd, &socket)))
+		return result;
+	io.name_room = copy.msg_namelen;
+	io.control_room = copy.msg_controllen;
+	io.flags |= socket->nonblocking ? MSG_DONTWAIT : 0;
+	io.timeout = socket->receive_timeout;
+	copy.msg_namelen = 0;
+	copy.msg_controllen = 0;
+	copy.msg_flags = 0;
+	result = socket->ops->receive ? receive(socket, &io) : -EOPNOTSUPP;
+	anyv_fd_leave(socket);
+	if (result >= 0)
+		*message = copy;
+	return result;
+}
+
+ssize_t anyv_fd_sendto(int fd, const void *data, size_t size, int flags,
+		       const struct sockaddr *address, socklen_t length)
+{
+	struct iovec piece = { (void *)data, size };
+	struct msghdr message = { .msg_name = (void *)address,
+				  .msg_namelen = address ? length : 0,
+				  .msg_iov = &piece,
+				  .msg_iovlen = 1 };
+
+	return anyv_fd_sendmsg(fd, &message, flags);
+}
+
+ssize_t anyv_fd_recvfrom(int fd, void *data, size_t size, int flags, struct sockaddr *address,
+			 socklen_t *length)
+{
+	bool named = address && length;
+	struct iovec piece = { data, size };
+	struct msghdr message = { .msg_name = named ? address : NULL,
+				  .msg_namelen = named ? *length : 0,
+				  .msg_iov = &piece,
+				  .msg_iovlen = 1 };
+	ssize_t result = anyv_fd_recvmsg(fd, &message, flags);
+
+	if (result >= 0 && named)
+		*length = message.msg_namelen;
+	return result;
+}

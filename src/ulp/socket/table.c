@@ -1,0 +1,223 @@
+/* Which descriptors are ours, and the life of the sockets behind them. */
+#include "observe/log.h"
+#include "ulp/socket/layer.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { PAGE = 1024, PAGES = 4096, NOT_A_SOCKET = 1 };
+
+/* An entry is a pointer, tagged so that a reader without the lock need not follow it. */
+typedef _Atomic uintptr_t entry;
+
+static entry *_Atomic pages[PAGES];
+static atomic_int end; /* above every descriptor that was ever ours */
+
+struct anyv_list anyv_sockets;
+
+static uintptr_t look_up(int fd)
+{
+	entry *page = (unsigned)fd < PAGE * PAGES ? anyv_acquire(&pages[fd / PAGE]) : NULL;
+
+	return page ? anyv_load(&page[fd % PAGE]) : 0;
+}
+
+static void set(int fd, const struct anyv_socket *socket)
+{
+	anyv_store(&anyv_load(&pages[fd / PAGE])[fd % PAGE],
+		   (uintptr_t)socket | (socket && !socket->type ? NOT_A_SOCKET : 0));
+}
+
+bool anyv_fd_is_ours(int fd)
+{
+	return look_up(fd);
+}
+
+bool anyv_fd_is_socket(int fd)
+{
+	uintptr_t found = look_up(fd);
+
+	return found && !(found & NOT_A_SOCKET);
+}
+
+struct anyv_socket *anyv_fd_find(int fd)
+{
+	return anyv_pointer(look_up(fd) & ~(uintptr_t)NOT_A_SOCKET);
+}
+
+struct anyv_socket *anyv_fd_find_socket(int fd)
+{
+	uintptr_t found = look_up(fd);
+
+	return found & NOT_A_SOCKET ? NULL : anyv_pointer(found);
+}
+
+int anyv_fd_next(int fd)
+{
+	for (; fd < anyv_load(&end); fd++)
+		if (look_up(fd))
+			return fd;
+	return -1;
+}
+
+int anyv_fd_install(int fd, struct anyv_socket *socket)
+{
+	if (fd >= PAGE * PAGES)
+		return -EMFILE;
+	if (!anyv_load(&pages[fd / PAGE])) {
+		entry *page = calloc(PAGE, sizeof(*page));
+
+		if (!page)
+			return -ENOMEM;
+		anyv_release(&pages[fd / PAGE], page);
+	}
+	anyv_fd_forget(fd); /* in case it was closed behind our back */
+	anyv_store(&end, ANYV_MAX(anyv_load(&end), fd + 1));
+	set(fd, socket);
+	if (!socket->descriptors++)
+		socket->fd = fd;
+	anyv_list_append(&anyv_sockets, &socket->node);
+	return 0;
+}
+
+int anyv_fd_open(struct anyv_socket *opened, int flags)
+{
+	/* It looks like a socket to fstat(), and refuses any I/O that goes past us. */
+	int fd = socket(AF_UNIX, SOCK_STREAM | (flags & (SOCK_NONBLOCK | SOCK_CLOEXEC)), 0);
+	int error = fd < 0 ? -errno : anyv_fd_install(fd, opened);
+
+	opened->nonblocking = flags & SOCK_NONBLOCK;
+	if (!error)
+		return fd;
+	if (fd >= 0)
+		close(fd);
+	opened->ops->close(opened);
+	return error;
+}
+
+static void finish(struct anyv_socket *socket, bool to_kernel)
+{
+	anyv_epoll_drop(socket, to_kernel);
+	anyv_list_remove(&anyv_sockets, &socket->node);
+	socket->ops->close(socket);
+}
+
+static int next_of(const struct anyv_socket *socket, int fd)
+{
+	while ((fd = anyv_fd_next(fd)) >= 0 && anyv_fd_find(fd) != socket)
+		fd++;
+	return fd;
+}
+
+/* Points all of a socket's descriptors at `successor`. */
+static void replace(const struct anyv_socket *socket, const struct anyv_socket *successor)
+{
+	if (socket->descriptors == 1)
+		set(socket->fd, successor);
+	else
+		for (int fd = 0; (fd = next_of(socket, fd)) >= 0; fd++)
+			set(fd, successor);
+}
+
+void anyv_fd_forget(int fd)
+{
+	struct anyv_socket *socket = anyv_fd_find(fd);
+
+	if (!socket)
+		return;
+	set(fd, NULL);
+	if (!--socket->descriptors && !socket->references) {
+		finish(socket, false);
+		return;
+	}
+	if (socket->fd != fd)
+		return;
+	/* As in the kernel, a call in progress keeps the socket open. */
+	socket->fd = socket->descriptors ? next_of(socket, 0) : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	if (socket->ops->renumber)
+		socket->ops->renumber(socket);
+}
+
+void anyv_socket_put(struct anyv_socket *socket)
+{
+	int fd = socket->fd;
+
+	if (--socket->references)
+		return;
+	if (!socket->descriptors) {
+		finish(socket, false);
+		close(fd);
+	} else if (socket->released) {
+		anyv_socket_release(socket);
+	}
+}
+
+void anyv_socket_release(struct anyv_socket *socket)
+{
+	socket->released = true;
+	if (socket->references)
+		return;
+	anyv_epoll_drop(socket, socket->in_kernel);
+	anyv_socket_changed(socket, ANYV_POLL_ALL);
+	replace(socket, NULL);
+	finish(socket, false);
+}
+
+/* What a forked child has in place of a socket that is its parent's. */
+
+static ssize_t orphan_transfer(struct anyv_socket *socket, struct anyv_io *io)
+{
+	(void)socket, (void)io;
+	return anyv_fail(EOPNOTSUPP,
+			 "an RDMA socket that was in use before fork() is the parent's");
+}
+
+static int orphan_accept(struct anyv_socket *socket, struct anyv_socket **child)
+{
+	(void)child;
+	return (int)orphan_transfer(socket, NULL);
+}
+
+static unsigned orphan_poll(struct anyv_socket *socket)
+{
+	(void)socket;
+	return POLLERR | POLLHUP;
+}
+
+static void orphan_close(struct anyv_socket *socket)
+{
+	(void)socket;
+}
+
+static const struct anyv_socket_ops orphan_ops = { .accept = orphan_accept,
+						   .send = orphan_transfer,
+						   .receive = orphan_transfer,
+						   .poll = orphan_poll,
+						   .close = orphan_close };
+
+void anyv_table_after_fork(void)
+{
+	/* The kernel's epoll sets are shared with the parent, so the child adds nothing to them. */
+	anyv_list_for_each (node, &anyv_sockets) {
+		struct anyv_socket *socket = anyv_socket_of(node);
+
+		socket->references = 0;
+		socket->waiters = 0;
+		anyv_epoll_drop(socket, false);
+	}
+	anyv_list_for_each (node, &anyv_sockets) {
+		struct anyv_socket *socket = anyv_socket_of(node);
+
+		if (!socket->ops->inherit || !socket->ops->inherit(socket)) {
+			socket->ops = &orphan_ops;
+			socket->linger.l_onoff = 0;
+		}
+		if (!socket->descriptors) {
+			socket->references = 1;
+			anyv_socket_put(socket);
+		} else if (socket->released) {
+			anyv_socket_release(socket);
+		}
+	}
+}
