@@ -30,8 +30,8 @@ union claim {
 	struct {
 		anyv_member member;
 		uint16_t number;
-		unsigned space : 2, state : 2, flags : 4;
-		unsigned serial : 8; /* tells a reader that the entry was reused under it */
+		unsigned space : 3, state : 2, flags : 4;
+		unsigned serial : 7; /* tells a reader that the entry was reused under it */
 	};
 };
 
@@ -159,7 +159,7 @@ static struct anyv_port_entry *take_entry(struct anyv_port_entry *row, union cla
 
 		if (seen.state != FREE && anyv_member_alive(seen.member))
 			continue;
-		claim->serial = (uint8_t)(seen.serial + 1);
+		claim->serial = (seen.serial + 1U) & 0x7fU;
 		if (atomic_compare_exchange_strong(&entry->claim, &seen.word, claim->word))
 			return entry;
 	}
@@ -179,7 +179,7 @@ static int claim_port(struct anyv_port *port)
 {
 	union claim claim = { .member = anyv_member_self(),
 			      .number = port->number,
-			      .space = port->space & 3U,
+			      .space = port->space & 7U,
 			      .state = FILLING,
 			      .flags = port->flags & 15U };
 	uint64_t netns = anyv_member_netns(claim.member);

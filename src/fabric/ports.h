@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-#define ANYV_PORT_SPACES 4
+#define ANYV_PORT_SPACES 5
 #define ANYV_FIRST_EPHEMERAL_PORT 32768
 #define ANYV_LAST_EPHEMERAL_PORT 60999
 

@@ -25,7 +25,7 @@ static atomic_uint slots_used;
 static void (*watcher)(void);
 static int load_error;
 
-atomic_uint anyv_rule_classes, anyv_rules_process_number;
+atomic_uint anyv_rule_classes;
 
 #define for_each_entry(entry, classes) \
 	for (struct entry * (entry) = entries; (entry) < entries + anyv_load(&slots_used); \
@@ -204,7 +204,7 @@ int anyv_rules_fail_call(unsigned call, int usual)
 	for_each_entry (entry, ANYV_RULES_CALL)
 		if (entry->rule.call == call &&
 		    (!entry->rule.process_number ||
-		     entry->rule.process_number == anyv_load(&anyv_rules_process_number)) &&
+		     entry->rule.process_number == anyv_process_number()) &&
 		    strikes(entry) && !error)
 			error = entry->rule.error ? (int)entry->rule.error : usual;
 	return error;

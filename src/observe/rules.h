@@ -33,10 +33,6 @@ int anyv_rules_load(void);
  * swapped instead. There is one such function for the process. */
 void anyv_rules_watch(void (*changed)(void));
 
-/* For process=N: this process's place among those of the fabric that have made a call, from 1.
- * Whoever asks about calls sets it first. */
-extern atomic_uint anyv_rules_process_number;
-
 /* Counts a call, which is an index of observe/calls.h. Returns 0, or the positive errno that it
  * must fail with: `usual` if the rule names none. The failure has been explained. */
 int anyv_rules_fail_call(unsigned call, int usual);
