@@ -1,0 +1,500 @@
+#include "ulp/rds/rdma.h"
+
+#include "observe/log.h"
+#include "ulp/rds/session.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+
+#define REGION(pointer) ANYV_CONTAINER(pointer, struct region, node)
+#define OPERATION(pointer) ANYV_CONTAINER(pointer, struct anyv_rds_operation, node)
+#define NOTICE(pointer) ANYV_CONTAINER(pointer, struct notice, node)
+
+/* Peers address it from the start of its first page, as on Linux; the cookie has the offset. */
+#define COOKIE_PAGE 4096
+
+struct region {
+	struct ibv_mr *mr;
+	uint64_t cookie;
+	bool once;
+	struct anyv_node node;
+};
+
+struct notice {
+	struct rds_rdma_notify notify;
+	struct anyv_node node;
+};
+
+/* A work request for each local buffer. */
+struct piece {
+	struct anyv_request request;
+	struct anyv_rds_operation *operation;
+	struct ibv_mr *mr;
+};
+
+struct anyv_rds_operation {
+	struct anyv_rds_socket *socket; /* NULL once it has ended */
+	struct anyv_rds_session *session;
+	struct anyv_rds_message *message;
+	struct in6_addr peer;
+	uint16_t port;
+
+	struct ibv_send_wr wr; /* what its pieces have in common */
+	uint64_t remote, bytes;
+	uint32_t key;
+	struct notice *notice; /* if it may be wanted */
+	bool always_notifies;
+
+	struct anyv_conn *conn; /* once it is posted */
+	unsigned count, outstanding;
+	struct anyv_node node;
+	struct piece pieces[];
+};
+
+static int enrol(const struct anyv_rds_socket *socket, const struct rds_iovec *range, uint64_t iova,
+		 unsigned access, struct ibv_mr **mr)
+{
+	const struct anyv_reactor_device *device;
+	int error;
+
+	if (!range->bytes || range->bytes > UINT_MAX || range->addr + range->bytes < range->addr)
+		return -EINVAL;
+	error = anyv_reactor_device(anyv_sockets_reactor(), socket->station->local.id->verbs,
+				    &device);
+	if (error)
+		return error;
+	*mr = ibv_reg_mr_iova2(device->pd, anyv_pointer(range->addr), range->bytes, iova, access);
+	return *mr ? 0 : -errno;
+}
+
+static struct region *find_region(const struct anyv_rds_socket *socket, uint32_t key)
+{
+	anyv_list_for_each(node, &socket->regions)
+		if ((uint32_t)REGION(node)->cookie == key)
+			return REGION(node);
+	return NULL;
+}
+
+int anyv_rds_region_open(struct anyv_rds_socket *socket, const struct rds_get_mr_args *args,
+			 uint64_t *cookie)
+{
+	uint64_t offset = args->vec.addr % COOKIE_PAGE;
+	struct region *region;
+	int error;
+
+	if (!socket->station)
+		return -ENOTCONN;
+	if (!(region = calloc(1, sizeof(*region))))
+		return -ENOMEM;
+	error = enrol(socket, &args->vec, offset,
+		      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+			      IBV_ACCESS_REMOTE_ATOMIC,
+		      &region->mr);
+	if (error) {
+		free(region);
+		return error;
+	}
+	region->once = args->flags & RDS_RDMA_USE_ONCE;
+	*cookie = region->cookie = offset << 32 | region->mr->rkey;
+	if (args->cookie_addr)
+		memcpy(anyv_pointer(args->cookie_addr), cookie, sizeof(*cookie));
+	anyv_list_append(&socket->regions, &region->node);
+	return 0;
+}
+
+int anyv_rds_region_close(struct anyv_rds_socket *socket, uint64_t cookie)
+{
+	struct region *region = find_region(socket, (uint32_t)cookie);
+
+	if (!region)
+		return -EINVAL;
+	anyv_list_remove(&socket->regions, &region->node);
+	ibv_dereg_mr(region->mr);
+	free(region);
+	return 0;
+}
+
+void anyv_rds_region_used(struct anyv_rds_socket *socket, uint32_t key)
+{
+	const struct region *region = find_region(socket, key);
+
+	if (region && region->once)
+		anyv_rds_region_close(socket, key);
+}
+
+static void deregister(struct anyv_rds_operation *operation)
+{
+	for (unsigned i = 0; i < operation->count; i++)
+		ibv_dereg_mr(operation->pieces[i].mr);
+	operation->count = 0;
+}
+
+static void discard(struct anyv_rds_operation *operation)
+{
+	deregister(operation);
+	free(operation->notice);
+	free(operation);
+}
+
+void anyv_rds_operation_orphan(struct anyv_rds_operation *operation)
+{
+	operation->message->operation = NULL;
+	operation->message = NULL;
+}
+
+static void end(struct anyv_rds_operation *operation, int status)
+{
+	struct anyv_rds_socket *socket = operation->socket;
+
+	deregister(operation);
+	if (operation->message)
+		anyv_rds_operation_orphan(operation);
+	operation->socket = NULL;
+	anyv_list_remove(&socket->operations, &operation->node);
+	anyv_rds_count(status ? ANYV_RDS_RDMA_ERRORS : ANYV_RDS_RDMA_OPERATIONS, 1);
+	anyv_rds_count(ANYV_RDS_RDMA_BYTES, status ? 0 : operation->bytes);
+	if (operation->notice && (status || operation->always_notifies) && !socket->closed) {
+		operation->notice->notify.status = status;
+		anyv_list_append(&socket->notices, &operation->notice->node);
+		operation->notice = NULL;
+		anyv_socket_changed(&socket->base, POLLIN);
+	}
+	if (!operation->outstanding)
+		discard(operation);
+}
+
+void anyv_rds_operation_abort(struct anyv_rds_operation *operation, int status)
+{
+	/* Its keys are about to go, which may break the link. Do that in an orderly way. */
+	if (operation->outstanding)
+		anyv_conn_close(operation->conn, -ECANCELED);
+	end(operation, status);
+}
+
+/* Ends it and settles the fate of its message. */
+static void conclude(struct anyv_rds_operation *operation, int status)
+{
+	struct anyv_rds_session *session = operation->session;
+	struct anyv_rds_message *message = operation->message;
+
+	if (status)
+		anyv_rds_operation_abort(operation, status);
+	else
+		end(operation, status);
+	if (!message)
+		return;
+	if (status || message->silent) {
+		anyv_rds_session_cancel(session, message);
+		anyv_rds_session_acked(session, 0);
+	}
+	anyv_rds_defer(&session->flush);
+}
+
+static int status_of(enum ibv_wc_status status)
+{
+	switch (status) {
+	case IBV_WC_SUCCESS:
+		return RDS_RDMA_SUCCESS;
+	case IBV_WC_REM_ACCESS_ERR:
+		return RDS_RDMA_REMOTE_ERROR;
+	case IBV_WC_WR_FLUSH_ERR:
+		return RDS_RDMA_DROPPED;
+	default:
+		return RDS_RDMA_OTHER_ERROR;
+	}
+}
+
+static void piece_done(struct anyv_request *request, const struct ibv_wc *wc)
+{
+	struct anyv_rds_operation *operation =
+		ANYV_CONTAINER(request, struct piece, request)->operation;
+
+	if (wc->status)
+		anyv_conn_close(operation->conn, -EIO);
+	operation->outstanding--;
+	if (operation->socket && (wc->status || !operation->outstanding))
+		conclude(operation, status_of(wc->status));
+	else if (!operation->outstanding)
+		discard(operation);
+}
+
+static bool is_atomic(const struct anyv_rds_operation *operation)
+{
+	return operation->wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ||
+	       operation->wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
+}
+
+bool anyv_rds_operation_is_posted(const struct anyv_rds_operation *operation)
+{
+	return operation->conn;
+}
+
+unsigned anyv_rds_operation_post(struct anyv_rds_operation *operation, struct anyv_conn *conn)
+{
+	uint64_t remote = operation->remote;
+
+	operation->conn = conn;
+	operation->outstanding = operation->count;
+	for (unsigned i = 0; i < operation->count; i++) {
+		struct piece *piece = &operation->pieces[i];
+		struct ibv_sge range = { (uintptr_t)piece->mr->addr, (uint32_t)piece->mr->length,
+					 piece->mr->lkey };
+		struct ibv_send_wr wr = operation->wr;
+		int error;
+
+		wr.wr_id = (uintptr_t)&piece->request;
+		wr.sg_list = &range;
+		wr.num_sge = 1;
+		wr.send_flags = i + 1 == operation->count ? IBV_SEND_SIGNALED : 0;
+		if (is_atomic(operation)) {
+			wr.wr.atomic.remote_addr = remote;
+			wr.wr.atomic.rkey = operation->key;
+		} else {
+			wr.wr.rdma.remote_addr = remote;
+			wr.wr.rdma.rkey = operation->key;
+		}
+		remote += range.length;
+		if ((error = anyv_queue_send(conn->queue, &wr)))
+			anyv_conn_close(conn, error);
+	}
+	/* Asked for or not: the message lets the peer free the region that is being read. */
+	return operation->wr.opcode == IBV_WR_RDMA_WRITE ? 0 : IBV_SEND_FENCE;
+}
+
+static int perform(const struct anyv_rds_operation *operation, const struct region *region)
+{
+	uint64_t offset = region ? operation->remote - (region->cookie >> 32) : 0;
+	uint64_t value = operation->wr.wr.atomic.compare_add;
+	uint8_t *remote;
+
+	if (!region || offset > region->mr->length || operation->bytes > region->mr->length - offset)
+		return RDS_RDMA_REMOTE_ERROR;
+	remote = (uint8_t *)region->mr->addr + offset;
+	if (is_atomic(operation)) {
+		_Atomic uint64_t *word = (void *)remote;
+
+		if (operation->remote % sizeof(value))
+			return RDS_RDMA_OTHER_ERROR;
+		if (operation->wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+			value = atomic_fetch_add(word, value);
+		else
+			atomic_compare_exchange_strong(word, &value, operation->wr.wr.atomic.swap);
+		memcpy(operation->pieces->mr->addr, &value, sizeof(value));
+		return RDS_RDMA_SUCCESS;
+	}
+	for (unsigned i = 0; i < operation->count; i++) {
+		const struct ibv_mr *local = operation->pieces[i].mr;
+
+		if (operation->wr.opcode == IBV_WR_RDMA_WRITE)
+			memmove(remote, local->addr, local->length);
+		else
+			memmove(local->addr, remote, local->length);
+		remote += local->length;
+	}
+	return RDS_RDMA_SUCCESS;
+}
+
+bool anyv_rds_operation_perform(struct anyv_rds_operation *operation,
+				struct anyv_rds_socket *target)
+{
+	int status = perform(operation, target ? find_region(target, operation->key) : NULL);
+
+	end(operation, status);
+	return !status;
+}
+
+void anyv_rds_operations_cancel(struct anyv_rds_socket *socket, const struct in6_addr *peer,
+				uint16_t port)
+{
+	anyv_list_for_each(node, &socket->operations) {
+		struct anyv_rds_operation *operation = OPERATION(node);
+
+		if (!peer || (anyv_rds_same(peer, &operation->peer) && port == operation->port))
+			conclude(operation, RDS_RDMA_CANCELED);
+	}
+}
+
+/* What the control messages of one send ask for. */
+struct wishes {
+	struct rds_rdma_args transfer; /* an atomic is put in its terms */
+	struct rds_iovec word;
+	struct ibv_send_wr wr;
+	struct rds_get_mr_args map;
+	uint64_t cookie;
+	int type; /* RDS_CMSG_*: Linux has room for one */
+};
+
+static int read_atomic(struct wishes *wishes, const struct rds_atomic_args *args)
+{
+	if (args->local_addr % sizeof(uint64_t))
+		return -EFAULT;
+	wishes->word = (struct rds_iovec){ args->local_addr, sizeof(uint64_t) };
+	wishes->transfer = (struct rds_rdma_args){
+		.cookie = args->cookie,
+		.remote_vec = { args->remote_addr, sizeof(uint64_t) },
+		.local_vec_addr = (uintptr_t)&wishes->word,
+		.nr_local = 1,
+		.flags = args->flags,
+		.user_token = args->user_token,
+	};
+	wishes->wr.opcode = wishes->type == RDS_CMSG_ATOMIC_FADD ? IBV_WR_ATOMIC_FETCH_AND_ADD :
+								   IBV_WR_ATOMIC_CMP_AND_SWP;
+	wishes->wr.wr.atomic.compare_add = args->cswp.compare; /* or fadd.add */
+	wishes->wr.wr.atomic.swap = args->cswp.swap;
+	return 0;
+}
+
+static int read_value(const struct cmsghdr *control, void *value, size_t size)
+{
+	if (control->cmsg_len < CMSG_LEN(size))
+		return -EINVAL;
+	memcpy(value, CMSG_DATA(control), size);
+	return 0;
+}
+
+static int read_control(struct wishes *wishes, const struct cmsghdr *control)
+{
+	struct rds_atomic_args atomic;
+	int error;
+
+	if (wishes->type)
+		return anyv_fail(EINVAL, "RDS: a message takes one control message of SOL_RDS");
+	switch (wishes->type = control->cmsg_type) {
+	case RDS_CMSG_RDMA_ARGS:
+		error = read_value(control, &wishes->transfer, sizeof(wishes->transfer));
+		wishes->wr.opcode = wishes->transfer.flags & RDS_RDMA_READWRITE ? IBV_WR_RDMA_WRITE :
+										  IBV_WR_RDMA_READ;
+		return error;
+	case RDS_CMSG_RDMA_DEST:
+		return read_value(control, &wishes->cookie, sizeof(wishes->cookie));
+	case RDS_CMSG_RDMA_MAP:
+		return read_value(control, &wishes->map, sizeof(wishes->map));
+	case RDS_CMSG_ATOMIC_FADD:
+	case RDS_CMSG_ATOMIC_CSWP:
+		error = read_value(control, &atomic, sizeof(atomic));
+		return error ? error : read_atomic(wishes, &atomic);
+	case RDS_CMSG_MASKED_ATOMIC_FADD:
+	case RDS_CMSG_MASKED_ATOMIC_CSWP:
+		return anyv_fail(EOPNOTSUPP, "RDS: verbs have no masked atomics");
+	default:
+		return -EINVAL;
+	}
+}
+
+static int add_pieces(struct anyv_rds_operation *operation, const struct rds_rdma_args *args)
+{
+	const struct rds_iovec *ranges = anyv_pointer(args->local_vec_addr);
+	unsigned access = operation->wr.opcode == IBV_WR_RDMA_WRITE ? 0 : IBV_ACCESS_LOCAL_WRITE;
+
+	for (; operation->count < args->nr_local; operation->count++) {
+		const struct rds_iovec *range = &ranges[operation->count];
+		struct piece *piece = &operation->pieces[operation->count];
+		int error = enrol(operation->socket, range, range->addr, access, &piece->mr);
+
+		if (error)
+			return error;
+		piece->request.done = piece_done;
+		piece->operation = operation;
+		operation->bytes += range->bytes;
+	}
+	if (operation->bytes > args->remote_vec.bytes)
+		return anyv_fail(EINVAL, "RDS: the local buffers have %ju bytes, remote_vec %ju",
+				 (uintmax_t)operation->bytes, (uintmax_t)args->remote_vec.bytes);
+	return 0;
+}
+
+static int add_operation(struct anyv_rds_socket *socket, struct anyv_rds_session *session,
+			 struct anyv_rds_message *message, const struct wishes *wishes)
+{
+	const struct rds_rdma_args *args = &wishes->transfer;
+	struct anyv_rds_operation *operation;
+	int error;
+
+	if (args->nr_local > IOV_MAX)
+		return -EMSGSIZE;
+	if (!args->nr_local || !args->local_vec_addr)
+		return args->nr_local ? -EFAULT : -EINVAL;
+	if (!(operation = malloc(sizeof(*operation) + args->nr_local * sizeof(struct piece))))
+		return -ENOMEM;
+	*operation = (struct anyv_rds_operation){
+		.socket = socket,
+		.session = session,
+		.message = message,
+		.peer = session->peer,
+		.port = message->envelope.destination,
+		.wr = wishes->wr,
+		.remote = args->remote_vec.addr + (args->cookie >> 32),
+		.key = (uint32_t)args->cookie,
+		.always_notifies = args->flags & RDS_RDMA_NOTIFY_ME,
+	};
+	error = add_pieces(operation, args);
+	if (!error && (operation->always_notifies || socket->reports_errors)) {
+		if ((operation->notice = calloc(1, sizeof(*operation->notice))))
+			operation->notice->notify.user_token = args->user_token;
+		else
+			error = -ENOMEM;
+	}
+	if (error) {
+		discard(operation);
+		return error;
+	}
+	anyv_list_append(&socket->operations, &operation->node);
+	message->operation = operation;
+	message->silent = args->flags & RDS_RDMA_SILENT && !message->envelope.length;
+	message->envelope.used = !is_atomic(operation);
+	message->envelope.used_key = operation->key;
+	return 0;
+}
+
+int anyv_rds_read_controls(struct anyv_rds_socket *socket, struct anyv_rds_session *session,
+			   struct anyv_rds_message *message, struct msghdr *controls)
+{
+	const char *limit = (char *)controls->msg_control + controls->msg_controllen;
+	struct wishes wishes = { 0 };
+	int error;
+
+	for (struct cmsghdr *control = CMSG_FIRSTHDR(controls); control;
+	     control = CMSG_NXTHDR(controls, control)) {
+		if (control->cmsg_len < sizeof(*control) ||
+		    control->cmsg_len > (size_t)(limit - (char *)control))
+			return -EINVAL;
+		if (control->cmsg_level == SOL_RDS && (error = read_control(&wishes, control)))
+			return error;
+	}
+	if (!wishes.type)
+		return 0;
+	if (session->route == ANYV_RDS_RELAYED)
+		return anyv_fail(EOPNOTSUPP,
+				 "RDS: only the first process on %s can use RDMA with another host",
+				 anyv_rds_address_text(&socket->station->registry->address).text);
+	if (wishes.type == RDS_CMSG_RDMA_MAP)
+		return anyv_rds_region_open(socket, &wishes.map, &message->envelope.cookie);
+	if (wishes.type != RDS_CMSG_RDMA_DEST)
+		return add_operation(socket, session, message, &wishes);
+	message->envelope.cookie = wishes.cookie;
+	return find_region(socket, (uint32_t)wishes.cookie) ? 0 : -EINVAL;
+}
+
+/* As on Linux, one is lost to a program that leaves no room, or it would never read a message. */
+void anyv_rds_notices_take(struct anyv_rds_socket *socket, struct anyv_io *io)
+{
+	size_t room = ANYV_MAX(io->control_room / CMSG_SPACE(sizeof(struct rds_rdma_notify)), 1);
+
+	while (room-- && socket->notices.first) {
+		struct notice *notice = NOTICE(anyv_list_pop(&socket->notices));
+
+		anyv_io_control(io, SOL_RDS, RDS_CMSG_RDMA_STATUS, &notice->notify,
+				sizeof(notice->notify));
+		free(notice);
+	}
+}
+
+void anyv_rds_rdma_close(struct anyv_rds_socket *socket)
+{
+	anyv_rds_operations_cancel(socket, NULL, 0);
+	anyv_list_for_each(node, &socket->regions)
+		anyv_rds_region_close(socket, REGION(node)->cookie);
+	while (socket->notices.first)
+		free(NOTICE(anyv_list_pop(&socket->notices)));
+}

@@ -1,0 +1,184 @@
+#include "ulp/rds/registry.h"
+
+#include "base/settings.h"
+#include "base/timer.h"
+#include "observe/log.h"
+#include "ulp/rds/address.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* In the directory's name. Change it with any shared layout. */
+#define FORMAT 1
+
+static struct anyv_list registries;
+
+int anyv_rds_map_file(int directory, const char *name, size_t size, void **memory)
+{
+	int file = openat(directory, name, O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR);
+	/* A hole that cannot be filled later would be SIGBUS. */
+	int error = file < 0 ? errno : posix_fallocate(file, 0, (off_t)size);
+
+	if (!error) {
+		*memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+		if (*memory != MAP_FAILED)
+			return file;
+		error = errno;
+	}
+	if (file >= 0)
+		close(file);
+	return anyv_fail(error, "RDS: cannot map %zu bytes in the fabric %s: %s", size,
+			 anyv_settings()->fabric, strerror(error));
+}
+
+struct anyv_rds_registry *anyv_rds_registry_find(const struct in6_addr *address)
+{
+	anyv_list_for_each(node, &registries) {
+		struct anyv_rds_registry *registry =
+			ANYV_CONTAINER(node, struct anyv_rds_registry, node);
+
+		if (anyv_rds_same(&registry->address, address))
+			return registry;
+	}
+	return NULL;
+}
+
+static int open_directory(const struct in6_addr *address)
+{
+	struct stat netns = { 0 };
+	char path[PATH_MAX + 128];
+	int directory, error;
+
+	stat("/proc/thread-self/ns/net", &netns);
+	snprintf(path, sizeof(path), "%s/rds%d-%ju-%s", anyv_settings()->fabric, FORMAT,
+		 (uintmax_t)netns.st_ino, anyv_rds_address_text(address).text);
+	if (mkdir(path, S_IRWXU) && errno != EEXIST)
+		directory = -1;
+	else
+		directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	error = errno;
+	return directory >= 0 ? directory :
+				anyv_fail(error, "RDS: cannot open %s: %s", path, strerror(error));
+}
+
+int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_registry **registry)
+{
+	struct anyv_rds_registry made = { .address = *address };
+	void *table = NULL;
+	int local;
+
+	if ((*registry = anyv_rds_registry_find(address)))
+		return 0;
+	if ((local = anyv_rds_is_local(address)) <= 0)
+		return local ? local : -EADDRNOTAVAIL;
+	if ((made.directory = open_directory(address)) < 0)
+		return made.directory;
+	*registry = malloc(sizeof(made));
+	made.file = *registry ?
+			    anyv_rds_map_file(made.directory, "table", sizeof(*made.table), &table) :
+			    -ENOMEM;
+	if (made.file < 0) {
+		close(made.directory);
+		free(*registry);
+		return made.file;
+	}
+	made.table = table;
+	**registry = made;
+	anyv_list_append(&registries, &(*registry)->node);
+	return 0;
+}
+
+void anyv_rds_registries_forked(void)
+{
+	anyv_list_for_each(node, &registries)
+		ANYV_CONTAINER(node, struct anyv_rds_registry, node)->self = 0;
+}
+
+/* A member lives while it locks its byte. The kernel releases such a lock at death and exec, and a
+ * child does not inherit it. */
+static struct flock life_of(anyv_rds_member member)
+{
+	return (struct flock){ .l_type = F_WRLCK, .l_start = member, .l_len = 1 };
+}
+
+int anyv_rds_registry_join(struct anyv_rds_registry *registry, uint16_t cm_port)
+{
+	anyv_rds_member member = ++registry->table->serial << 16 | cm_port;
+	struct flock life = life_of(member);
+
+	if (fcntl(registry->file, F_SETLK, &life))
+		return -errno;
+	registry->self = member;
+	return 0;
+}
+
+bool anyv_rds_is_alive(const struct anyv_rds_registry *registry, anyv_rds_member member)
+{
+	struct flock life = life_of(member);
+
+	return member && (member == registry->self || fcntl(registry->file, F_GETLK, &life) ||
+			  life.l_type != F_UNLCK);
+}
+
+int anyv_rds_port_claim(struct anyv_rds_registry *registry, uint16_t port)
+{
+	unsigned tries = port ? 1 : ANYV_RDS_PORTS;
+
+	for (port = port ? port : (uint16_t)anyv_now(); tries--; port++) {
+		_Atomic anyv_rds_member *owner = &registry->table->owners[port];
+		anyv_rds_member last = *owner;
+
+		if (port > ANYV_RDS_RESERVED_PORT && !anyv_rds_is_alive(registry, last) &&
+		    atomic_compare_exchange_strong(owner, &last, registry->self))
+			return port;
+	}
+	return -EADDRINUSE;
+}
+
+void anyv_rds_port_release(struct anyv_rds_registry *registry, uint16_t port)
+{
+	registry->table->owners[port] = 0;
+}
+
+bool anyv_rds_port_mark(struct anyv_rds_registry *registry, uint16_t port, bool congested)
+{
+	struct anyv_rds_table *table = registry->table;
+
+	if (anyv_rds_map_has(table->congested, port) == congested)
+		return false;
+	if (congested)
+		table->congested[port / 8] |= (uint8_t)(1U << port % 8);
+	else
+		table->congested[port / 8] &= (uint8_t) ~(1U << port % 8);
+	table->map_version++;
+	return true;
+}
+
+void anyv_rds_registry_sweep(struct anyv_rds_registry *registry)
+{
+	for (unsigned port = 0; port < ANYV_RDS_PORTS; port++)
+		if (anyv_rds_map_has(registry->table->congested, (uint16_t)port) &&
+		    !anyv_rds_is_alive(registry, registry->table->owners[port]))
+			anyv_rds_port_mark(registry, (uint16_t)port, false);
+}
+
+struct anyv_rds_sequences *anyv_rds_peer_sequences(struct anyv_rds_registry *registry,
+						   const struct in6_addr *peer)
+{
+	struct anyv_rds_table *table = registry->table;
+	uint32_t count = table->peer_count;
+
+	for (uint32_t i = 0; i < count && i < ANYV_RDS_MAX_PEERS; i++)
+		if (anyv_rds_same(&table->peers[i].address, peer))
+			return &table->peers[i].sequences;
+	if (count >= ANYV_RDS_MAX_PEERS)
+		return NULL;
+	table->peers[count].address = *peer;
+	table->peer_count = count + 1;
+	return &table->peers[count].sequences;
+}

@@ -1,0 +1,76 @@
+/* What the processes on one local address share, in a file of the fabric: the state that Linux
+ * keeps once for the host. Every change is one atomic store, so a writer may die anywhere. */
+#pragma once
+
+#include "base/list.h"
+#include "ulp/rds/wire.h"
+
+#include <stdatomic.h>
+
+#define ANYV_RDS_MAX_PEERS 4096
+
+/* A process on an address: a serial number above the CM port on which it takes local links. */
+typedef uint32_t anyv_rds_member;
+
+typedef _Atomic uint8_t anyv_rds_map[ANYV_RDS_MAP_SIZE];
+
+/* Sequence numbers outlive a connection, and the gateway that made it. */
+struct anyv_rds_sequences {
+	_Atomic uint64_t sent;	   /* the last */
+	_Atomic uint64_t expected; /* the next */
+};
+
+struct anyv_rds_table {
+	_Atomic uint32_t serial;
+	_Atomic anyv_rds_member gateway;
+	_Atomic uint32_t map_version, relays_version;
+	anyv_rds_map congested;
+	_Atomic anyv_rds_member owners[ANYV_RDS_PORTS];
+
+	/* The gateway's. */
+	_Atomic uint32_t peer_count;
+	struct anyv_rds_peer {
+		struct in6_addr address;
+		struct anyv_rds_sequences sequences;
+	} peers[ANYV_RDS_MAX_PEERS];
+};
+
+/* Lasts as long as the process, which would lose its lock by closing the file. */
+struct anyv_rds_registry {
+	struct in6_addr address;
+	struct anyv_rds_table *table;
+	int directory, file;
+	anyv_rds_member self; /* 0 until this process joins */
+	struct anyv_node node;
+};
+
+/* The registry that this process has open for the address, or NULL. */
+struct anyv_rds_registry *anyv_rds_registry_find(const struct in6_addr *address);
+/* -EADDRNOTAVAIL if the address is not local. */
+int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_registry **registry);
+/* In the child of a fork, which is no member. */
+void anyv_rds_registries_forked(void);
+
+int anyv_rds_registry_join(struct anyv_rds_registry *registry, uint16_t cm_port);
+bool anyv_rds_is_alive(const struct anyv_rds_registry *registry, anyv_rds_member member);
+
+/* Port 0 picks one. Returns the port, or -EADDRINUSE. */
+int anyv_rds_port_claim(struct anyv_rds_registry *registry, uint16_t port);
+void anyv_rds_port_release(struct anyv_rds_registry *registry, uint16_t port);
+
+static inline bool anyv_rds_map_has(const _Atomic uint8_t *map, uint16_t port)
+{
+	return map[port / 8] >> port % 8 & 1;
+}
+
+/* Returns whether that changed it. */
+bool anyv_rds_port_mark(struct anyv_rds_registry *registry, uint16_t port, bool congested);
+/* Clears the marks that dead processes left. */
+void anyv_rds_registry_sweep(struct anyv_rds_registry *registry);
+
+/* For the gateway. NULL if the table is full. */
+struct anyv_rds_sequences *anyv_rds_peer_sequences(struct anyv_rds_registry *registry,
+						   const struct in6_addr *peer);
+
+/* Maps a file of the directory, made if need be. Returns its descriptor, or -errno. */
+int anyv_rds_map_file(int directory, const char *name, size_t size, void **memory);

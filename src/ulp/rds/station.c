@@ -1,0 +1,330 @@
+#include "ulp/rds/station.h"
+
+#include "base/timer.h"
+#include "observe/log.h"
+#include "ulp/rds/link.h"
+#include "ulp/rds/relay.h"
+#include "ulp/rds/session.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#define STATION(pointer, member) ANYV_CONTAINER(pointer, struct anyv_rds_station, member)
+
+static struct anyv_list stations;
+
+anyv_meter anyv_rds_meters[ANYV_RDS_METERS];
+
+static const char *const labels[ANYV_RDS_METERS] = {
+	[ANYV_RDS_SENT_MESSAGES] = "sent_messages",
+	[ANYV_RDS_SENT_BYTES] = "sent_bytes",
+	[ANYV_RDS_RECEIVED_MESSAGES] = "received_messages",
+	[ANYV_RDS_RECEIVED_BYTES] = "received_bytes",
+	[ANYV_RDS_RDMA_OPERATIONS] = "rdma_operations",
+	[ANYV_RDS_RDMA_BYTES] = "rdma_bytes",
+	[ANYV_RDS_RDMA_ERRORS] = "rdma_errors",
+	[ANYV_RDS_CONNECTIONS] = "connections",
+	[ANYV_RDS_RETRANSMISSIONS] = "retransmissions",
+	[ANYV_RDS_DUPLICATES] = "duplicates",
+	[ANYV_RDS_UNDELIVERABLE] = "undeliverable",
+	[ANYV_RDS_CONGESTIONS] = "congestions",
+	[ANYV_RDS_RELAYED_MESSAGES] = "relayed_messages",
+	[ANYV_RDS_PINGS] = "pings",
+	[ANYV_RDS_VIOLATIONS] = "violations",
+};
+
+static struct anyv_meters meters = {
+	.name = "rds", .labels = labels, .values = anyv_rds_meters, .count = ANYV_RDS_METERS
+};
+
+static bool leads_to(const struct anyv_rds_session *session, const struct in6_addr *peer,
+		     anyv_rds_member member)
+{
+	return session->member == member && anyv_rds_same(&session->peer, peer);
+}
+
+static struct anyv_rds_session *find_session(struct anyv_rds_station *station,
+					     const struct in6_addr *peer, anyv_rds_member member)
+{
+	if (station->recent && leads_to(station->recent, peer, member))
+		return station->recent;
+	anyv_list_for_each(node, &station->sessions)
+		if (leads_to(ANYV_RDS_SESSION(node), peer, member))
+			return station->recent = ANYV_RDS_SESSION(node);
+	return NULL;
+}
+
+int anyv_rds_route_host(struct anyv_rds_station *station, const struct in6_addr *peer,
+			struct anyv_rds_session **session)
+{
+	if ((*session = find_session(station, peer, 0)))
+		return 0;
+	return anyv_rds_session_open(station, station->is_gateway ? ANYV_RDS_WIRE : ANYV_RDS_RELAYED,
+				     peer, 0, session);
+}
+
+int anyv_rds_route_member(struct anyv_rds_station *station, struct anyv_rds_registry *registry,
+			  anyv_rds_member member, struct anyv_rds_session **session)
+{
+	if (member && (*session = find_session(station, &registry->address, member)))
+		return 0;
+	if (member == registry->self || !anyv_rds_is_alive(registry, member))
+		return -ESRCH;
+	return anyv_rds_session_open(station, ANYV_RDS_LOCAL, &registry->address, member, session);
+}
+
+int anyv_rds_route(struct anyv_rds_station *station, const struct in6_addr *peer, uint16_t port,
+		   struct anyv_rds_session **session)
+{
+	struct anyv_rds_registry *registry = anyv_rds_registry_find(peer);
+	int error;
+
+	if (!registry) {
+		if ((*session = find_session(station, peer, 0)))
+			return 0;
+		error = anyv_rds_registry_open(peer, &registry);
+		if (error == -EADDRNOTAVAIL && anyv_rds_is_loopback(&station->registry->address))
+			return anyv_fail(EOPNOTSUPP,
+					 "RDS: a socket on a loopback address cannot reach %s",
+					 anyv_rds_address_text(peer).text);
+		if (error)
+			return error == -EADDRNOTAVAIL ? anyv_rds_route_host(station, peer, session) :
+							 error;
+	}
+	error = anyv_rds_route_member(station, registry, registry->table->owners[port], session);
+	if (error != -ESRCH)
+		return error;
+	if ((*session = find_session(station, peer, 0)))
+		return 0;
+	return anyv_rds_session_open(station, ANYV_RDS_SELF, peer, 0, session);
+}
+
+void anyv_rds_nudge_member(struct anyv_rds_station *station, anyv_rds_member member)
+{
+	struct anyv_rds_session *session;
+
+	if (!anyv_rds_route_member(station, station->registry, member, &session))
+		anyv_rds_link_nudge(session);
+}
+
+static void announce_map(struct anyv_rds_station *station)
+{
+	anyv_list_for_each(node, &station->sessions)
+		if (ANYV_RDS_SESSION(node)->route == ANYV_RDS_LOCAL)
+			anyv_rds_link_nudge(ANYV_RDS_SESSION(node));
+	anyv_rds_review_all();
+}
+
+void anyv_rds_congest(struct anyv_rds_station *station, uint16_t port, bool congested)
+{
+	if (!anyv_rds_port_mark(station->registry, port, congested))
+		return;
+	anyv_rds_count(ANYV_RDS_CONGESTIONS, congested);
+	announce_map(station);
+}
+
+static void review(struct anyv_task *task)
+{
+	struct anyv_rds_station *station = STATION(task, review);
+
+	anyv_rds_relays_serve(station);
+	anyv_list_for_each(node, &station->sessions)
+		anyv_rds_session_review(ANYV_RDS_SESSION(node));
+}
+
+void anyv_rds_review_all(void)
+{
+	anyv_list_for_each(node, &stations)
+		anyv_rds_defer(&STATION(node, node)->review);
+}
+
+/* Returns NULL, or why the request is refused. */
+static const char *admit(struct anyv_rds_station *station, const struct rdma_cm_event *request,
+			 bool local)
+{
+	const struct in6_addr *address = &station->registry->address;
+	struct anyv_rds_registry *registry = NULL;
+	struct anyv_rds_session *session;
+	struct anyv_rds_hello hello;
+	struct in6_addr source;
+	uint16_t port;
+	const char *why = anyv_rds_hello_decode(&hello, !IN6_IS_ADDR_V4MAPPED(address),
+						request->param.conn.private_data,
+						request->param.conn.private_data_len);
+
+	if (why)
+		return why;
+	if (anyv_rds_address_read(rdma_get_peer_addr(request->id), sizeof(struct sockaddr_in6),
+				  &source, &port) ||
+	    !anyv_rds_same(&source, &hello.sender) || !anyv_rds_same(address, &hello.receiver))
+		return "it names addresses that are not its connection's";
+	if ((anyv_rds_registry_open(&source, &registry) != -EADDRNOTAVAIL) != local)
+		return "local processes and other hosts each have their own port";
+	if (local ? !registry || anyv_rds_route_member(station, registry,
+						       (anyv_rds_member)hello.ack, &session) :
+		    anyv_rds_route_host(station, &source, &session))
+		return "no session can be made for it";
+	return anyv_rds_link_accept(session, request, &hello);
+}
+
+static bool answer(struct anyv_rds_station *station, const struct rdma_cm_event *request, bool local)
+{
+	const char *why = admit(station, request, local);
+
+	if (why)
+		anyv_detail("RDS: refused a connection: %s", why);
+	return !why;
+}
+
+static bool local_request(struct anyv_listener *listener, const struct rdma_cm_event *request)
+{
+	return answer(STATION(listener, local), request, true);
+}
+
+static bool wire_request(struct anyv_listener *listener, const struct rdma_cm_event *request)
+{
+	return answer(STATION(listener, wire), request, false);
+}
+
+static int listen_at(struct anyv_listener *listener, const struct in6_addr *address, uint16_t port)
+{
+	struct sockaddr_storage name;
+
+	anyv_rds_address_write(address, port, &name);
+	listener->reactor = anyv_sockets_reactor();
+	return anyv_listener_open(listener, RDMA_PS_TCP, (struct sockaddr *)&name);
+}
+
+/* The gateway is whoever holds the CM port. The others keep a link to it, to hear of its death. */
+static void elect(struct anyv_alarm *alarm)
+{
+	struct anyv_rds_station *station = STATION(alarm, election);
+	struct anyv_rds_registry *registry = station->registry;
+	uint16_t port = anyv_rds_cm_port(&registry->address);
+	struct anyv_rds_session *session;
+
+	if (station->is_gateway)
+		return;
+	if (!anyv_rds_route_member(station, registry, registry->table->gateway, &session)) {
+		station->election_delay = 0;
+		anyv_rds_link_nudge(session);
+	} else if (!listen_at(&station->wire, &registry->address, port)) {
+		registry->table->gateway = registry->self;
+		anyv_rds_registry_sweep(registry);
+		anyv_rds_relays_take_over(station);
+	} else {
+		station->election_delay = ANYV_MIN(2 * station->election_delay + ANYV_MS, ANYV_SECOND);
+		if (station->election_delay == ANYV_SECOND)
+			anyv_explain("RDS: other hosts are out of reach while another program has "
+				     "CM port %u of %s",
+				     port, anyv_rds_address_text(&registry->address).text);
+		anyv_alarm_start(anyv_sockets_reactor(), alarm, station->election_delay);
+	}
+}
+
+void anyv_rds_member_died(struct anyv_rds_station *station, anyv_rds_member member)
+{
+	anyv_rds_relays_abandon(station, member);
+	anyv_rds_registry_sweep(station->registry);
+	anyv_rds_review_all();
+	if (!anyv_rds_is_loopback(&station->registry->address))
+		elect(&station->election);
+}
+
+/* The parent's stations hold its queues, so the child leaves them untouched. */
+static void forget_stations(void)
+{
+	stations = (struct anyv_list){ 0 };
+	anyv_rds_registries_forked();
+	for (unsigned i = 0; i < ANYV_RDS_METERS; i++)
+		anyv_rds_meters[i] = 0;
+}
+
+static void set_up(void)
+{
+	pthread_atfork(NULL, NULL, forget_stations);
+	anyv_meters_publish(&meters);
+}
+
+static struct anyv_rds_station *find_station(const struct in6_addr *address)
+{
+	anyv_list_for_each(node, &stations)
+		if (anyv_rds_same(&STATION(node, node)->registry->address, address))
+			return STATION(node, node);
+	return NULL;
+}
+
+static int open_station(const struct in6_addr *address, struct anyv_rds_station **made)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	struct anyv_rds_station *station;
+	int error = anyv_rds_is_local(address);
+
+	if (error <= 0)
+		return error ? error : -EADDRNOTAVAIL;
+	if (!(station = malloc(sizeof(*station))))
+		return -ENOMEM;
+	*station = (struct anyv_rds_station){
+		.sockets = calloc(ANYV_RDS_PORTS, sizeof(struct anyv_rds_socket *)),
+		.local.request = local_request,
+		.wire.request = wire_request,
+		.review.run = review,
+		.election.ring = elect,
+	};
+	pthread_once(&once, set_up);
+	/* Listening comes first: it makes the fabric's directory, and checks who may enter. */
+	error = station->sockets ? listen_at(&station->local, address, 0) : -ENOMEM;
+	if (!error)
+		error = anyv_rds_registry_open(address, &station->registry);
+	if (!error)
+		error = anyv_rds_registry_join(station->registry,
+					       ntohs(rdma_get_src_port(station->local.id)));
+	if (error) {
+		anyv_listener_close(&station->local);
+		free(station->sockets);
+		free(station);
+		return error;
+	}
+	anyv_list_append(&stations, &station->node);
+	*made = station;
+	return 0;
+}
+
+int anyv_rds_bind(struct anyv_rds_socket *socket, const struct in6_addr *address, uint16_t port)
+{
+	struct anyv_rds_station *station = find_station(address);
+	int result = station ? 0 : open_station(address, &station);
+
+	if (result)
+		return result;
+	if ((result = anyv_rds_port_claim(station->registry, port)) >= 0) {
+		socket->station = station;
+		socket->port = (uint16_t)result;
+		station->sockets[socket->port] = socket;
+		anyv_list_append(&station->bound, &socket->node);
+		anyv_rds_congest(station, socket->port, false);
+	}
+	/* Only now, since a peer that has been waiting for this host will send at once. */
+	if (!anyv_rds_is_loopback(address))
+		elect(&station->election);
+	return ANYV_MIN(result, 0);
+}
+
+void anyv_rds_unbind(struct anyv_rds_socket *socket)
+{
+	struct anyv_rds_station *station = socket->station;
+
+	station->sockets[socket->port] = NULL;
+	anyv_list_remove(&station->bound, &socket->node);
+	anyv_rds_congest(station, socket->port, false);
+	anyv_rds_port_release(station->registry, socket->port);
+	anyv_rds_review_all();
+}
+
+struct anyv_rds_socket *anyv_rds_bound(const struct in6_addr *address, uint16_t port)
+{
+	struct anyv_rds_station *station = find_station(address);
+
+	return station ? station->sockets[port] : NULL;
+}
