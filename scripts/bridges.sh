@@ -95,8 +95,10 @@ tgt_answers() {
 # start_tgtd PORT [COMMAND...]: serves TCP on loopback. Under `anyverbs run`, given as COMMAND, it
 # also serves iSER on the same port.
 start_tgtd() {
+	local iser=()
+	(($# == 1)) || iser=(--iser "port=$1,pool_sz_mb=128")
 	start_daemon tgtd env TGT_IPC_SOCKET="$scratch/tgtd" "${@:2}" tgtd --foreground \
-		--nr_iothreads 2 --iscsi "portal=127.0.0.1:$1" --iser "port=$1,pool_sz_mb=128"
+		--nr_iothreads 2 --iscsi "portal=127.0.0.1:$1" "${iser[@]}"
 	await "tgtd to answer" tgt_answers
 }
 
@@ -108,6 +110,8 @@ add_target() {
 	tgt_admin "${on[@]}" --mode target --op new --targetname "$iqn:$2"
 	tgt_admin "${on[@]}" --mode logicalunit --op new --lun 1 --backing-store "$scratch/disk$2"
 	tgt_admin "${on[@]}" --mode target --op bind --initiator-address ALL
+	# The iser driver of tgt 1.0.85 admits only initiators that are also listed by name.
+	tgt_admin "${on[@]}" --mode target --op bind --initiator-name "$iqn:client"
 	for pair in "${@:4}"; do
 		tgt_admin "${on[@]}" --mode target --op update --name "${pair%=*}" --value "${pair#*=}"
 	done

@@ -91,6 +91,10 @@ struct anyv_post {
 void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
 		       struct ibv_send_wr *chain);
 
+/* For a module that posts by itself: an orderly end waits until each hold has been let go. */
+void anyv_session_hold(struct anyv_session *session);
+void anyv_session_let_go(struct anyv_session *session);
+
 /* Posts a buffer as a receive. A failure closes the session. */
 void anyv_session_receive(struct anyv_session *session, const struct anyv_buffers *pool,
 			  struct anyv_buffer *buffer);

@@ -171,15 +171,25 @@ bool anyv_session_received(struct anyv_session *session, const struct ibv_wc *wc
 	return succeeded(session, wc, "a message from");
 }
 
+void anyv_session_hold(struct anyv_session *session)
+{
+	session->posts++;
+}
+
+void anyv_session_let_go(struct anyv_session *session)
+{
+	session->posts--;
+	consider_settling(session);
+}
+
 static void on_posted(struct anyv_request *request, const struct ibv_wc *wc)
 {
 	struct anyv_post *post = ANYV_CONTAINER(request, struct anyv_post, request);
 	struct anyv_session *session = post->session;
 
-	session->posts--;
 	if (succeeded(session, wc, "a transfer with") && post->done)
 		post->done(post);
-	consider_settling(session);
+	anyv_session_let_go(session);
 }
 
 void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
@@ -196,7 +206,7 @@ void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
 	post->request.done = on_posted;
 	last->wr_id = (uintptr_t)&post->request;
 	last->send_flags |= IBV_SEND_SIGNALED;
-	session->posts++;
+	anyv_session_hold(session);
 	error = anyv_queue_send(session->conn.queue, chain);
 	if (error)
 		anyv_session_fail(session, "cannot post to the %s: %s", rdma_peer(session),

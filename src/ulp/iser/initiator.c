@@ -443,6 +443,9 @@ static void on_arrived(struct anyv_nexus *nexus, struct anyv_buffer *buffer)
 				  be32toh(pdu->task_tag));
 		return;
 	}
+	/* tgt's iser driver counts a login as a command, which closes the window that it means. */
+	if (slot && opcode == ANYV_ISCSI_LOGIN_RESPONSE)
+		pdu->expected_command = slot->base.request.command_number;
 	follow_numbers(initiator, pdu);
 	if (slot && opcode == ANYV_ISCSI_RESPONSE)
 		send_data_in(initiator, slot, pdu);
