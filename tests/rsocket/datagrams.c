@@ -1,0 +1,182 @@
+/* Datagram rsockets. A kernel UDP socket plays the peer where the bytes on that path matter. */
+#include "helpers.h"
+
+#include <stdio.h>
+#include <sys/wait.h>
+
+enum { LARGEST = 2032 };
+
+static void send_to(int fd, const void *data, size_t length, const struct sockaddr_in *to)
+{
+	assert_int_equal(rsendto(fd, data, length, 0, (const struct sockaddr *)to, sizeof(*to)),
+			 length);
+}
+
+static void echo(int client, int server, const struct sockaddr_in *address, size_t length)
+{
+	uint8_t sent[LARGEST], got[LARGEST + 1];
+	struct sockaddr_in source;
+
+	for (size_t i = 0; i < length; i++)
+		sent[i] = (uint8_t)(i + length);
+	send_to(client, sent, length, address);
+	assert_int_equal(rrecvfrom(server, got, sizeof(got), 0, (struct sockaddr *)&source,
+				   &(socklen_t){ sizeof(source) }),
+			 length);
+	send_to(server, got, length, &source);
+	assert_int_equal(rrecvfrom(client, got, sizeof(got), 0, (struct sockaddr *)&source,
+				   &(socklen_t){ sizeof(source) }),
+			 length);
+	assert_memory_equal(&source, address, sizeof(source));
+	assert_memory_equal(got, sent, length);
+}
+
+/* Of this network namespace, which is the test's own. */
+static long udp_datagrams_sent(void)
+{
+	FILE *file = fopen("/proc/net/snmp", "re");
+	char line[1024], *field = NULL;
+	long value = -1;
+
+	while (!field && fgets(line, sizeof(line), file))
+		if (strncmp(line, "Udp: ", 5) == 0 && line[5] <= '9')
+			field = line + 5;
+	for (int column = 0; field && column < 4; column++)
+		value = strtol(field, &field, 10);
+	OK(fclose(file));
+	return value;
+}
+
+TEST(every_size_arrives_and_nearly_all_by_rdma)
+{
+	struct sockaddr_in address;
+	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
+	long before = udp_datagrams_sent();
+	static char large[LARGEST + 1];
+
+	for (size_t length = 0; length <= LARGEST; length++)
+		echo(client, server, &address, length);
+	assert_in_range(udp_datagrams_sent() - before, 2, LARGEST / 2);
+	FAILS(rsendto(client, large, sizeof(large), 0, (struct sockaddr *)&address,
+		      sizeof(address)),
+	      EMSGSIZE);
+	FAILS(rsend(client, large, 1, 0), EDESTADDRREQ);
+	FAILS(rlisten(server, 1), EOPNOTSUPP);
+	close_pair((struct pair){ client, server });
+}
+
+TEST(a_short_buffer_truncates_and_peeking_keeps)
+{
+	struct sockaddr_in address;
+	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
+	char part[3];
+	struct msghdr message = { .msg_iov = &(struct iovec){ part, 3 }, .msg_iovlen = 1 };
+
+	OK(rconnect(client, (struct sockaddr *)&address, sizeof(address)));
+	say(client, "truncated");
+	assert_int_equal(rrecv(server, part, 1, MSG_PEEK | MSG_TRUNC), 9);
+	assert_int_equal(rrecvmsg(server, &message, 0), 3);
+	assert_int_equal(message.msg_flags, MSG_TRUNC);
+	assert_memory_equal(part, "tru", 3);
+	FAILS(rrecv(server, part, 1, MSG_DONTWAIT), EAGAIN);
+	close_pair((struct pair){ client, server });
+}
+
+TEST(a_connected_socket_hears_one_peer)
+{
+	struct sockaddr_in address, friend_address;
+	int server = bound(SOCK_DGRAM, &address), friend = bound(SOCK_DGRAM, &friend_address);
+	int stranger = rsocket(AF_INET, SOCK_DGRAM, 0);
+
+	for (size_t i = 0; i < 200; i++)
+		echo(stranger, server, &address, i);
+	OK(rconnect(server, (struct sockaddr *)&friend_address, sizeof(friend_address)));
+	send_to(stranger, "strange", 7, &address);
+	send_to(friend, "welcome", 7, &address);
+	hear(server, "welcome");
+	close_pair((struct pair){ friend, server });
+	OK(rclose(stranger));
+}
+
+TEST(a_restarted_peer_is_found_again)
+{
+	struct sockaddr_in address;
+	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
+
+	for (size_t i = 0; i < 200; i++)
+		echo(client, server, &address, i);
+	OK(rclose(server));
+	server = rsocket(AF_INET, SOCK_DGRAM, 0);
+	OK(rbind(server, (struct sockaddr *)&address, sizeof(address)));
+	OK(rpoll(&(struct pollfd){ server, POLLIN, 0 }, 1, 1010));
+	echo(client, server, &address, 10);
+	close_pair((struct pair){ client, server });
+}
+
+TEST(udp_headers_are_checked_and_answered)
+{
+	static const uint8_t sound[] = { 0x55, 0x55, 0x55, 0x55, 4, 0, 16, 0,	0,
+					 0,    0,    0,	   127,	 0, 0, 1,  'h', 'i' };
+	static const size_t damaged[] = { 0, 4, 5, 6 };
+	struct sockaddr_in address;
+	int server = bound(SOCK_DGRAM, &address), kernel = socket(AF_INET, SOCK_DGRAM, 0);
+	uint8_t packet[sizeof(sound)];
+
+	OK(connect(kernel, (struct sockaddr *)&address, sizeof(address)));
+	for (size_t i = 0; i < ANYV_COUNT(damaged); i++) {
+		memcpy(packet, sound, sizeof(sound));
+		packet[damaged[i]]++;
+		packet[16] = 'X';
+		assert_int_equal(send(kernel, packet, sizeof(packet), 0), sizeof(packet));
+	}
+	assert_int_equal(send(kernel, sound, 15, 0), 15);
+	assert_int_equal(send(kernel, sound, sizeof(sound), 0), sizeof(sound));
+	hear(server, "hi");
+	assert_int_equal(recv(kernel, packet, sizeof(packet), 0), 16);
+	assert_memory_equal(packet, "UUUU\4\7\20\0", 8);
+	assert_memory_equal(packet + 12, sound + 12, 4);
+	OK(close(kernel) || rclose(server));
+}
+
+TEST(an_ipv6_socket_serves_ipv4_after_a_fork)
+{
+	struct sockaddr_in6 name = { .sin6_family = AF_INET6 };
+	int server = rsocket(AF_INET6, SOCK_DGRAM, 0), client = rsocket(AF_INET, SOCK_DGRAM, 0);
+	socklen_t length = sizeof(name);
+	struct sockaddr_in address;
+	int status;
+	pid_t child;
+
+	OK(rbind(server, (struct sockaddr *)&name, length));
+	OK(rgetsockname(server, (struct sockaddr *)&name, &length));
+	address = loopback(name.sin6_port);
+	child = fork();
+	for (int i = 0; !child; i++) {
+		char text[4];
+
+		if (rrecvfrom(server, text, 4, 0, (struct sockaddr *)&name, &length) != 4 ||
+		    rsendto(server, text, 4, 0, (struct sockaddr *)&name, length) != 4 || i == 199)
+			_exit(i != 199 || !IN6_IS_ADDR_V4MAPPED(&name.sin6_addr));
+	}
+	OK(rconnect(client, (struct sockaddr *)&address, sizeof(address)));
+	for (int i = 0; i < 200; i++) {
+		say(client, "ping");
+		hear(client, "ping");
+	}
+	assert_true(waitpid(child, &status, 0) == child && status == 0);
+	close_pair((struct pair){ client, server });
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(every_size_arrives_and_nearly_all_by_rdma),
+		cmocka_unit_test(a_short_buffer_truncates_and_peeking_keeps),
+		cmocka_unit_test(a_connected_socket_hears_one_peer),
+		cmocka_unit_test(a_restarted_peer_is_found_again),
+		cmocka_unit_test(udp_headers_are_checked_and_answered),
+		cmocka_unit_test(an_ipv6_socket_serves_ipv4_after_a_fork),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}

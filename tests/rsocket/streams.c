@@ -1,0 +1,411 @@
+/* Stream rsockets, as a program sees them. SEED repeats the random transfers. */
+#include "helpers.h"
+
+#include <fcntl.h>
+#include <glob.h>
+#include <netinet/tcp.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/wait.h>
+#include <time.h>
+
+int repoll_create(int flags);
+int repoll_ctl(int epfd, int op, int fd, struct epoll_event *event);
+int repoll_wait(int epfd, struct epoll_event *events, int maxevents, int timeout);
+
+static unsigned seed;
+
+static unsigned below(unsigned limit)
+{
+	return (unsigned)rand_r(&seed) % limit;
+}
+
+static size_t count_threads(void)
+{
+	glob_t found;
+	size_t count;
+
+	OK(glob("/proc/self/task/*", 0, NULL, &found));
+	count = found.gl_pathc;
+	globfree(&found);
+	return count;
+}
+
+/* Ours are close-on-exec, so none that was inherited is mistaken for one. */
+TEST(loading_the_library_costs_nothing)
+{
+	assert_int_equal(count_threads(), 1);
+	for (int fd = 0; fd < FD_SETSIZE; fd++)
+		assert_true(fcntl(fd, F_GETFD) <= 0);
+}
+
+TEST(ordinary_descriptors_need_no_thread)
+{
+	int ends[2];
+	fd_set readable;
+
+	OK(pipe(ends));
+	FD_ZERO(&readable);
+	FD_SET(ends[0], &readable);
+	OK(rselect(ends[0] + 1, &readable, NULL, NULL, &(struct timeval){ .tv_usec = 1000 }));
+	assert_int_equal(await(ends[1], POLLOUT), POLLOUT);
+	FAILS(rsend(ends[1], "x", 1, 0), EBADF);
+	FAILS(rclose(ends[1]), EBADF);
+	FAILS(rsocket(AF_UNIX, SOCK_STREAM, 0), EAFNOSUPPORT);
+	FAILS(rsocket(AF_INET, SOCK_RAW, 0), ESOCKTNOSUPPORT);
+	assert_int_equal(count_threads(), 1);
+	OK(close(ends[0]) || close(ends[1]));
+}
+
+static void random_sizes(int fd)
+{
+	set(fd, SOL_SOCKET, SO_SNDBUF, (int)below(1U << below(18)));
+	set(fd, SOL_SOCKET, SO_RCVBUF, (int)below(1U << below(18)));
+	set(fd, SOL_RDMA, RDMA_SQSIZE, (int)below(64));
+	set(fd, SOL_RDMA, RDMA_RQSIZE, (int)below(64));
+	set(fd, SOL_RDMA, RDMA_INLINE, (int)below(300));
+}
+
+enum { FLOW_SIZE = 300000 };
+
+struct flow {
+	int from, to;
+	size_t sent, received;
+};
+
+static uint8_t pattern[FLOW_SIZE];
+
+static void send_some(struct flow *flow, size_t length)
+{
+	size_t cut = below((unsigned)length + 1);
+	struct iovec pieces[] = { { pattern + flow->sent, cut },
+				  { pattern + flow->sent + cut, length - cut } };
+	ssize_t moved = rsendmsg(flow->from, &(struct msghdr){ .msg_iov = pieces, .msg_iovlen = 2 },
+				 MSG_DONTWAIT);
+
+	assert_true(moved > 0 || errno == EAGAIN);
+	flow->sent += moved > 0 ? (size_t)moved : 0;
+}
+
+static void receive_some(struct flow *flow, size_t length)
+{
+	static uint8_t bytes[FLOW_SIZE];
+	int peek = below(4) ? 0 : MSG_PEEK;
+	ssize_t moved = rrecv(flow->to, bytes, length, MSG_DONTWAIT | peek);
+
+	assert_true(moved > 0 || (moved < 0 && errno == EAGAIN));
+	if (moved < 0)
+		return;
+	assert_memory_equal(bytes, pattern + flow->received, (size_t)moved);
+	flow->received += peek ? 0 : (size_t)moved;
+}
+
+TEST(random_transfers_arrive_intact)
+{
+	for (size_t i = 0; i < sizeof(pattern); i++)
+		pattern[i] = (uint8_t)below(256);
+	for (int round = 0; round < 16; round++) {
+		struct pair pair = connect_pair(random_sizes);
+		struct flow flows[] = { { pair.client, pair.server, 0, 0 },
+					{ pair.server, pair.client, 0, 0 } };
+		unsigned send_bits = 6 + below(12), receive_bits = 8 + below(10);
+
+		while (flows[0].received + flows[1].received < 2 * sizeof(pattern)) {
+			struct flow *flow = &flows[below(2)];
+			size_t length = 1 + below(1U << send_bits);
+
+			if (below(2) && flow->sent < FLOW_SIZE)
+				send_some(flow, ANYV_MIN(length, FLOW_SIZE - flow->sent));
+			else
+				receive_some(flow, 1 + below(1U << receive_bits));
+		}
+		close_pair(pair);
+	}
+}
+
+/* More messages than 16 bits count, and far more than there are credits. */
+TEST(small_writes_are_limited_by_bytes_alone)
+{
+	static char bytes[70000];
+	struct pair pair = connect_pair(NULL);
+
+	for (size_t i = 0; i < sizeof(bytes); i++)
+		say(pair.client, "x");
+	assert_int_equal(rrecv(pair.server, bytes, sizeof(bytes), MSG_WAITALL), sizeof(bytes));
+	close_pair(pair);
+}
+
+static void *send_pattern(void *fd)
+{
+	for (int i = 0; i < 8; i++)
+		if (rwrite(*(int *)fd, pattern, sizeof(pattern)) != sizeof(pattern))
+			abort();
+	rclose(*(int *)fd);
+	return NULL;
+}
+
+TEST(blocking_writes_outlive_the_close)
+{
+	static uint8_t bytes[FLOW_SIZE];
+	struct pair pair = connect_pair(NULL);
+	pthread_t writer;
+
+	OK(pthread_create(&writer, NULL, send_pattern, &pair.client));
+	for (int i = 0; i < 8; i++) {
+		assert_int_equal(rrecv(pair.server, bytes, FLOW_SIZE, MSG_WAITALL), FLOW_SIZE);
+		assert_memory_equal(bytes, pattern, FLOW_SIZE);
+	}
+	hear_end(pair.server);
+	FAILS(rsend(pair.server, "x", 1, 0), EPIPE);
+	OK(pthread_join(writer, NULL));
+	OK(rclose(pair.server));
+}
+
+TEST(half_close_leaves_the_other_way_open)
+{
+	struct pair pair = connect_pair(NULL);
+	char first[2], second[6];
+
+	say(pair.client, "question");
+	OK(rshutdown(pair.client, SHUT_WR));
+	FAILS(rsend(pair.client, "x", 1, 0), EPIPE);
+	assert_int_equal(await(pair.server, POLLRDHUP), POLLRDHUP);
+	assert_int_equal(rreadv(pair.server, (struct iovec[]){ { first, 2 }, { second, 6 } }, 2),
+			 8);
+	assert_memory_equal(second, "estion", 6);
+	hear_end(pair.server);
+	assert_int_equal(rwritev(pair.server, (struct iovec[]){ { "ans", 3 }, { "wer", 3 } }, 2),
+			 6);
+	OK(rshutdown(pair.server, SHUT_WR));
+	assert_int_equal(await(pair.client, 0), POLLHUP);
+	hear(pair.client, "answer");
+	hear_end(pair.client);
+	close_pair(pair);
+}
+
+TEST(a_refused_socket_can_connect_again)
+{
+	struct sockaddr_in address, seen, own;
+	int listener = bound(SOCK_STREAM, &address), server;
+	int client = rsocket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+	struct sockaddr_in nobody = loopback(htons(7));
+
+	FAILS(rrecv(client, &seen, 1, 0), ENOTCONN);
+	FAILS(rconnect(client, (struct sockaddr *)&nobody, sizeof(nobody)), EINPROGRESS);
+	assert_true(await(client, POLLOUT) & POLLERR);
+	assert_int_equal(get(client, SOL_SOCKET, SO_ERROR), ECONNREFUSED);
+
+	OK(rlisten(listener, 0));
+	OK(rfcntl(listener, F_SETFL, O_NONBLOCK));
+	FAILS(raccept(listener, NULL, NULL), EAGAIN);
+	FAILS(rconnect(client, (struct sockaddr *)&address, sizeof(address)), EINPROGRESS);
+	assert_int_equal(await(client, POLLOUT), POLLOUT);
+	FAILS(rconnect(client, (struct sockaddr *)&address, sizeof(address)), EISCONN);
+	assert_int_equal(await(listener, POLLIN), POLLIN);
+	server = raccept(listener, (struct sockaddr *)&seen, &(socklen_t){ sizeof(seen) });
+	OK(rgetsockname(client, (struct sockaddr *)&own, &(socklen_t){ sizeof(own) }));
+	assert_memory_equal(&seen, &own, offsetof(struct sockaddr_in, sin_zero));
+	OK(rgetpeername(client, (struct sockaddr *)&seen, &(socklen_t){ sizeof(seen) }));
+	assert_memory_equal(&seen, &address, offsetof(struct sockaddr_in, sin_zero));
+	OK(rclose(listener));
+	close_pair((struct pair){ client, server });
+}
+
+TEST(a_listener_takes_its_waiting_connections_with_it)
+{
+	struct sockaddr_in address;
+	int listener = bound(SOCK_STREAM, &address), client = rsocket(AF_INET, SOCK_STREAM, 0);
+
+	FAILS(rbind(client, (struct sockaddr *)&address, sizeof(address)), EADDRINUSE);
+	OK(rlisten(listener, 1));
+	OK(rconnect(client, (struct sockaddr *)&address, sizeof(address)));
+	await(listener, POLLIN);
+	OK(rclose(listener));
+	hear_end(client);
+	OK(rclose(client));
+}
+
+TEST(an_ipv6_listener_takes_ipv4)
+{
+	int listener = rsocket(AF_INET6, SOCK_STREAM, 0);
+	struct pair pair = { .client = rsocket(AF_INET, SOCK_STREAM, 0) };
+	struct sockaddr_in6 name;
+	struct sockaddr_in address;
+
+	OK(rlisten(listener, 1));
+	OK(rgetsockname(listener, (struct sockaddr *)&name, &(socklen_t){ sizeof(name) }));
+	address = loopback(name.sin6_port);
+	OK(rconnect(pair.client, (struct sockaddr *)&address, sizeof(address)));
+	pair.server = raccept(listener, (struct sockaddr *)&name, &(socklen_t){ sizeof(name) });
+	assert_true(name.sin6_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&name.sin6_addr));
+	OK(rclose(listener));
+	close_pair(pair);
+}
+
+static void chosen_options(int fd)
+{
+	set(fd, SOL_RDMA, RDMA_SQSIZE, 100);
+	set(fd, SOL_RDMA, RDMA_RQSIZE, 1);
+	set(fd, SOL_RDMA, RDMA_IOMAPSIZE, 129);
+	set(fd, SOL_SOCKET, SO_RCVBUF, 10000);
+	set(fd, IPPROTO_TCP, TCP_NODELAY, 7);
+	set(fd, IPPROTO_IP, IP_TOS, 0x20);
+}
+
+TEST(options_are_inherited_and_then_fixed)
+{
+	struct pair pair = connect_pair(chosen_options);
+	struct ibv_path_data path;
+	socklen_t length = sizeof(path);
+
+	assert_int_equal(get(pair.server, SOL_RDMA, RDMA_SQSIZE), 100);
+	assert_int_equal(get(pair.server, SOL_RDMA, RDMA_RQSIZE), 16);
+	assert_int_equal(get(pair.server, SOL_RDMA, RDMA_IOMAPSIZE), 256);
+	assert_int_equal(get(pair.server, IPPROTO_TCP, TCP_NODELAY), 1);
+	set(pair.server, SOL_SOCKET, SO_RCVBUF, 1 << 20);
+	assert_int_equal(get(pair.server, SOL_SOCKET, SO_RCVBUF), 20000);
+	FAILS(rsetsockopt(pair.server, SOL_RDMA, RDMA_SQSIZE, &length, sizeof(int)), EINVAL);
+	FAILS(rsetsockopt(pair.server, SOL_RDMA, 99, &length, sizeof(int)), ENOPROTOOPT);
+	OK(rgetsockopt(pair.client, SOL_RDMA, RDMA_ROUTE, &path, &length));
+	assert_int_equal(length, sizeof(path));
+	assert_int_equal(get(pair.client, IPPROTO_TCP, TCP_MAXSEG), 128 << (path.path.mtu & 0x3f));
+	close_pair(pair);
+}
+
+TEST(a_route_can_be_given)
+{
+	struct pair pair = connect_pair(NULL);
+	struct sockaddr_in address;
+	int listener = bound(SOCK_STREAM, &address), client = rsocket(AF_INET, SOCK_STREAM, 0);
+	struct ibv_path_data path;
+
+	OK(rgetsockopt(pair.client, SOL_RDMA, RDMA_ROUTE, &path, &(socklen_t){ sizeof(path) }));
+	path.path.mtu = (path.path.mtu & 0xc0) | IBV_MTU_512;
+	OK(rsetsockopt(client, SOL_RDMA, RDMA_ROUTE, &path, sizeof(path)));
+	OK(rlisten(listener, 1));
+	OK(rconnect(client, (struct sockaddr *)&address, sizeof(address)));
+	assert_int_equal(get(client, IPPROTO_TCP, TCP_MAXSEG), 512);
+	close_pair((struct pair){ client, listener });
+	close_pair(pair);
+}
+
+static void two_mappings(int fd)
+{
+	set(fd, SOL_RDMA, RDMA_IOMAPSIZE, 2);
+}
+
+TEST(mapped_writes_precede_later_data)
+{
+	static uint8_t low[200000], high[FLOW_SIZE - sizeof(low)];
+	struct pair pair = connect_pair(two_mappings);
+
+	assert_int_equal(riomap(pair.server, low, sizeof(low), PROT_WRITE, 0, 50), 50);
+	assert_int_equal(riomap(pair.server, high, sizeof(high), PROT_WRITE, 0, 200050), 200050);
+	FAILS(riomap(pair.server, high, 1, PROT_WRITE, 0, 0), ENOMEM);
+	FAILS(riomap(pair.server, high, 1, PROT_EXEC, 0, 0), EINVAL);
+	assert_int_equal(riomap(pair.client, pattern, 9, PROT_NONE, 0, -1), (uintptr_t)pattern);
+	say(pair.server, "mapped");
+	hear(pair.client, "mapped");
+	FAILS(riowrite(pair.client, pattern, 1, 49, 0), EINVAL);
+	assert_int_equal(riowrite(pair.client, pattern, FLOW_SIZE, 50, 0), FLOW_SIZE);
+	assert_int_equal(riowrite(pair.client, pattern + FLOW_SIZE - 2, 9, FLOW_SIZE + 48, 0), 2);
+	say(pair.client, "written");
+	hear(pair.server, "written");
+	assert_memory_equal(low, pattern, sizeof(low));
+	assert_memory_equal(high, pattern + sizeof(low), sizeof(high));
+
+	/* Far more changes than there are credits. */
+	for (int i = 0; i < 1000; i++) {
+		OK(riounmap(pair.server, low, sizeof(low)));
+		assert_int_equal(riomap(pair.server, low, sizeof(low), PROT_WRITE, 0, i % 9),
+				 i % 9);
+	}
+	OK(riounmap(pair.server, high, sizeof(high)));
+	FAILS(riounmap(pair.server, high, sizeof(high)), EINVAL);
+	say(pair.server, "unmapped");
+	hear(pair.client, "unmapped");
+	FAILS(riowrite(pair.client, pattern, 1, 200050, 0), EINVAL);
+	OK(rclose(pair.client));
+	hear_end(pair.server);
+	OK(riounmap(pair.server, low, sizeof(low)));
+	OK(rclose(pair.server));
+}
+
+TEST(waiting_mixes_both_kinds_of_descriptor)
+{
+	struct pair pair = connect_pair(NULL);
+	int ends[2], epoll = repoll_create(0);
+	struct epoll_event events[2];
+	fd_set readable;
+
+	OK(rclose(repoll_create(0)));
+	OK(pipe(ends));
+	OK(repoll_ctl(epoll, EPOLL_CTL_ADD, ends[0],
+		      &(struct epoll_event){ EPOLLIN, { .u64 = 1 } }));
+	OK(repoll_ctl(epoll, EPOLL_CTL_ADD, pair.server,
+		      &(struct epoll_event){ EPOLLIN, { .u64 = 2 } }));
+	OK(repoll_wait(epoll, events, 2, 1));
+	say(pair.client, "x");
+	assert_int_equal(repoll_wait(epoll, events, 2, PATIENCE_MS), 1);
+	assert_int_equal(events[0].data.u64, 2);
+	assert_int_equal(write(ends[1], "x", 1), 1);
+	FD_ZERO(&readable);
+	FD_SET(ends[0], &readable);
+	FD_SET(pair.client, &readable);
+	FD_SET(pair.server, &readable);
+	assert_int_equal(rselect(FD_SETSIZE, &readable, NULL, NULL, NULL), 2);
+	assert_false(FD_ISSET(pair.client, &readable));
+	OK(rclose(epoll) || close(ends[0]) || close(ends[1]));
+	close_pair(pair);
+}
+
+TEST(a_child_connects_and_exits_without_closing)
+{
+	struct pair parents = connect_pair(NULL);
+	struct sockaddr_in address;
+	int listener = bound(SOCK_STREAM, &address), fd = rsocket(AF_INET, SOCK_STREAM, 0), status;
+	pid_t child;
+
+	OK(rlisten(listener, 1));
+	say(parents.client, "still here");
+	OK(fflush(NULL));
+	child = fork();
+	if (!child)
+		exit(rclose(parents.server) ||
+		     rconnect(fd, (struct sockaddr *)&address, sizeof(address)) ||
+		     rsend(fd, "last words", 10, 0) != 10);
+	assert_true(waitpid(child, &status, 0) == child && status == 0);
+	OK(rclose(fd));
+	fd = raccept(listener, NULL, NULL);
+	hear(fd, "last words");
+	hear_end(fd);
+	hear(parents.server, "still here");
+	close_pair((struct pair){ fd, listener });
+	close_pair(parents);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(loading_the_library_costs_nothing),
+		cmocka_unit_test(ordinary_descriptors_need_no_thread),
+		cmocka_unit_test(random_transfers_arrive_intact),
+		cmocka_unit_test(small_writes_are_limited_by_bytes_alone),
+		cmocka_unit_test(blocking_writes_outlive_the_close),
+		cmocka_unit_test(half_close_leaves_the_other_way_open),
+		cmocka_unit_test(a_refused_socket_can_connect_again),
+		cmocka_unit_test(a_listener_takes_its_waiting_connections_with_it),
+		cmocka_unit_test(an_ipv6_listener_takes_ipv4),
+		cmocka_unit_test(options_are_inherited_and_then_fixed),
+		cmocka_unit_test(a_route_can_be_given),
+		cmocka_unit_test(mapped_writes_precede_later_data),
+		cmocka_unit_test(waiting_mixes_both_kinds_of_descriptor),
+		cmocka_unit_test(a_child_connects_and_exits_without_closing),
+	};
+	const char *given = getenv("SEED");
+
+	seed = (unsigned)(given ? strtol(given, NULL, 10) : time(NULL));
+	printf("SEED=%u\n", seed);
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
