@@ -42,3 +42,11 @@ reject() {
 equal() {
 	[[ $1 == "$2" ]] || fail "line ${BASH_LINENO[0]}: got '$1', expected '$2'"
 }
+
+# refused STATUS REGEX ARGUMENT...: that is how `anyverbs ARGUMENT...` must end.
+refused() {
+	local status=0
+	anyverbs "${@:3}" 2>"$scratch/client" || status=$?
+	expect client "$2"
+	equal $status "$1"
+}

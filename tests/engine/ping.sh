@@ -32,28 +32,20 @@ measures() {
 	equal "$(<server)" ''
 }
 
-# refused STATUS MESSAGE ARGUMENT...
-refused() {
-	local status=0
-	anyverbs ping "${@:3}" 2>client || status=$?
-	equal $status "$1"
-	expect client "$2"
-}
-
 refuses() {
-	refused 125 'either --server or --client'
-	refused 125 "needs the server's address" -c
-	refused 125 '--size is "2G": expected a number from 1 to' -c -a "$host" -S 2G
-	refused 125 '--count is "-1"' -c -a "$host" -C -1
-	refused 125 'the port of --address is "0"' -c -a "[::1]:0"
-	refused 125 '--test is "x\\x1b"' -c -a "$host" --test $'x\e'
-	refused 125 '"--tset" is not a flag' --tset
-	refused 125 '-p needs a value' -s -p
-	refused 125 'no device "anyv3"' -s --device anyv3
-	refused 125 '--quiet is a flag of the anyv devices' -s --device mlx5_0 --quiet
-	refused 1 'cannot connect: Connection refused' -c -a "$host"
+	refused 125 'either --server or --client' ping
+	refused 125 "needs the server's address" ping -c
+	refused 125 '--size is "2G": expected a number from 1 to' ping -c -a "$host" -S 2G
+	refused 125 '--count is "-1"' ping -c -a "$host" -C -1
+	refused 125 'the port of --address is "0"' ping -c -a "[::1]:0"
+	refused 125 '--test is "x\\x1b"' ping -c -a "$host" --test $'x\e'
+	refused 125 '"--tset" is not a flag' ping --tset
+	refused 125 '-p needs a value' ping -s -p
+	refused 125 'no device "anyv3"' ping -s --device anyv3
+	refused 125 '--quiet is a flag of the anyv devices' ping -s --device mlx5_0 --quiet
+	refused 1 'cannot connect: Connection refused' ping -c -a "$host"
 	serve rping -s -a "$host"
-	refused 1 'does not know the bandwidth test' -c -a "$host" --test bw
+	refused 1 'does not know the bandwidth test' ping -c -a "$host" --test bw
 }
 
 "$@"

@@ -5,8 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define misused(...) anyv_tool_exit(ANYV_TOOL_MISUSED, __VA_ARGS__)
-
 static const char help[] =
 	"Usage: anyverbs ping --server [-a ADDRESS] [FLAG...]\n"
 	"       anyverbs ping --client -a ADDRESS [FLAG...]\n"
@@ -46,7 +44,8 @@ static enum anyv_ping_test parse_test(const char *text)
 		if (!strcasecmp(text, anyv_ping_test_names[test]) ||
 		    !strcasecmp(text, in_krping[test]))
 			return test;
-	misused("--test is \"%s\": expected ping, read-latency, write-latency or bandwidth", text);
+	anyv_tool_misused(
+		"--test is \"%s\": expected ping, read-latency, write-latency or bandwidth", text);
 }
 
 int main(int argc, char **argv)
@@ -85,13 +84,13 @@ int main(int argc, char **argv)
 			return fputs(help, stdout) < 0;
 	}
 	if (optind < argc)
-		misused("\"%s\" is not a flag; an address follows -a", argv[optind]);
+		anyv_tool_misused("\"%s\" is not a flag; an address follows -a", argv[optind]);
 	if (server == client)
-		misused("give either --server or --client");
+		anyv_tool_misused("give either --server or --client");
 	if (client && !address)
-		misused("a client needs the server's address: -a ADDRESS");
+		anyv_tool_misused("a client needs the server's address: -a ADDRESS");
 	if (options.json && options.verbose)
-		misused("--json and -v exclude each other");
+		anyv_tool_misused("--json and -v exclude each other");
 	anyv_tool_address("--address", address ? address : "0.0.0.0", port, &options.address);
 	if (count)
 		options.count = anyv_tool_number("--count", count, 0, INT64_MAX);

@@ -15,8 +15,6 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-#define misused(...) anyv_tool_exit(ANYV_TOOL_MISUSED, __VA_ARGS__)
-
 void anyv_tool_log(const char *format, ...)
 {
 	va_list arguments;
@@ -31,11 +29,11 @@ int anyv_tool_flag(int argc, char **argv, const char *letters, const struct opti
 	int flag = getopt_long(argc, argv, letters, flags, NULL);
 
 	if (flag == ':')
-		misused("%s needs a value", argv[optind - 1]);
+		anyv_tool_misused("%s needs a value", argv[optind - 1]);
 	if (flag == '?' && optopt && isgraph(optopt) && strncmp(argv[optind - 1], "--", 2) != 0)
-		misused("\"-%c\" is not a flag; --help lists them", optopt);
+		anyv_tool_misused("\"-%c\" is not a flag; --help lists them", optopt);
 	if (flag == '?')
-		misused("\"%s\" is not a flag; --help lists them", argv[optind - 1]);
+		anyv_tool_misused("\"%s\" is not a flag; --help lists them", argv[optind - 1]);
 	return flag;
 }
 
@@ -49,8 +47,8 @@ uint64_t anyv_tool_number(const char *flag, const char *text, uint64_t least, ui
 
 	if (!isdigit((unsigned char)text[0]) || end[unit != NULL] || number > most >> shift ||
 	    number << shift < least)
-		misused("%s is \"%s\": expected a number from %" PRIu64 " to %" PRIu64, flag, text,
-			least, most);
+		anyv_tool_misused("%s is \"%s\": expected a number from %" PRIu64 " to %" PRIu64,
+				  flag, text, least, most);
 	return number << shift;
 }
 
@@ -67,7 +65,8 @@ void anyv_tool_address(const char *flag, const char *text, uint16_t port,
 	if (colon && strchr(colon + 1, ':'))
 		colon = NULL; /* a bare IPv6 address */
 	if (bracket && bracket[1] && colon != bracket + 1)
-		misused("%s is \"%s\": expected HOST, HOST:PORT or [IPV6]:PORT", flag, text);
+		anyv_tool_misused("%s is \"%s\": expected HOST, HOST:PORT or [IPV6]:PORT", flag,
+				  text);
 	if (colon) {
 		snprintf(host, sizeof(host), "the port of %s", flag);
 		port = (uint16_t)anyv_tool_number(host, colon + 1, 1, UINT16_MAX);
@@ -79,7 +78,7 @@ void anyv_tool_address(const char *flag, const char *text, uint16_t port,
 		snprintf(host, sizeof(host), "%.*s", colon ? (int)(colon - text) : INT_MAX, text);
 	error = getaddrinfo(host, service, &hints, &found);
 	if (error)
-		misused("%s is \"%s\": %s", flag, text, gai_strerror(error));
+		anyv_tool_misused("%s is \"%s\": %s", flag, text, gai_strerror(error));
 	memset(address, 0, sizeof(*address));
 	memcpy(address, found->ai_addr, found->ai_addrlen);
 	freeaddrinfo(found);
@@ -97,7 +96,7 @@ struct ibv_context *anyv_tool_device(const char *name)
 	if (all)
 		rdma_free_devices(all);
 	if (!context)
-		misused("there is no device \"%s\"; ibv_devices lists them", name);
+		anyv_tool_misused("there is no device \"%s\"; ibv_devices lists them", name);
 	return context;
 }
 

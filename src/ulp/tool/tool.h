@@ -14,6 +14,7 @@ enum { ANYV_TOOL_FAILED = 1, ANYV_TOOL_MISUSED = 125 };
 /* One line on stderr, after the program's name, with control characters escaped. */
 __attribute__((format(printf, 1, 2))) void anyv_tool_log(const char *format, ...);
 #define anyv_tool_exit(status, ...) (anyv_tool_log(__VA_ARGS__), exit(status))
+#define anyv_tool_misused(...) anyv_tool_exit(ANYV_TOOL_MISUSED, __VA_ARGS__)
 
 /* getopt_long, which exits on a bad flag. `letters` starts with ':'. */
 int anyv_tool_flag(int argc, char **argv, const char *letters, const struct option *flags);
