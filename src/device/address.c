@@ -2,7 +2,6 @@
 
 #include "observe/log.h"
 
-#include <arpa/inet.h>
 #include <netinet/ip.h>
 #include <stdlib.h>
 
@@ -19,7 +18,6 @@ static int check_route(const char *verb, const struct anyv_identity *identity,
 		       const struct ibv_global_route *route)
 {
 	const union ibv_gid *source = &identity->gids[route->sgid_index % ANYV_MAX_GIDS].gid;
-	char text[INET6_ADDRSTRLEN];
 
 	if (route->sgid_index >= identity->gid_count)
 		return anyv_fail(EINVAL,
@@ -35,8 +33,7 @@ static int check_route(const char *verb, const struct anyv_identity *identity,
 		return anyv_fail(
 			EINVAL,
 			"%s: ah_attr.grh.dgid is %s and sgid_index %u; both GIDs must be IPv4 or both IPv6",
-			verb, inet_ntop(AF_INET6, &route->dgid, text, sizeof(text)),
-			route->sgid_index);
+			verb, anyv_gid_text(&route->dgid).text, route->sgid_index);
 	return 0;
 }
 

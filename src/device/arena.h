@@ -26,3 +26,12 @@ static inline uint32_t anyv_arena_offset(const void *block)
 {
 	return (uint32_t)((const char *)block - (const char *)anyv_arena);
 }
+
+/* Raises or lifts one reason why peers must do nothing without the owner. */
+static inline void anyv_arena_bar(enum anyv_bar reason, bool raised)
+{
+	if (raised)
+		atomic_fetch_or(&anyv_arena->barred, reason);
+	else
+		atomic_fetch_and(&anyv_arena->barred, ~(unsigned)reason);
+}

@@ -1,5 +1,6 @@
 /* What the device and its port say of themselves. */
 #include "device/device.h"
+#include "device/health.h"
 #include "fabric/groups.h"
 #include "fabric/member.h"
 #include "observe/log.h"
@@ -11,6 +12,8 @@ enum {
 	MEMORY_BOUND = 1 << 24, /* the limit on objects that only memory limits */
 	WIDTH_4X = 2,
 	SPEED_EDR = 32,
+	PHYSICAL_POLLING = 2,
+	PHYSICAL_DISABLED = 3,
 	PHYSICAL_LINK_UP = 5,
 	ACK_DELAY = 15,
 	SUBNET_TIMEOUT = 18,
@@ -107,5 +110,9 @@ int anyv_port_describe(const struct anyv_device *device, uint8_t port, struct ib
 		.link_layer = infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
 		.flags = infiniband ? 0 : IBV_QPF_GRH_REQUIRED,
 	};
+	if (anyv_port_is_down()) {
+		attr->state = IBV_PORT_DOWN;
+		attr->phys_state = infiniband ? PHYSICAL_POLLING : PHYSICAL_DISABLED;
+	}
 	return 0;
 }

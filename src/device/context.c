@@ -1,6 +1,9 @@
 #include "device/context.h"
 
+#include "device/health.h"
+#include "fabric/member.h"
 #include "observe/log.h"
+#include "observe/rules.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -63,18 +66,18 @@ int anyv_context_open(struct anyv_device *device, struct anyv_context **opened)
 	static struct anyv_fork_hook hook = { .prepare = lock_events,
 					      .parent = unlock_events,
 					      .child = separate_events };
-	struct anyv_context *context = calloc(1, sizeof(*context));
+	int error = anyv_device_check_alive();
+	struct anyv_context *context = error ? NULL : calloc(1, sizeof(*context));
 	struct ibv_context *verbs;
 
 	if (!context)
-		return -ENOMEM;
+		return error ? error : -ENOMEM;
 	verbs = &context->verbs.context;
 	verbs->async_fd = open_event_fd();
 	/* No command goes through it, but programs expect to be able to duplicate it. */
 	verbs->cmd_fd = eventfd(0, EFD_CLOEXEC);
 	if (verbs->async_fd < 0 || verbs->cmd_fd < 0) {
-		int error = errno;
-
+		error = errno;
 		anyv_context_close(context);
 		return anyv_fail(error, "open_device: cannot make a descriptor: %s",
 				 strerror(error));
@@ -85,6 +88,9 @@ int anyv_context_open(struct anyv_device *device, struct anyv_context **opened)
 	pthread_mutex_init(&verbs->mutex, NULL);
 	anyv_loop_on_fork(&hook);
 	anyv_list_append(&anyv_contexts, &context->node);
+	/* Only a member has the thread that makes events happen. */
+	if (anyv_rules_have(ANYV_RULES_EVENT))
+		anyv_device_join();
 	*opened = context;
 	return 0;
 }
@@ -183,6 +189,12 @@ int anyv_event_take(struct anyv_context *context, struct ibv_async_event *event)
 {
 	struct anyv_node *node = NULL;
 
+	/* A program that only waits for events must be within reach of `anyverbs fault`. */
+	if (!anyv_member_self()) {
+		anyv_loop_lock();
+		anyv_device_join();
+		anyv_loop_unlock();
+	}
 	while (!node) {
 		if (eventfd_read(context->verbs.context.async_fd, &(eventfd_t){ 0 }))
 			return -errno;

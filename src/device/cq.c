@@ -8,10 +8,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define TIMESTAMP_FLAGS \
-	(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
-
-static struct anyv_list cqs;
+struct anyv_list anyv_cqs;
 
 static int check_size(const char *verb, int64_t entries)
 {
@@ -28,7 +25,8 @@ static uint32_t creation_flags(const struct ibv_cq_init_attr_ex *attr)
 
 static int check_attributes(const struct ibv_cq_init_attr_ex *attr)
 {
-	const uint64_t fields = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_TM_INFO | TIMESTAMP_FLAGS;
+	const uint64_t fields =
+		IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_TM_INFO | ANYV_TIMESTAMP_FLAGS;
 	const uint32_t flags =
 		IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
 
@@ -100,7 +98,7 @@ static int destroy_cq(struct anyv_object *object)
 		anyv_arena_free(cq->shared, sizeof(*cq->shared));
 	if (cq->parent_domain)
 		cq->parent_domain->users--;
-	anyv_list_remove(&cqs, &cq->node);
+	anyv_list_remove(&anyv_cqs, &cq->node);
 	anyv_object_remove(object);
 	free(cq->entries);
 	free(cq);
@@ -115,7 +113,7 @@ static int allocate_parts(struct anyv_cq *cq, struct anyv_channel *channel)
 	cq->shared = anyv_arena_alloc(sizeof(*cq->shared));
 	if (!cq->entries || !cq->shared)
 		return -ENOMEM;
-	cq->shared->timestamps = cq->timestamps;
+	cq->shared->timestamps = cq->wc_flags & ANYV_TIMESTAMP_FLAGS;
 	anyv_cq_publish_room(cq);
 	if (!channel)
 		return 0;
@@ -131,6 +129,7 @@ static int allocate_parts(struct anyv_cq *cq, struct anyv_channel *channel)
 int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
 		   struct anyv_cq **created)
 {
+	static uint32_t last_handle;
 	int error = check_attributes(attr);
 	struct anyv_cq *cq;
 
@@ -141,6 +140,7 @@ int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex
 		return -ENOMEM;
 	memset(cq, 0, sizeof(*cq));
 	cq->verbs.context = context;
+	cq->verbs.handle = ++last_handle;
 	cq->verbs.channel = attr->channel;
 	cq->verbs.cq_context = attr->cq_context;
 	cq->verbs.cqe = (int)attr->cqe;
@@ -148,7 +148,6 @@ int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex
 	pthread_cond_init(&cq->verbs.cond, NULL);
 	cq->capacity = attr->cqe;
 	cq->wc_flags = attr->wc_flags;
-	cq->timestamps = attr->wc_flags & TIMESTAMP_FLAGS;
 	cq->ignores_overrun = creation_flags(attr) & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
 	cq->single_threaded = creation_flags(attr) & IBV_CREATE_CQ_ATTR_SINGLE_THREADED;
 	cq->moderation_timer.fire = end_moderation_period;
@@ -158,7 +157,7 @@ int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex
 		cq->parent_domain->users++;
 	}
 	anyv_object_add(&cq->object, context, destroy_cq);
-	anyv_list_append(&cqs, &cq->node);
+	anyv_list_append(&anyv_cqs, &cq->node);
 	error = allocate_parts(cq, (struct anyv_channel *)attr->channel);
 	if (error)
 		destroy_cq(&cq->object);
@@ -212,20 +211,20 @@ int anyv_cq_moderate(struct anyv_cq *cq, const struct ibv_modify_cq_attr *attr)
 				 "modify_cq: attr_mask is %#x; it must be IBV_CQ_ATTR_MODERATE",
 				 attr->attr_mask);
 	/* What peers have left so far is announced, or not, under the old rule. */
-	anyv_store(&anyv_arena->paused, true);
+	anyv_arena_bar(ANYV_PAUSED, true);
 	anyv_link_fence();
 	anyv_link_drain();
 	anyv_lock(&cq->lock);
 	cq->moderation = attr->moderate;
 	anyv_store(&cq->shared->moderated, attr->moderate.cq_count > 1 && attr->moderate.cq_period);
 	anyv_unlock(&cq->lock);
-	anyv_release(&anyv_arena->paused, false);
+	anyv_arena_bar(ANYV_PAUSED, false);
 	return 0;
 }
 
 void anyv_cqs_recover(void)
 {
-	anyv_list_for_each (node, &cqs) {
+	anyv_list_for_each (node, &anyv_cqs) {
 		struct anyv_cq *cq = ANYV_CONTAINER(node, struct anyv_cq, node);
 		uint32_t owed = ANYV_NOTIFYING;
 

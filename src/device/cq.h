@@ -30,11 +30,11 @@ struct anyv_cq {
 	struct anyv_cqe *entries;
 	uint32_t capacity, head;
 	atomic_uint count;
-	uint32_t from_peers; /* completions delivered for which a peer reserved room */
-	atomic_uint polls;
+	uint32_t from_peers;	      /* completions delivered for which a peer reserved room */
+	_Atomic uint64_t polls, arms; /* threads that race may lose a count */
 	struct anyv_shared_cq *shared;
 	struct anyv_channel *channel;
-	bool timestamps, ignores_overrun, single_threaded;
+	bool ignores_overrun, single_threaded;
 	bool may_owe_answer; /* an entry came in a packet, whose acknowledgement follows it */
 	atomic_bool overrun;
 	struct anyv_cqe discarded; /* takes what does not fit */
@@ -53,6 +53,12 @@ struct anyv_cq {
 	uint32_t events_reported, async_events_reported;
 	struct anyv_node node;
 };
+
+#define ANYV_TIMESTAMP_FLAGS \
+	(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
+
+/* Oldest first; under the loop lock. */
+extern struct anyv_list anyv_cqs;
 
 static inline struct anyv_cq *anyv_cq_of(struct ibv_cq *cq)
 {

@@ -85,7 +85,7 @@ void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind)
 	bool solicited = (kind & ANYV_COMPLETION_SOLICITED) || entry->wc.status != IBV_WC_SUCCESS;
 	bool announce = false;
 
-	if (anyv_unlikely(cq->timestamps) && !entry->timestamp)
+	if (anyv_unlikely(cq->wc_flags & ANYV_TIMESTAMP_FLAGS) && !entry->timestamp)
 		entry->timestamp = anyv_now();
 	if (anyv_likely(entry != &cq->discarded))
 		anyv_store(&cq->count, anyv_load(&cq->count) + 1);
@@ -109,7 +109,7 @@ void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind)
 
 bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)
 {
-	uint32_t polls = anyv_load(&cq->polls) + 1;
+	uint64_t polls = anyv_load(&cq->polls) + 1;
 
 	anyv_store(&cq->polls, polls);
 	/* Programs take a short poll for an empty CQ, and may then sleep. */
@@ -167,6 +167,7 @@ int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only)
 
 	if (anyv_is_inherited(&cq->object))
 		return anyv_refuse_inherited("CQ");
+	anyv_store(&cq->arms, anyv_load(&cq->arms) + 1);
 	arming = anyv_load(&cq->shared->arming);
 	while (arming < wanted &&
 	       !atomic_compare_exchange_weak(&cq->shared->arming, &arming, wanted))

@@ -1,5 +1,7 @@
 #include "device/domain.h"
 
+#include "device/health.h"
+
 #include "fabric/member.h"
 #include "fabric/xrc_domains.h"
 #include "observe/log.h"
@@ -29,10 +31,11 @@ static int destroy_pd(struct anyv_object *object)
 
 int anyv_pd_create(struct ibv_context *context, struct ibv_pd **created)
 {
-	struct anyv_pd *pd = calloc(1, sizeof(*pd));
+	int error = anyv_device_check_alive();
+	struct anyv_pd *pd = error ? NULL : calloc(1, sizeof(*pd));
 
 	if (!pd)
-		return -ENOMEM;
+		return error ? error : -ENOMEM;
 	pd->verbs = (struct ibv_pd){ context, ++last_handle };
 	anyv_object_add(&pd->object, context, destroy_pd);
 	*created = &pd->verbs;

@@ -1,5 +1,6 @@
 #include "base/settings.h"
 #include "device/arena.h"
+#include "device/health.h"
 #include "device/link.h"
 #include "observe/log.h"
 
@@ -7,10 +8,12 @@ int anyv_device_join(void)
 {
 	int error;
 
-	if (anyv_member_self())
-		return 0;
+	if (anyv_member_self() || anyv_device_is_dead())
+		return anyv_device_check_alive();
 	if (anyv_settings()->error[0])
 		return anyv_fail(EINVAL, "%s", anyv_settings()->error);
 	error = anyv_arena_open();
-	return error ? error : anyv_link_start();
+	if (!error)
+		error = anyv_link_start();
+	return error ? error : anyv_device_check_alive();
 }

@@ -3,7 +3,6 @@
 #include "device/link.h"
 #include "fabric/groups.h"
 
-#include <arpa/inet.h>
 #include <stdlib.h>
 
 enum { FIRST_MULTICAST_LID = 0xc000, PERMISSIVE_LID = 0xffff };
@@ -41,16 +40,13 @@ static struct anyv_qp **find_member(const struct group *group, const struct anyv
 
 static int check_attachment(const struct anyv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
-	char text[INET6_ADDRSTRLEN];
-
 	if (anyv_is_inherited(&qp->object))
 		return anyv_refuse_inherited("QP");
 	if (qp->verbs.qp_type != IBV_QPT_UD || !anyv_gid_is_multicast(gid))
 		return anyv_fail(
 			EINVAL,
 			"attach_mcast: the QP is %s and gid %s; it takes UD and a multicast GID",
-			anyv_qp_type_name(qp->verbs.qp_type),
-			inet_ntop(AF_INET6, gid, text, sizeof(text)));
+			anyv_qp_type_name(qp->verbs.qp_type), anyv_gid_text(gid).text);
 	if (qp->shared->lid && (lid < FIRST_MULTICAST_LID || lid == PERMISSIVE_LID))
 		return anyv_fail(
 			EINVAL, "attach_mcast: lid is %#x; multicast LIDs are 0xc000..0xfffe", lid);

@@ -10,13 +10,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static struct anyv_list qps, opened_handles;
-static struct anyv_numbers numbers = { .what = "QP", .limit = ANYV_MAX_QP };
+struct anyv_list anyv_qps;
+struct anyv_traffic anyv_past_traffic;
 
-#define for_each_own_qp(qp) \
-	anyv_list_for_each (node, &qps) \
-		for (struct anyv_qp * (qp) = ANYV_CONTAINER(node, struct anyv_qp, node); \
-		     (qp) && !anyv_is_inherited(&(qp)->object); (qp) = NULL)
+static struct anyv_list opened_handles;
+static struct anyv_numbers numbers = { .what = "QP", .limit = ANYV_MAX_QP };
 
 static bool has_send_queue(enum ibv_qp_type type)
 {
@@ -191,10 +189,12 @@ void anyv_qp_release(struct anyv_qp *qp)
 		anyv_link_fence();
 		anyv_number_free(&numbers, qp->verbs.qp_num);
 	}
-	if (!inherited)
+	if (!inherited) {
+		anyv_traffic_add(&anyv_past_traffic, &qp->traffic);
 		anyv_arena_free(qp->shared, sizeof(*qp->shared));
+	}
 	anyv_rq_close(&qp->rq, inherited);
-	anyv_list_remove(&qps, &qp->node);
+	anyv_list_remove(&anyv_qps, &qp->node);
 	count_uses(qp, false);
 	anyv_matching_close(qp);
 	free(qp->batch);
@@ -331,7 +331,7 @@ int anyv_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr
 		return -ENOMEM;
 	qp->attr.cap = cap;
 	qp->settle_timer.fire = settle_later;
-	anyv_list_append(&qps, &qp->node);
+	anyv_list_append(&anyv_qps, &qp->node);
 	adopt_parts(qp, attr);
 	error = open_queues(qp);
 	if (error) {
@@ -354,7 +354,7 @@ int anyv_qp_create_shadow(uint32_t qpn, uint64_t domain, struct anyv_qp **create
 	qp->is_shadow = qp->silenced = true;
 	qp->settle_timer.fire = settle_later;
 	anyv_store(&qp->state, IBV_QPS_RTS);
-	anyv_list_append(&qps, &qp->node);
+	anyv_list_append(&anyv_qps, &qp->node);
 	qp->shared = anyv_arena_alloc(sizeof(*qp->shared));
 	if (!qp->shared || anyv_link_attach(qp)) {
 		anyv_qp_release(qp);
@@ -414,7 +414,7 @@ struct anyv_qp *anyv_qp_find(uint32_t qpn)
 	return anyv_number_find(&numbers, qpn);
 }
 
-static void fail_fatally(struct anyv_qp *qp)
+void anyv_qp_fail_fatally(struct anyv_qp *qp)
 {
 	if (anyv_qp_state(qp) == IBV_QPS_RESET || anyv_qp_state(qp) == IBV_QPS_ERR)
 		return;
@@ -426,7 +426,7 @@ void anyv_qps_fail_using(const struct anyv_cq *cq)
 {
 	for_each_own_qp (qp)
 		if (qp->send_cq == cq || qp->intake.cq == cq)
-			fail_fatally(qp);
+			anyv_qp_fail_fatally(qp);
 }
 
 void anyv_qps_forget_srq(const struct anyv_srq *srq)
@@ -435,7 +435,7 @@ void anyv_qps_forget_srq(const struct anyv_srq *srq)
 		if (qp->intake.srq != srq)
 			continue;
 		if (qp->held)
-			fail_fatally(qp);
+			anyv_qp_fail_fatally(qp);
 		qp->held = NULL;
 		qp->intake = (struct anyv_intake){ 0 };
 	}
@@ -464,10 +464,10 @@ static void recover_receives(void)
 
 void anyv_qps_recover(void)
 {
-	anyv_store(&anyv_arena->paused, true);
+	anyv_arena_bar(ANYV_PAUSED, true);
 	anyv_link_fence();
 	anyv_link_drain();
 	recover_receives();
 	anyv_cqs_recover();
-	anyv_release(&anyv_arena->paused, false);
+	anyv_arena_bar(ANYV_PAUSED, false);
 }

@@ -15,6 +15,28 @@ struct anyv_intake {
 	uint32_t pd;
 };
 
+enum anyv_count {
+	ANYV_COUNT_SENDS, /* requests of any kind that have succeeded */
+	ANYV_COUNT_SEND_BYTES,
+	ANYV_COUNT_RNRS,
+	ANYV_COUNT_RETRANSMITS,
+	ANYV_COUNT_ERRORS,
+	/* These are counted with the loop lock, on a line apart from the sender's. */
+	ANYV_COUNT_RECEIVES = ANYV_CACHE_LINE / sizeof(uint64_t),
+	ANYV_COUNT_RECEIVE_BYTES,
+	ANYV_COUNTS,
+};
+
+struct anyv_traffic {
+	uint64_t of[ANYV_COUNTS];
+};
+
+static inline void anyv_traffic_add(struct anyv_traffic *sum, const struct anyv_traffic *traffic)
+{
+	for (unsigned i = 0; i < ANYV_COUNTS; i++)
+		sum->of[i] += traffic->of[i];
+}
+
 struct anyv_qp {
 	union {
 		struct ibv_qp verbs;
@@ -38,7 +60,8 @@ struct anyv_qp {
 	struct anyv_batch *batch;
 	struct anyv_lock batch_lock;
 
-	_Alignas(ANYV_CACHE_LINE) struct anyv_rq rq;
+	_Alignas(ANYV_CACHE_LINE) struct anyv_traffic traffic;
+	struct anyv_rq rq;
 	struct anyv_intake intake;
 	struct anyv_receive *held;	/* for the message in progress */
 	struct anyv_matching *matching; /* only on a tag matching SRQ */
@@ -59,6 +82,15 @@ struct anyv_qp {
 	uint32_t events_reported;
 	struct anyv_node node;
 };
+
+/* Under the loop lock: the QPs, oldest first, and the traffic of those that have gone. */
+extern struct anyv_list anyv_qps;
+extern struct anyv_traffic anyv_past_traffic;
+
+#define for_each_own_qp(qp) \
+	anyv_list_for_each (node, &anyv_qps) \
+		for (struct anyv_qp * (qp) = ANYV_CONTAINER(node, struct anyv_qp, node); \
+		     (qp) && !anyv_is_inherited(&(qp)->object); (qp) = NULL)
 
 static inline struct anyv_qp *anyv_qp_of(struct ibv_qp *qp)
 {
@@ -121,6 +153,9 @@ int anyv_qp_silence(struct anyv_qp *qp);
 
 /* Moves the QP to ERR and flushes it. */
 void anyv_qp_fail(struct anyv_qp *qp);
+
+/* The same with IBV_EVENT_QP_FATAL, unless it is in RESET or ERR. */
+void anyv_qp_fail_fatally(struct anyv_qp *qp);
 
 /* Finishes the move to ERR: waits for peers to let go, and flushes the receives. */
 void anyv_qp_settle(struct anyv_qp *qp);

@@ -1,4 +1,5 @@
 /* What happens when a QP changes state. */
+#include "device/health.h"
 #include "device/link.h"
 #include "device/matching.h"
 #include "device/qp_rules.h"
@@ -124,6 +125,8 @@ int anyv_qp_modify(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask)
 
 	if (anyv_is_inherited(&qp->object))
 		return anyv_refuse_inherited("QP");
+	if (to != IBV_QPS_RESET && to != IBV_QPS_ERR && (error = anyv_device_check_alive()))
+		return error;
 	qp = qp->original ? qp->original : qp;
 	/* What has already arrived meets the QP as it was. */
 	anyv_link_drain();

@@ -84,6 +84,34 @@ struct anyv_receive *anyv_receive_take(struct anyv_qp *qp)
 	return anyv_rq_redeem(qp->intake.rq, claim.index);
 }
 
+static void fail_with_status(struct anyv_qp *qp, struct anyv_receive *receive,
+			     enum ibv_wc_status status, enum anyv_cause cause, unsigned kind)
+{
+	anyv_cause_explain(cause, ANYV_RECEIVING, qp->verbs.qp_num,
+			   "the receive with wr_id %" PRIu64 " failed with %s", receive->wr_id,
+			   anyv_status_name(status));
+	qp->receive_failed = true;
+	anyv_lock(&qp->lock);
+	qp->traffic.of[ANYV_COUNT_ERRORS]++;
+	anyv_qp_enter_error(qp);
+	complete_in_error(qp, receive, status, cause, kind);
+	anyv_sq_flush(qp);
+	anyv_unlock(&qp->lock);
+}
+
+ANYV_COLD enum ibv_wc_status anyv_receive_meet_rules(struct anyv_qp *qp,
+						     struct anyv_receive *receive)
+{
+	enum ibv_wc_status status =
+		anyv_rules_fail_work(ANYV_FAULT_RECEIVE, qp->verbs.qp_num, true);
+
+	if (status)
+		fail_with_status(qp, receive, status,
+				 anyv_because(ANYV_CAUSE_INJECTED, "a completion rule chose it"),
+				 ANYV_COMPLETION_PLAIN);
+	return status;
+}
+
 static ANYV_COLD void fail_receive(struct anyv_qp *qp, struct anyv_receive *receive,
 				   enum anyv_cause cause, uint64_t needed, unsigned kind)
 {
@@ -99,15 +127,7 @@ static ANYV_COLD void fail_receive(struct anyv_qp *qp, struct anyv_receive *rece
 			     room, needed);
 		status = IBV_WC_LOC_LEN_ERR;
 	}
-	anyv_cause_explain(cause, ANYV_RECEIVING, qp->verbs.qp_num,
-			   "the receive with wr_id %" PRIu64 " failed with %s", receive->wr_id,
-			   anyv_status_name(status));
-	qp->receive_failed = true;
-	anyv_lock(&qp->lock);
-	anyv_qp_enter_error(qp);
-	complete_in_error(qp, receive, status, cause, kind);
-	anyv_sq_flush(qp);
-	anyv_unlock(&qp->lock);
+	fail_with_status(qp, receive, status, cause, kind);
 }
 
 static ANYV_ALWAYS_INLINE enum anyv_cause resolve(const struct anyv_qp *qp,
@@ -154,6 +174,8 @@ void anyv_receive_complete(struct anyv_qp *qp, struct anyv_receive *receive,
 		entry->wc.wc_flags |= path->global ? IBV_WC_GRH : 0;
 	}
 	entry->timestamp = arrival->timestamp;
+	qp->traffic.of[ANYV_COUNT_RECEIVES]++;
+	qp->traffic.of[ANYV_COUNT_RECEIVE_BYTES] += arrival->length;
 	anyv_cq_commit(qp->intake.cq, entry, arrival->kind);
 }
 

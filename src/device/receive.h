@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/qp.h"
+#include "observe/rules.h"
 
 /* What a receive completion says of its message. */
 struct anyv_arrival {
@@ -20,6 +21,10 @@ int anyv_receive_post(struct anyv_qp *qp, struct ibv_recv_wr *wr, struct ibv_rec
 
 /* Claims the next receive of the QP's intake. NULL if there is none. */
 struct anyv_receive *anyv_receive_take(struct anyv_qp *qp);
+
+/* Counts a receive that a message has just taken. If a rule fails it, it has completed with the
+ * status returned, and the QP has failed. */
+enum ibv_wc_status anyv_receive_meet_rules(struct anyv_qp *qp, struct anyv_receive *receive);
 
 /* Copies part of a message in. On failure the receive has completed in error, and the QP failed. */
 enum anyv_cause anyv_receive_fill(struct anyv_qp *qp, struct anyv_receive *receive, uint32_t offset,

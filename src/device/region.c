@@ -75,7 +75,7 @@ static int check_memory(const struct anyv_registration *wanted)
 /* While pages move, a peer's write could land in the copy that is being thrown away. */
 static void pause_peers(void)
 {
-	anyv_store(&anyv_arena->paused, true);
+	anyv_arena_bar(ANYV_PAUSED, true);
 	anyv_link_fence();
 }
 
@@ -85,7 +85,7 @@ static void share_pages(struct anyv_region *region, const struct anyv_registrati
 		return;
 	pause_peers();
 	region->pages = anyv_pages_share((uintptr_t)wanted->address, wanted->length);
-	anyv_release(&anyv_arena->paused, false);
+	anyv_arena_bar(ANYV_PAUSED, false);
 }
 
 static void publish(struct anyv_region *region, const struct anyv_registration *wanted,
@@ -131,7 +131,7 @@ static void withdraw(struct anyv_region *region)
 	if (region->pages) {
 		pause_peers();
 		anyv_pages_unshare(region->pages, anyv_link_has_stalled_peer());
-		anyv_release(&anyv_arena->paused, false);
+		anyv_arena_bar(ANYV_PAUSED, false);
 	}
 	region->pages = NULL;
 }
@@ -155,7 +155,7 @@ void anyv_regions_escape_stalled(uint32_t qpn)
 		anyv_pages_unshare(region->pages, true);
 		region->pages = NULL;
 	}
-	anyv_release(&anyv_arena->paused, false);
+	anyv_arena_bar(ANYV_PAUSED, false);
 }
 
 static int destroy_region(struct anyv_object *object)

@@ -198,6 +198,10 @@ static void finish(struct anyv_qp *qp, const struct anyv_send *send, enum ibv_wc
 
 	if (sq->started == sq->done++)
 		sq->started++;
+	if (status == IBV_WC_SUCCESS) {
+		qp->traffic.of[ANYV_COUNT_SENDS]++;
+		qp->traffic.of[ANYV_COUNT_SEND_BYTES] += send->length;
+	}
 	if (!(send->flags & IBV_SEND_SIGNALED) && status == IBV_WC_SUCCESS)
 		return;
 	if (anyv_unlikely(sq->serves_rendezvous)) {
@@ -241,6 +245,7 @@ void anyv_sq_fail(struct anyv_qp *qp, enum ibv_wc_status status, enum anyv_cause
 			   "%s with wr_id %" PRIu64 " failed with %s",
 			   anyv_send_kinds[send->opcode].name, send->wr_id,
 			   anyv_status_name(status));
+	qp->traffic.of[ANYV_COUNT_ERRORS]++;
 	/* The state changes first, since the program may look at it when it sees the completion. */
 	if (anyv_qp_is_reliable(qp))
 		anyv_qp_enter_error(qp);

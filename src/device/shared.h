@@ -94,8 +94,13 @@ struct anyv_shared_qp {
 	ANYV_OWN_LINE _Atomic uint64_t expected;
 };
 
+enum anyv_bar {
+	ANYV_PAUSED = 1 << 0,
+	ANYV_TAPPED = 1 << 1, /* the owner wants to see every packet */
+};
+
 struct anyv_arena {
-	atomic_bool paused; /* peers must do nothing without the owner */
+	atomic_uint barred; /* peers must do nothing without the owner */
 	uint32_t key_inverse;
 	/* Nonzero, and new each time, while the library thread waits for a doorbell. */
 	ANYV_OWN_LINE atomic_uint asleep;

@@ -4,6 +4,7 @@
 
 #include "base/settings.h"
 
+#include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <infiniband/verbs.h>
 #include <net/if.h>
@@ -61,4 +62,19 @@ static inline bool anyv_gid_is_multicast(const union ibv_gid *gid)
 static inline bool anyv_gid_equal(const union ibv_gid *a, const union ibv_gid *b)
 {
 	return memcmp(a, b, sizeof(*a)) == 0;
+}
+
+struct anyv_gid_text {
+	char text[INET6_ADDRSTRLEN];
+};
+
+/* As an IP address: 127.0.0.1, or fe80::1. */
+static inline struct anyv_gid_text anyv_gid_text(const union ibv_gid *gid)
+{
+	struct anyv_gid_text result = { "" };
+	bool ipv4 = anyv_gid_is_ipv4(gid);
+
+	inet_ntop(ipv4 ? AF_INET : AF_INET6, gid->raw + (ipv4 ? 12 : 0), result.text,
+		  sizeof(result.text));
+	return result;
 }

@@ -87,6 +87,17 @@ void anyv_member_file(anyv_member member, const char *suffix, char name[ANYV_MEM
 	(void)snprintf(name, ANYV_MEMBER_FILE_SIZE, FILE_PREFIX "%u.%s", member, suffix);
 }
 
+struct sockaddr_un anyv_member_socket(int fabric_fd, anyv_member member)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	char name[ANYV_MEMBER_FILE_SIZE];
+
+	anyv_member_file(member, "socket", name);
+	(void)snprintf(address.sun_path, sizeof(address.sun_path), "/proc/thread-self/fd/%d/%s",
+		       fabric_fd, name);
+	return address;
+}
+
 static void remove_files(bool own_too)
 {
 	int fd = openat(directory_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -135,21 +146,48 @@ static bool take_slot(struct anyv_presence *presence)
 	return !error;
 }
 
+uint64_t anyv_namespace(const char *link)
+{
+	struct stat status;
+
+	return stat(link, &status) ? 0 : status.st_ino;
+}
+
+bool anyv_thread_is_stopped(pid_t pid, pid_t thread)
+{
+	char path[64], text[128] = "";
+	const char *name_end;
+	int fd;
+
+	(void)snprintf(path, sizeof(path), "/proc/%d/task/%d/stat", pid, thread);
+	fd = open(path, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return false;
+	(void)!read(fd, text, sizeof(text) - 1);
+	close(fd);
+	name_end = strrchr(text, ')');
+	return name_end && name_end[1] && (name_end[2] == 'T' || name_end[2] == 't');
+}
+
 static void occupy(unsigned slot)
 {
 	struct anyv_presence *presence = &anyv_table->presence[slot];
+	struct anyv_addresses *addresses = &anyv_table->addresses[slot];
 	struct anyv_identity identity;
-	struct stat netns = { 0 };
 
 	anyv_store(&presence->member, 0);
 	presence->holders = presence->holders % (UINT32_MAX >> ANYV_SLOT_BITS) + 1;
 	presence->version = ANYV_FABRIC_VERSION;
 	self = presence->holders << ANYV_SLOT_BITS | slot;
 	self_pid = getpid();
-	stat("/proc/thread-self/ns/net", &netns);
 	anyv_store(&anyv_table->group_count[slot], 0);
-	memset(&anyv_table->addresses[slot], 0, sizeof(anyv_table->addresses[slot]));
-	anyv_table->addresses[slot].netns = netns.st_ino;
+	memset(&anyv_table->taps[slot], 0, sizeof(anyv_table->taps[slot]));
+	memset(addresses, 0, sizeof(*addresses));
+	addresses->netns = anyv_namespace("/proc/thread-self/ns/net");
+	addresses->pidns = anyv_namespace("/proc/thread-self/ns/pid");
+	addresses->pid = self_pid;
+	(void)snprintf(addresses->name, sizeof(addresses->name), "%s",
+		       program_invocation_short_name);
 	for (unsigned device = 0; device < anyv_settings()->devices; device++)
 		if (!anyv_identity_read(device, &identity))
 			anyv_member_add_gids(&identity);

@@ -3,6 +3,8 @@
 
 #include <infiniband/verbs.h>
 #include <stdbool.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 /* Covers every layout that members share: the table, arenas, lanes and control messages. */
 #define ANYV_FABRIC_VERSION 2
@@ -55,6 +57,15 @@ int anyv_fabric_fd(void);
 /* Names a file in the fabric directory that goes when `member` does. The suffix is short. */
 #define ANYV_MEMBER_FILE_SIZE 64
 void anyv_member_file(anyv_member member, const char *suffix, char name[ANYV_MEMBER_FILE_SIZE]);
+
+/* Through the directory's descriptor, since the fabric's own path may not fit a socket address. */
+struct sockaddr_un anyv_member_socket(int fabric_fd, anyv_member member);
+
+/* Identifies the namespace of a link in /proc; 0 if that cannot be read. */
+uint64_t anyv_namespace(const char *link);
+
+/* By a signal or a debugger. False if /proc does not show it. */
+bool anyv_thread_is_stopped(pid_t pid, pid_t thread);
 
 /* Removes the files of dead members. */
 void anyv_member_sweep(void);

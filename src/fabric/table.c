@@ -84,6 +84,14 @@ static int create_table(int directory_fd, const char *name)
 	return error;
 }
 
+bool anyv_table_exists(int directory_fd)
+{
+	char name[32];
+
+	name_table(name, sizeof(name));
+	return !faccessat(directory_fd, name, F_OK, 0);
+}
+
 int anyv_table_open(int directory_fd)
 {
 	const char *fabric = anyv_settings()->fabric;
@@ -91,7 +99,7 @@ int anyv_table_open(int directory_fd)
 	int fd, error = 0;
 
 	name_table(name, sizeof(name));
-	if (faccessat(directory_fd, name, F_OK, 0))
+	if (!anyv_table_exists(directory_fd))
 		error = create_table(directory_fd, name);
 	if (error)
 		return anyv_fail(-error, "cannot create %s/%s: %s", fabric, name, strerror(-error));

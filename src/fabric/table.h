@@ -5,6 +5,7 @@
 #include "fabric/groups.h"
 #include "fabric/identity.h"
 #include "fabric/member.h"
+#include "observe/rules.h"
 
 #include <pthread.h>
 
@@ -19,10 +20,19 @@ struct anyv_presence {
 };
 
 struct anyv_addresses {
-	uint64_t netns;
+	uint64_t netns, pidns;
+	pid_t pid;
+	char name[ANYV_PROCESS_NAME_SIZE]; /* any bytes */
 	atomic_uint gid_count;
 	union ibv_gid gids[ANYV_MAX_GIDS];
 	union ibv_gid groups[ANYV_MAX_GROUPS]; /* zero where unused */
+};
+
+/* What a member does to its packets; see link/tap/tap.h. */
+struct anyv_tap_notice {
+	atomic_uint flags;
+	uint64_t capture;
+	anyv_rule_marks rules;
 };
 
 struct anyv_table {
@@ -30,6 +40,7 @@ struct anyv_table {
 	struct anyv_presence presence[ANYV_SLOTS];
 	atomic_uint group_count[ANYV_SLOTS]; /* no group lies at or past this index */
 	struct anyv_addresses addresses[ANYV_SLOTS];
+	struct anyv_tap_notice taps[ANYV_SLOTS];
 };
 
 /* NULL until the process joins. */
@@ -38,3 +49,6 @@ extern struct anyv_table *anyv_table;
 /* Maps the table of the directory, and makes it if need be. 0 or -errno. */
 int anyv_table_open(int directory_fd);
 void anyv_table_close(void);
+
+/* Whether any process has joined the directory's fabric since the machine started. */
+bool anyv_table_exists(int directory_fd);

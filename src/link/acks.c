@@ -3,6 +3,7 @@
 #include "link/parking.h"
 #include "link/progress.h"
 #include "link/roce/wire.h"
+#include "link/tap/tap.h"
 #include "transport/carrier.h"
 
 #define DEFERRED (1ULL << 63)
@@ -19,8 +20,8 @@ static bool defer(struct anyv_endpoint *endpoint)
 {
 	struct anyv_packet ack;
 
-	if (endpoint->route.kind != ANYV_ROUTE_WIRE || !anyv_progress_is_napping() ||
-	    !atomic_exchange(&endpoint->converses, false) ||
+	if (endpoint->route.kind != ANYV_ROUTE_WIRE || anyv_is_tapped(ANYV_TAP_PACKETS) ||
+	    !anyv_progress_is_napping() || !atomic_exchange(&endpoint->converses, false) ||
 	    !anyv_responder_take_ack(endpoint->transport.qp, &ack))
 		return false;
 	anyv_store(&endpoint->deferred_ack, DEFERRED | (uint64_t)ack.msn << 32 | ack.psn);

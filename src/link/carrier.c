@@ -10,9 +10,9 @@
 #include "link/roce/wire.h"
 #include "link/shm/direct.h"
 #include "link/shm/outbox.h"
+#include "link/tap/tap.h"
 #include "link/xrc/shadow.h"
 
-#include <arpa/inet.h>
 #include <stdio.h>
 
 /* A datagram QP serves many peers, so one that is stopped must not hold it for longer. */
@@ -86,8 +86,11 @@ bool anyv_carrier_prefers_direct(const struct anyv_qp *qp, const struct anyv_sen
 	if (route->kind != ANYV_ROUTE_LOCAL || qp->verbs.qp_type == IBV_QPT_XRC_SEND ||
 	    send->opcode == IBV_WR_SEND_WITH_INV)
 		return false;
-	if (qp->sq.done == qp->sq.started ||
-	    ((traits & ANYV_SENDS) && send->length <= ANYV_LANE_MAX_PAYLOAD))
+	if (qp->sq.done == qp->sq.started)
+		return true;
+	if (anyv_is_tapped_with(route->member, ANYV_TAP_INDIRECT))
+		return false;
+	if ((traits & ANYV_SENDS) && send->length <= ANYV_LANE_MAX_PAYLOAD)
 		return true;
 	return anyv_peer_is_ready(route->member) && anyv_peer_of(route->member)->can_copy &&
 	       (!(traits & ANYV_ATOMIC) || anyv_settings()->memory == ANYV_MEMORY_MAPPED);
@@ -117,7 +120,7 @@ bool anyv_link_execute(struct anyv_qp *qp, const struct anyv_send *send)
 {
 	struct anyv_shortage shortage;
 
-	return execute(qp, send, &shortage) == ANYV_DONE;
+	return !anyv_is_tapped(~0U) && execute(qp, send, &shortage) == ANYV_DONE;
 }
 
 void anyv_link_kick(struct anyv_qp *qp)
@@ -131,7 +134,8 @@ enum anyv_outcome anyv_carrier_direct(struct anyv_qp *qp, const struct anyv_send
 {
 	struct anyv_endpoint *endpoint = anyv_endpoint_of(qp);
 	struct anyv_shortage shortage = { 0 };
-	enum anyv_outcome outcome = execute(qp, send, &shortage);
+	enum anyv_outcome outcome =
+		anyv_is_tapped(ANYV_TAP_INDIRECT) ? ANYV_USE_PACKETS : execute(qp, send, &shortage);
 
 	if (outcome == ANYV_PARKED)
 		return wait_for(qp, endpoint->route.member) ? ANYV_PARKED : ANYV_USE_PACKETS;
@@ -143,6 +147,7 @@ enum anyv_outcome anyv_carrier_direct(struct anyv_qp *qp, const struct anyv_send
 	}
 	/* UC has no acknowledgement to wait for, and would otherwise never leave the packets. */
 	if (outcome == ANYV_USE_PACKETS && qp->verbs.qp_type == IBV_QPT_UC &&
+	    !anyv_is_tapped_with(endpoint->route.member, ANYV_TAP_INDIRECT) &&
 	    anyv_carrier_in_transit(qp)) {
 		anyv_park(endpoint);
 		return ANYV_PARKED;
@@ -155,24 +160,21 @@ static bool is_request(const struct anyv_packet *packet)
 	return !(anyv_opcode_traits(packet->opcode) & (ANYV_IS_RESPONSE | ANYV_IS_CNP));
 }
 
-/* A packet for the wrong LID never arrives. */
-static bool reaches_port(const struct anyv_peer *peer, const struct anyv_path *path, uint32_t qpn)
-{
-	const struct anyv_shared_qp *target = path->slid ? anyv_peer_find_qp(peer, qpn) : NULL;
-
-	return !target || qpn == ANYV_MULTICAST_QPN || target->lid == path->dlid;
-}
-
 static bool send_to_member(struct anyv_qp *qp, anyv_member member, const struct anyv_path *path,
 			   const struct anyv_packet *packet, const struct anyv_spans *payload)
 {
 	struct anyv_endpoint *endpoint = anyv_endpoint_of(qp);
-	struct anyv_peer *peer = anyv_member_alive(member) ? anyv_peer_enter(member) : NULL;
-	bool sent = false;
+	bool tapped = anyv_is_tapped(ANYV_TAP_PACKETS), alive = anyv_member_alive(member);
+	bool sent = tapped && alive &&
+		    anyv_tap_send((struct anyv_route){ ANYV_ROUTE_LOCAL, member },
+				  path ? path : &qp->path, packet, payload);
+	struct anyv_peer *peer = alive ? anyv_peer_enter(member) : NULL;
 
 	if (peer) {
-		sent = !reaches_port(peer, path ? path : &qp->path, packet->dest_qpn) ||
-		       anyv_outbox_put_packet(peer, 0, path, packet, payload);
+		if (!tapped)
+			sent = !anyv_peer_has_port(peer, path ? path : &qp->path,
+						   packet->dest_qpn) ||
+			       anyv_outbox_put_packet(peer, 0, path, packet, payload);
 		if (sent && is_request(packet)) {
 			endpoint->request_unread = true;
 			endpoint->after_request = peer->produced.slots;
@@ -189,20 +191,15 @@ static void send_on_wire(const struct anyv_path *path, const struct anyv_packet 
 {
 	struct iovec iovecs[ANYV_MAX_SGE];
 
+	if (anyv_is_tapped(ANYV_TAP_PACKETS)) {
+		anyv_tap_send((struct anyv_route){ ANYV_ROUTE_WIRE, ANYV_WIRE }, path, packet,
+			      payload);
+		return;
+	}
 	if (payload)
 		anyv_spans_to_iovecs(payload, iovecs);
 	anyv_wire_send(path, packet, iovecs, payload ? payload->count : 0);
 	wire_unflushed = true;
-}
-
-static bool can_take(anyv_member member, uint32_t length)
-{
-	struct anyv_peer *peer = anyv_peer_enter(member);
-	bool has_room = peer && anyv_outbox_has_room(peer, anyv_record_size(true, length));
-
-	if (peer)
-		anyv_peer_leave(peer);
-	return has_room;
 }
 
 /* Waits until all can take it, so that none gets it twice. */
@@ -213,9 +210,11 @@ static bool send_to_group(struct anyv_qp *qp, const struct anyv_path *path,
 	bool waits = false;
 
 	for (anyv_member member = 0; (member = anyv_group_next(&group, member));)
-		waits |= !can_take(member, packet->length) && wait_for(qp, member);
+		waits |= !anyv_outbox_can_take(member, packet->length) && wait_for(qp, member);
 	if (waits)
 		return false;
+	if (anyv_is_tapped(ANYV_TAP_PACKETS))
+		return anyv_tap_send(anyv_endpoint_of(qp)->route, path, packet, payload);
 	for (anyv_member member = 0; (member = anyv_group_next(&group, member));)
 		send_to_member(qp, member, path, packet, payload);
 	if (anyv_settings()->net[0])
@@ -225,12 +224,10 @@ static bool send_to_group(struct anyv_qp *qp, const struct anyv_path *path,
 
 static void explain_lost_datagram(const struct anyv_qp *qp, const struct anyv_path *path)
 {
-	char text[INET6_ADDRSTRLEN];
-
 	if (!path->slid && !anyv_gid_is_here(&path->dgid) && !anyv_gid_is_multicast(&path->dgid))
 		anyv_explain(
 			"QP %#08x sent a datagram to %s, which is not in this fabric; another machine needs --net",
-			qp->verbs.qp_num, inet_ntop(AF_INET6, &path->dgid, text, sizeof(text)));
+			qp->verbs.qp_num, anyv_gid_text(&path->dgid).text);
 }
 
 bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
@@ -274,7 +271,9 @@ void anyv_carrier_flush(struct anyv_qp *qp)
 
 bool anyv_carrier_is_lossy(const struct anyv_qp *qp)
 {
-	return anyv_endpoint_of(qp)->route.kind == ANYV_ROUTE_WIRE;
+	const struct anyv_route *route = &anyv_endpoint_of(qp)->route;
+
+	return route->kind == ANYV_ROUTE_WIRE || anyv_is_tapped_with(route->member, ANYV_TAP_LOSSY);
 }
 
 bool anyv_carrier_in_transit(const struct anyv_qp *qp)
@@ -300,9 +299,11 @@ enum anyv_cause anyv_carrier_blame(const struct anyv_qp *qp)
 	if (qp->path.slid)
 		(void)snprintf(peer, sizeof(peer), "dlid %u", qp->path.dlid);
 	else
-		inet_ntop(AF_INET6, &qp->path.dgid, peer, sizeof(peer));
+		(void)snprintf(peer, sizeof(peer), "%s", anyv_gid_text(&qp->path.dgid).text);
 	return anyv_because(
-		gone ? ANYV_CAUSE_PEER_DEAD : ANYV_CAUSE_NO_ANSWER,
+		gone							 ? ANYV_CAUSE_PEER_DEAD
+		: anyv_is_tapped_with(route->member, ANYV_TAP_PORT_DOWN) ? ANYV_CAUSE_INJECTED
+									 : ANYV_CAUSE_NO_ANSWER,
 		"dest_qp_num %#08x at %s gave no answer, with timeout %u and retry_cnt %u",
 		qp->attr.dest_qp_num, peer, qp->attr.timeout, qp->attr.retry_cnt);
 }

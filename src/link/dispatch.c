@@ -7,6 +7,7 @@
 #include "link/relay.h"
 #include "link/roce/counters.h"
 #include "link/roce/wire.h"
+#include "link/tap/tap.h"
 #include "link/xrc/delegation.h"
 #include "link/xrc/handles.h"
 #include "link/xrc/shadow.h"
@@ -65,6 +66,11 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 	uint32_t traits = anyv_opcode_traits(packet->opcode);
 	struct anyv_qp *qp = anyv_qp_find(packet->dest_qpn);
 
+	if (anyv_unlikely(packet->flags & ANYV_CORRUPT)) {
+		anyv_wire_drop(ANYV_WIRE_BAD_ICRC, path ? &path->sgid : &(union ibv_gid){ 0 },
+			       "its ICRC is wrong");
+		return;
+	}
 	/* More is about to follow these, and a local sender waits for its answer. */
 	anyv_progress_note_traffic(
 		from != ANYV_WIRE && !(traits & ANYV_IS_RESPONSE) &&
@@ -87,6 +93,17 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 		drop(from, path, packet);
 }
 
+void anyv_arrive(anyv_member from, anyv_member via, const struct anyv_path *path,
+		 const struct anyv_packet *packet, const void *payload)
+{
+	/* Notes are between processes, and cross no link. */
+	if (anyv_is_tapped(ANYV_TAP_PACKETS | ANYV_TAP_REJECTS) &&
+	    (from == ANYV_WIRE || packet->dest_qpn != ANYV_NOTE_QPN))
+		anyv_tap_receive(from, via, path, packet, payload);
+	else
+		anyv_dispatch(from, path, packet, payload);
+}
+
 ANYV_OUT_OF_LINE void anyv_dispatch_batch_done(void)
 {
 	anyv_acks_send_owed();
@@ -106,7 +123,7 @@ void anyv_wire_received(const struct anyv_path *path, const struct anyv_packet *
 	anyv_member owner = anyv_member_at(anyv_qpn_slot(packet->dest_qpn));
 
 	if (!owner || owner == anyv_member_self() || !anyv_member_has_gid(owner, &path->dgid))
-		anyv_dispatch(ANYV_WIRE, path, packet, payload);
+		anyv_arrive(ANYV_WIRE, ANYV_WIRE, path, packet, payload);
 	else if (anyv_relay_stray(owner, path, packet, payload))
 		anyv_wire_drop(ANYV_WIRE_UNSERVED, &path->sgid,
 			       "its QP's process is not taking packets");

@@ -7,6 +7,11 @@
 /* `path` may be NULL for a connected packet from a member. */
 void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct anyv_packet *packet,
 		   const void *payload);
+
+/* The same, by way of the tap. `via` is the member whose tap it has passed already, or ANYV_WIRE.
+ */
+void anyv_arrive(anyv_member from, anyv_member via, const struct anyv_path *path,
+		 const struct anyv_packet *packet, const void *payload);
 void anyv_dispatch_batch_done(void);
 
 /* All that it sent has been dispatched. */

@@ -8,7 +8,6 @@
 #include "link/roce/wire.h"
 #include "link/shm/peer.h"
 
-#include <arpa/inet.h>
 #include <stdlib.h>
 
 #define HANDSHAKE_PATIENCE (200 * ANYV_MS)
@@ -44,8 +43,6 @@ ANYV_OUT_OF_LINE struct anyv_route anyv_route_find(const struct anyv_path *path,
 
 int anyv_link_check_route(const struct anyv_qp *qp, const struct anyv_path *path, uint32_t qpn)
 {
-	char text[INET6_ADDRSTRLEN];
-
 	/* A missing QP on a port that exists shows only when nothing answers. */
 	if (path->slid || anyv_route_find(path, qpn).kind != ANYV_ROUTE_NOWHERE ||
 	    anyv_gid_is_here(&path->dgid))
@@ -53,7 +50,7 @@ int anyv_link_check_route(const struct anyv_qp *qp, const struct anyv_path *path
 	return anyv_fail(
 		ENETUNREACH,
 		"modify_qp: QP %#08x has ah_attr.grh.dgid %s, which is not in this fabric; another machine needs --net",
-		qp->verbs.qp_num, inet_ntop(AF_INET6, &path->dgid, text, sizeof(text)));
+		qp->verbs.qp_num, anyv_gid_text(&path->dgid).text);
 }
 
 static void set_uses_wire(struct anyv_endpoint *endpoint, bool uses_wire)

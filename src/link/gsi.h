@@ -9,7 +9,7 @@
 /* As a sender or a destination: not a member, but the wire. */
 #define ANYV_WIRE ((anyv_member)0)
 
-/* Between living members a datagram is never lost, repeated or reordered, and is never received
+/* Between living members only a fault loses, repeats or reorders a datagram. None is received
  * inside this call. Fails with -EHOSTUNREACH for a dead member, and for the wire without --net. */
 int anyv_gsi_send(anyv_member to, const struct anyv_path *path, const uint8_t mad[ANYV_MAD_SIZE]);
 
@@ -23,3 +23,8 @@ int anyv_gsi_forward(anyv_member to, const struct anyv_path *path,
 void anyv_gsi_received(anyv_member from, const struct anyv_path *path,
 		       const uint8_t mad[ANYV_MAD_SIZE]);
 void anyv_gsi_member_died(anyv_member member);
+
+/* And these two, for faults. If `request` asks for a connection, the first writes the answer of a
+ * listener that rejects it, and returns what tells it from other requests; otherwise 0. */
+uint64_t anyv_gsi_rejection(const uint8_t request[ANYV_MAD_SIZE], uint8_t rejection[ANYV_MAD_SIZE]);
+void anyv_gsi_device_died(void);

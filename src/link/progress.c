@@ -8,6 +8,8 @@
 #include "link/roce/wire.h"
 #include "link/shm/inbox.h"
 #include "link/shm/peer.h"
+#include "link/tap/faults.h"
+#include "link/tap/recorder.h"
 #include "transport/carrier.h"
 
 #include <sched.h>
@@ -228,6 +230,7 @@ static void forget_link(void)
 {
 	memset(&progress, 0, sizeof(progress));
 	anyv_store(&anyv_wire_users, 0);
+	anyv_past_traffic = (struct anyv_traffic){ 0 };
 	anyv_parking_forget();
 	anyv_acks_forget_all();
 	anyv_relay_forget();
@@ -241,12 +244,16 @@ static int begin(void)
 		return error;
 	error = anyv_wire_open();
 	if (!error)
+		error = anyv_recorder_open();
+	if (!error)
 		error = anyv_peers_listen();
-	if (error)
+	if (error) {
 		anyv_member_leave();
-	else
-		anyv_pages_note_library_thread();
-	return error;
+		return error;
+	}
+	anyv_pages_note_library_thread();
+	anyv_faults_update();
+	return 0;
 }
 
 int anyv_link_start(void)

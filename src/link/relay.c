@@ -4,6 +4,7 @@
 #include "link/parking.h"
 #include "link/roce/wire.h"
 #include "link/shm/outbox.h"
+#include "link/tap/tap.h"
 
 #include <stdlib.h>
 
@@ -105,6 +106,12 @@ int anyv_relay_local(anyv_member to, const struct anyv_packet *packet, const voi
 	return relay(to, 0, &(struct anyv_path){ 0 }, packet, payload);
 }
 
+int anyv_relay_management(anyv_member to, const struct anyv_path *path,
+			  const struct anyv_packet *packet, const void *payload)
+{
+	return relay(to, 0, path, packet, payload);
+}
+
 unsigned anyv_relay_backlog(anyv_member to)
 {
 	return queues[anyv_member_slot(to)].length;
@@ -134,10 +141,19 @@ int anyv_gsi_send(anyv_member to, const struct anyv_path *path, const uint8_t ma
 {
 	struct anyv_packet packet = management_packet();
 
+	if (to == ANYV_WIRE ? !anyv_settings()->net[0] : !anyv_member_alive(to))
+		return -EHOSTUNREACH;
+	if (anyv_is_tapped(ANYV_TAP_PACKETS | ANYV_TAP_REJECTS)) {
+		/* Even if the datagram is lost, that member's death must be reported. */
+		if (to != ANYV_WIRE)
+			anyv_peer_connect(to);
+		anyv_tap_send((struct anyv_route){ to ? ANYV_ROUTE_LOCAL : ANYV_ROUTE_WIRE, to },
+			      path, &packet,
+			      &(struct anyv_spans){ 1, { { (uintptr_t)mad, ANYV_MAD_SIZE, 0 } } });
+		return 0;
+	}
 	if (to != ANYV_WIRE)
 		return relay(to, 0, path, &packet, mad);
-	if (!anyv_settings()->net[0])
-		return -EHOSTUNREACH;
 	anyv_wire_send(path, &packet, &(struct iovec){ (void *)mad, ANYV_MAD_SIZE }, 1);
 	anyv_wire_flush();
 	return 0;

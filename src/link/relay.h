@@ -12,6 +12,10 @@ int anyv_relay_stray(anyv_member to, const struct anyv_path *path, const struct 
 
 int anyv_relay_local(anyv_member to, const struct anyv_packet *packet, const void *payload);
 
+/* For a management datagram that has passed the tap. */
+int anyv_relay_management(anyv_member to, const struct anyv_path *path,
+			  const struct anyv_packet *packet, const void *payload);
+
 /* How many packets wait for that member. */
 unsigned anyv_relay_backlog(anyv_member to);
 

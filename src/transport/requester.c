@@ -1,4 +1,5 @@
 /* Turns the send queue into direct operations and packets. */
+#include "observe/rules.h"
 #include "transport/roles.h"
 
 #include <inttypes.h>
@@ -94,8 +95,12 @@ static void note_sent(struct anyv_qp *qp, const struct anyv_packet *packet, uint
 	uint32_t psn = requester->send_psn;
 
 	requester->send_psn += psns;
-	if ((int32_t)(requester->send_psn - requester->high_psn) <= 0 || !anyv_qp_is_reliable(qp))
+	if (!anyv_qp_is_reliable(qp))
 		return;
+	if ((int32_t)(requester->send_psn - requester->high_psn) <= 0) {
+		qp->traffic.of[ANYV_COUNT_RETRANSMITS]++;
+		return;
+	}
 	if (requester->unacked_psn == requester->high_psn)
 		anyv_requester_restart_clock(qp, anyv_now());
 	if ((packet->flags & ANYV_ACK_REQUEST) && !requester->congestion.timing)
@@ -213,6 +218,8 @@ static bool start_next(struct anyv_qp *qp)
 	enum anyv_cause cause;
 
 	if (qp->sq.started == qp->sq.tail || anyv_qp_state(qp) != IBV_QPS_RTS)
+		return false;
+	if (anyv_rules_have(ANYV_RULES_SEND) && anyv_requester_meet_rules(qp, send))
 		return false;
 	if (anyv_send_traits(send) & ANYV_LOCAL)
 		return idle && execute_locally(qp, send);

@@ -127,12 +127,27 @@ static struct anyv_receive *take_receive(const struct request *request)
 	return anyv_receive_take(request->qp);
 }
 
+static bool survives_rules(const struct request *request)
+{
+	enum ibv_wc_status status = anyv_receive_meet_rules(request->qp, request->qp->held);
+
+	if (status)
+		send_fatal_nak(request->qp, request->packet->psn,
+			       status == IBV_WC_LOC_LEN_ERR ? ANYV_NAK_INVALID_REQUEST
+							    : ANYV_NAK_OPERATION,
+			       ANYV_CAUSE_INJECTED);
+	return !status;
+}
+
 static bool hold_receive(const struct request *request)
 {
 	struct anyv_qp *qp = request->qp;
 
-	if (qp->held || (qp->held = take_receive(request)))
+	if (qp->held)
 		return true;
+	qp->held = take_receive(request);
+	if (qp->held)
+		return !anyv_rules_have(ANYV_RULES_RECEIVE) || survives_rules(request);
 	if (anyv_qp_is_reliable(qp)) {
 		anyv_responder_acknowledge(qp, ANYV_RNR_NAK | qp->attr.min_rnr_timer,
 					   request->packet->psn);
@@ -281,6 +296,12 @@ static bool serve_atomic(const struct request *request)
 
 static bool serve(struct request *request)
 {
+	if (anyv_unlikely(request->packet->flags & ANYV_PROVOKING))
+		return refuse(request,
+			      request->traits & ANYV_IS_WRITE ? ANYV_NAK_ACCESS
+							      : ANYV_NAK_INVALID_REQUEST,
+			      anyv_because(ANYV_CAUSE_INJECTED,
+					   "a completion rule of its sender chose it"));
 	if (!check_form(request) || (request->qp->domain && !choose_srq(request)))
 		return false;
 	if (request->traits & ANYV_STARTS)

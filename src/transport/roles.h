@@ -27,6 +27,9 @@ void anyv_requester_await_receive(struct anyv_qp *qp, uint8_t rnr_timer, bool lo
 void anyv_requester_watch(struct anyv_qp *qp);
 void anyv_requester_restart_clock(struct anyv_qp *qp, uint64_t now);
 
+/* Whether a rule fails the next request to start. If so it has failed, or is waiting to. */
+bool anyv_requester_meet_rules(struct anyv_qp *qp, const struct anyv_send *send);
+
 /* With the loop lock. */
 void anyv_requester_timer_fired(struct anyv_timer *timer);
 void anyv_responder_receive(struct anyv_qp *qp, const struct anyv_packet *packet,

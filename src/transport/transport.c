@@ -83,10 +83,10 @@ static bool receive_datagram(struct anyv_qp *qp, const struct anyv_path *path,
 		return false;
 	}
 	receive = anyv_receive_take(qp);
-	if (receive)
-		anyv_receive_deliver(qp, receive, &arrival, payload);
-	else
+	if (!receive)
 		anyv_detail("QP %#08x dropped a datagram: no receive is posted", qp->verbs.qp_num);
+	else if (!anyv_rules_have(ANYV_RULES_RECEIVE) || !anyv_receive_meet_rules(qp, receive))
+		anyv_receive_deliver(qp, receive, &arrival, payload);
 	return true;
 }
 

@@ -19,6 +19,8 @@ struct anyv_requester {
 	bool rewound;	   /* at this unacked_psn; further signs of the same loss mean nothing */
 	bool rnr_is_local; /* no packet was sent, so trying again early costs nothing */
 	bool out_of_sequence;
+	uint8_t doom;	   /* the status that a rule gave the next request to start, if `judged` */
+	uint32_t judged;   /* one past the last request that has met the rules */
 	uint32_t peer_psn; /* what the responder expects, if out_of_sequence */
 	uint64_t rnr_until, waiting_since, probe_at;
 	uint64_t timer_due;

@@ -71,6 +71,7 @@ void anyv_requester_await_receive(struct anyv_qp *qp, uint8_t rnr_timer, bool lo
 	struct anyv_requester *requester = &qp->transport->requester;
 	uint64_t delay = rnr_delay(rnr_timer);
 
+	qp->traffic.of[ANYV_COUNT_RNRS]++;
 	if (qp->attr.rnr_retry != RNR_FOR_EVER && requester->rnr_retries >= qp->attr.rnr_retry) {
 		anyv_because(ANYV_CAUSE_NO_RECEIVE,
 			     "rnr_retry is %u, and QP %#08x has min_rnr_timer %u and no receive",

@@ -34,6 +34,6 @@ void anyv_wire_drop(enum anyv_wire_counter counter, const union ibv_gid *peer, c
 
 	if (count <= ALWAYS_EXPLAINED || !(count & (count - 1)))
 		anyv_detail("dropped %s packet %" PRIu64 ", %s %s: %s", kinds[counter], count,
-			    counter == ANYV_WIRE_UNSENT ? "to" : "from", anyv_ip_text(peer).text,
+			    counter == ANYV_WIRE_UNSENT ? "to" : "from", anyv_gid_text(peer).text,
 			    why);
 }

@@ -2,7 +2,6 @@
 
 #include "link/roce/codec.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
 #include <linux/in6.h>
 #include <netinet/udp.h>
@@ -110,15 +109,4 @@ union ibv_gid anyv_address_of_gid(const union ibv_gid *gid)
 	if (memcmp(gid->raw, prefix, sizeof(prefix)) == 0 && (gid->raw[12] & 0xf0) == 0xe0)
 		return anyv_address_of_ipv4(gid->raw + 12);
 	return *gid;
-}
-
-struct anyv_ip_text anyv_ip_text(const union ibv_gid *address)
-{
-	struct anyv_ip_text result = { "" };
-
-	if (anyv_gid_is_ipv4(address))
-		inet_ntop(AF_INET, address->raw + 12, result.text, sizeof(result.text));
-	else
-		inet_ntop(AF_INET6, address->raw, result.text, sizeof(result.text));
-	return result;
 }

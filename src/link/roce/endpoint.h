@@ -56,9 +56,3 @@ static inline union ibv_gid anyv_address_of_ipv4(const void *ipv4)
 
 /* The IP destination for a GID: itself, but for ff0e::ffff:a.b.c.d, which is an IPv4 group. */
 union ibv_gid anyv_address_of_gid(const union ibv_gid *gid);
-
-struct anyv_ip_text {
-	char text[INET6_ADDRSTRLEN];
-};
-
-struct anyv_ip_text anyv_ip_text(const union ibv_gid *address);

@@ -101,7 +101,7 @@ int anyv_wire_join_group(const union ibv_gid *gid)
 			close(group->watch.fd);
 		free(group);
 		return anyv_fail(-error, "cannot join multicast group %s on the network: %s",
-				 anyv_ip_text(&address).text, strerror(-error));
+				 anyv_gid_text(&address).text, strerror(-error));
 	}
 	group->node = (struct anyv_node){ 0 };
 	anyv_list_append(&groups, &group->node);

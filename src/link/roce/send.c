@@ -138,7 +138,7 @@ static void lose_train(const struct train *train, int error)
 	else if (error == EMSGSIZE || (error == EINVAL && train->segments > 1))
 		anyv_explain("a packet of %zu bytes does not fit the route to %s; "
 			     "lower the QP's path MTU or raise the network's",
-			     train->segment_size, anyv_ip_text(destination).text);
+			     train->segment_size, anyv_gid_text(destination).text);
 	anyv_wire_drop(ANYV_WIRE_UNSENT, destination, strerror(error));
 	anyv_wire_count(ANYV_WIRE_UNSENT, train->segments - 1);
 }
@@ -287,7 +287,8 @@ static void add_packet(const struct route *route, const struct anyv_packet *pack
 
 	memset(trailer, 0, padding);
 	trailer += padding;
-	anyv_icrc_store(anyv_icrc_add(crc, unsummed, (size_t)(trailer - unsummed)), trailer);
+	crc = anyv_icrc_add(crc, unsummed, (size_t)(trailer - unsummed));
+	anyv_icrc_store(packet->flags & ANYV_CORRUPT ? ~crc : crc, trailer);
 }
 
 /* Only a service that slows down for a congestion mark may invite one. */
@@ -311,8 +312,8 @@ static bool is_routable(const struct route *route)
 	/* A multicast may well be meant for this machine alone. */
 	if (!anyv_gid_is_multicast(&route->destination))
 		anyv_explain("cannot send a packet from %s to %s: %s",
-			     anyv_ip_text(&route->source).text,
-			     anyv_ip_text(&route->destination).text, why);
+			     anyv_gid_text(&route->source).text,
+			     anyv_gid_text(&route->destination).text, why);
 	anyv_wire_drop(ANYV_WIRE_UNSENT, &route->destination, why);
 	return false;
 }

@@ -35,7 +35,7 @@ int anyv_steering_open(const union ibv_gid *address)
 
 	snprintf(name, sizeof(name), "wire.%" PRIu64 ".%u.%s",
 		 anyv_member_netns(anyv_member_self()), anyv_endpoint.ifindex,
-		 anyv_ip_text(address).text);
+		 anyv_gid_text(address).text);
 
 	int fd = openat(anyv_fabric_fd(), name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
 

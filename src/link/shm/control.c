@@ -4,59 +4,30 @@
 #include "base/settings.h"
 #include "base/timer.h"
 #include "device/qp.h"
+#include "link/inspect.h"
 #include "link/parking.h"
 #include "link/progress.h"
 #include "link/shm/mapping.h"
 
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/un.h>
-#include <valgrind/valgrind.h>
 
-#define SOCKET_TYPE (SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC)
 #define ACCEPT_PAUSE (100 * ANYV_MS)
-
-enum { MAX_FDS = 2 };
-
-union fd_message {
-	struct cmsghdr header;
-	char space[CMSG_SPACE(MAX_FDS * sizeof(int))];
-};
 
 static struct anyv_watch listener;
 static struct anyv_list sockets;
 static pid_t library_thread;
 static uint64_t canary;
 
-static bool send_with_fds(int socket_fd, struct anyv_control *message, const int *fds, size_t count)
-{
-	union fd_message rights = { .header = { CMSG_LEN(count * sizeof(int)), SOL_SOCKET,
-						SCM_RIGHTS } };
-	struct msghdr header = { .msg_iov = &(struct iovec){ message, sizeof(*message) },
-				 .msg_iovlen = 1,
-				 .msg_control = &rights,
-				 .msg_controllen = count ? CMSG_SPACE(count * sizeof(int)) : 0 };
-	bool sent;
-
-	message->version = ANYV_FABRIC_VERSION;
-	memcpy(CMSG_DATA(&rights.header), fds, count * sizeof(int));
-	/* The message has padding. */
-	VALGRIND_DISABLE_ERROR_REPORTING;
-	sent = syscall(SYS_sendmsg, socket_fd, &header, MSG_NOSIGNAL) >= 0;
-	VALGRIND_ENABLE_ERROR_REPORTING;
-	return sent;
-}
-
 ANYV_OUT_OF_LINE void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd)
 {
 	const struct anyv_socket *socket = peer->sockets[0] ? peer->sockets[0] : peer->sockets[1];
 
 	if (socket)
-		send_with_fds(socket->watch.fd, &message, &fd, fd >= 0);
+		anyv_control_write(socket->watch.fd, &message, &fd, fd >= 0);
 	else if (peer->is_self && message.type == ANYV_DOORBELL)
 		anyv_loop_wake();
 	else if (peer->is_self && message.type == ANYV_RECOVER)
@@ -66,12 +37,13 @@ ANYV_OUT_OF_LINE void anyv_control_send(struct anyv_peer *peer, struct anyv_cont
 static bool say_hello(int socket_fd)
 {
 	bool allows_copy = anyv_settings()->memory != ANYV_MEMORY_RING;
-	int fds[MAX_FDS] = { anyv_arena_fd(),
-			     allows_copy ? open("/proc/self/mem", O_RDWR | O_CLOEXEC) : -1 };
+	int fds[ANYV_CONTROL_FDS] = { anyv_arena_fd(),
+				      allows_copy ? open("/proc/self/mem", O_RDWR | O_CLOEXEC)
+						  : -1 };
 	struct anyv_control hello = { .type = ANYV_HELLO,
 				      .hello = { anyv_member_self(), getpid(), library_thread,
 						 allows_copy, (uintptr_t)&canary, canary } };
-	bool sent = send_with_fds(socket_fd, &hello, fds, fds[1] < 0 ? 1 : 2);
+	bool sent = anyv_control_write(socket_fd, &hello, fds, fds[1] < 0 ? 1 : 2);
 
 	if (fds[1] >= 0)
 		close(fds[1]);
@@ -195,6 +167,8 @@ static bool take_message(struct anyv_socket *socket, const struct anyv_control *
 	}
 	if (message->type == ANYV_HELLO)
 		return take_hello(socket, message, fds);
+	if (!socket->peer && message->type >= ANYV_REPORT && fds[0] >= 0)
+		anyv_inspect(message->type, fds[0]);
 	if (!socket->peer)
 		return false;
 	if (message->type == ANYV_DOORBELL)
@@ -210,13 +184,13 @@ static bool take_message(struct anyv_socket *socket, const struct anyv_control *
 static int receive_message(struct anyv_socket *socket)
 {
 	struct anyv_control message = { 0 };
-	union fd_message rights = { 0 };
+	union anyv_control_rights rights = { 0 };
 	struct msghdr header = { .msg_iov = &(struct iovec){ &message, sizeof(message) },
 				 .msg_iovlen = 1,
 				 .msg_control = &rights,
 				 .msg_controllen = sizeof(rights) };
 	ssize_t length = recvmsg(socket->watch.fd, &header, MSG_CMSG_CLOEXEC);
-	int fds[MAX_FDS] = { -1, -1 };
+	int fds[ANYV_CONTROL_FDS] = { -1, -1 };
 	bool taken;
 
 	if (length <= 0)
@@ -225,7 +199,7 @@ static int receive_message(struct anyv_socket *socket)
 		memcpy(fds, CMSG_DATA(&rights.header),
 		       ANYV_MIN(rights.header.cmsg_len - CMSG_LEN(0), sizeof(fds)));
 	taken = take_message(socket, &message, fds);
-	for (size_t i = 0; i < MAX_FDS; i++)
+	for (size_t i = 0; i < ANYV_CONTROL_FDS; i++)
 		if (fds[i] >= 0)
 			close(fds[i]);
 	return taken ? 1 : -1;
@@ -281,26 +255,14 @@ static void accept_caller(struct anyv_watch *watch, uint32_t events)
 	}
 }
 
-/* Through the directory's descriptor, since the fabric's own path may not fit a socket address. */
-static struct sockaddr_un address_of(anyv_member member)
-{
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	char name[ANYV_MEMBER_FILE_SIZE];
-
-	anyv_member_file(member, "socket", name);
-	(void)snprintf(address.sun_path, sizeof(address.sun_path), "/proc/thread-self/fd/%d/%s",
-		       anyv_fabric_fd(), name);
-	return address;
-}
-
 int anyv_control_listen(void)
 {
-	struct sockaddr_un address = address_of(anyv_member_self());
+	struct sockaddr_un address = anyv_member_socket(anyv_fabric_fd(), anyv_member_self());
 	int error;
 
 	library_thread = gettid();
 	canary = (uint64_t)anyv_random() << 32 | anyv_random() | 1;
-	listener = (struct anyv_watch){ socket(AF_UNIX, SOCKET_TYPE, 0), accept_caller };
+	listener = (struct anyv_watch){ socket(AF_UNIX, ANYV_CONTROL_SOCKET, 0), accept_caller };
 	unlink(address.sun_path);
 	if (listener.fd < 0 || bind(listener.fd, (struct sockaddr *)&address, sizeof(address)) ||
 	    listen(listener.fd, SOMAXCONN))
@@ -317,8 +279,8 @@ int anyv_control_listen(void)
 
 int anyv_control_dial(struct anyv_peer *peer)
 {
-	struct sockaddr_un address = address_of(peer->member);
-	int fd = socket(AF_UNIX, SOCKET_TYPE, 0), error;
+	struct sockaddr_un address = anyv_member_socket(anyv_fabric_fd(), peer->member);
+	int fd = socket(AF_UNIX, ANYV_CONTROL_SOCKET, 0), error;
 	struct anyv_socket *dialled;
 
 	if (fd >= 0 && !connect(fd, (struct sockaddr *)&address, sizeof(address)) &&

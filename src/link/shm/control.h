@@ -4,6 +4,14 @@
 
 #include "link/shm/peer.h"
 
+#define ANYV_CONTROL_SOCKET (SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC)
+#define ANYV_CONTROL_FDS 2
+
+union anyv_control_rights {
+	struct cmsghdr header;
+	char space[CMSG_SPACE(ANYV_CONTROL_FDS * sizeof(int))];
+};
+
 enum anyv_control_type {
 	ANYV_HELLO, /* with the arena, and perhaps /proc/self/mem */
 	ANYV_DOORBELL,
@@ -11,6 +19,10 @@ enum anyv_control_type {
 	ANYV_MAP_REQUEST,
 	ANYV_MAP_GRANT, /* with the memfd */
 	ANYV_UNMAP,
+	/* From a command, with a file; see link/inspect.h. */
+	ANYV_REPORT,
+	ANYV_INJECT,
+	ANYV_CLEAR,
 };
 
 struct anyv_control {
@@ -30,6 +42,9 @@ struct anyv_control {
 		} map;
 	};
 };
+
+/* Sets the version, and sends. Not a cancellation point. */
+bool anyv_control_write(int socket_fd, struct anyv_control *message, const int *fds, size_t count);
 
 /* Hold the peer's lock or the loop lock. Never blocks: a full socket will wake the peer anyway, and
  * nothing else that it carries is vital. `fd` may be -1. Not a cancellation point. */

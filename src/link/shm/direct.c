@@ -37,7 +37,7 @@ static bool find_target(struct operation *operation)
 	unsigned needed = operation->remote_access;
 
 	operation->target = target;
-	if (!target || anyv_acquire(&operation->peer->arena->paused) ||
+	if (!target || anyv_acquire(&operation->peer->arena->barred) ||
 	    !(operation->epoch = anyv_acquire(&target->open)) ||
 	    target->type != qp->verbs.qp_type ||
 	    !anyv_pkeys_match(anyv_load(&target->pkey), qp->pkey))

@@ -24,3 +24,12 @@ static inline struct anyv_shared_qp *anyv_peer_find_qp(const struct anyv_peer *p
 
 	return offset ? anyv_arena_at(peer->arena, offset) : NULL;
 }
+
+/* A packet for the wrong LID never arrives. Inside anyv_peer_enter(). */
+static inline bool anyv_peer_has_port(const struct anyv_peer *peer, const struct anyv_path *path,
+				      uint32_t qpn)
+{
+	const struct anyv_shared_qp *target = path->slid ? anyv_peer_find_qp(peer, qpn) : NULL;
+
+	return !target || qpn == ANYV_MULTICAST_QPN || target->lid == path->dlid;
+}

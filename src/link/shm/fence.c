@@ -4,9 +4,7 @@
 #include "device/link.h"
 #include "link/shm/peer.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <stdio.h>
 
 /* A healthy copy takes less than the first. The second serves where /proc cannot show the peer. */
 #define DEFUSE_AFTER (5 * ANYV_MS)
@@ -24,19 +22,7 @@ static void defuse(struct anyv_lane *lane, uint32_t mark)
 /* A thread stops only outside system calls, so a stopped one is not copying. */
 static bool is_stopped(const struct anyv_peer *peer, const struct anyv_lane *lane)
 {
-	char path[64], text[128] = "";
-	const char *name_end;
-	int fd;
-
-	(void)snprintf(path, sizeof(path), "/proc/%d/task/%d/stat", peer->pid,
-		       anyv_load(&lane->thread));
-	fd = peer->pid ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-	if (fd < 0)
-		return false;
-	(void)!read(fd, text, sizeof(text) - 1);
-	close(fd);
-	name_end = strrchr(text, ')');
-	return name_end && name_end[1] && (name_end[2] == 'T' || name_end[2] == 't');
+	return peer->pid && anyv_thread_is_stopped(peer->pid, anyv_load(&lane->thread));
 }
 
 static struct anyv_lane *lane_from(const struct anyv_peer *peer)

@@ -99,10 +99,14 @@ static ANYV_OUT_OF_LINE bool deliver(unsigned sender, const struct anyv_slot *sl
 		if ((slot->flags & ANYV_SLOT_IN_PLACE) || slot->message.length <= size)
 			deliver_message(sender, slot, slot->flags, preface, payload);
 	} else if (slot->packet.length <= size) {
+		anyv_member member = anyv_peers[sender].member;
+		anyv_member from = slot->flags & ANYV_SLOT_FROM_WIRE ? ANYV_WIRE : member;
+
 		anyv_loop_forbid_cancel();
-		anyv_dispatch(slot->flags & ANYV_SLOT_FROM_WIRE ? ANYV_WIRE
-								: anyv_peers[sender].member,
-			      preface ? &preface->path : NULL, &slot->packet, payload);
+		/* Of the strays, only a management datagram was taken in before it was handed on.
+		 */
+		anyv_arrive(from, slot->packet.dest_qpn == ANYV_GSI_QPN ? member : from,
+			    preface ? &preface->path : NULL, &slot->packet, payload);
 	}
 	return is_packet;
 }

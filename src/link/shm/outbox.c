@@ -26,6 +26,16 @@ ANYV_OUT_OF_LINE bool anyv_outbox_make_room(struct anyv_peer *peer, uint32_t siz
 	return false;
 }
 
+bool anyv_outbox_can_take(anyv_member member, uint32_t length)
+{
+	struct anyv_peer *peer = anyv_peer_enter(member);
+	bool has_room = peer && anyv_outbox_has_room(peer, anyv_record_size(true, length));
+
+	if (peer)
+		anyv_peer_leave(peer);
+	return has_room;
+}
+
 ANYV_OUT_OF_LINE bool anyv_outbox_is_consumed(struct anyv_peer *peer, uint32_t position)
 {
 	/* Counted back from the newest slot, so that an ancient position cannot seem recent. */

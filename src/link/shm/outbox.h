@@ -1,4 +1,5 @@
-/* Writing to a peer's lane. Every call is made between anyv_peer_enter() and anyv_peer_leave(). */
+/* Writing to a peer's lane. Calls that take the peer are made between anyv_peer_enter() and
+ * anyv_peer_leave(). */
 #pragma once
 
 #include "link/shm/peer.h"
@@ -26,6 +27,9 @@ static inline bool anyv_outbox_has_room(struct anyv_peer *peer, uint32_t size)
 {
 	return anyv_likely(anyv_outbox_fits(peer, size)) || anyv_outbox_make_room(peer, size);
 }
+
+/* Whether the member is ready, and has room for a packet with that much payload. */
+bool anyv_outbox_can_take(anyv_member member, uint32_t length);
 
 /* Whether the peer has dealt with the slots before `position`. */
 bool anyv_outbox_is_consumed(struct anyv_peer *peer, uint32_t position);

@@ -1,0 +1,53 @@
+#include "link/tap/faults.h"
+
+#include "device/health.h"
+#include "link/tap/tap.h"
+#include "observe/rules.h"
+
+static void serve_events(struct anyv_timer *timer)
+{
+	(void)timer;
+	anyv_faults_update();
+}
+
+static void end_outage(struct anyv_timer *timer)
+{
+	(void)timer;
+	anyv_port_set_down(false);
+	anyv_tap_update();
+}
+
+static bool happen(const struct anyv_rule *rule, bool injected)
+{
+	static struct anyv_timer outage = { .fire = end_outage };
+
+	switch (rule->fault) {
+	case ANYV_FAULT_QP_FATAL:
+		/* A rule that came with the program cannot know when its QPs will connect. */
+		if (!anyv_qps_kill((uint32_t)rule->qpn, rule->nth))
+			return injected;
+		break;
+	case ANYV_FAULT_DEVICE_FATAL:
+		if (!anyv_device_is_dead())
+			anyv_gsi_device_died();
+		anyv_device_kill();
+		break;
+	default:
+		anyv_timer_cancel(&outage);
+		if (rule->duration)
+			anyv_timer_start(&outage, anyv_now() + rule->duration);
+		anyv_port_set_down(rule->fault == ANYV_FAULT_PORT_DOWN);
+	}
+	anyv_explain_cause(rule, "fault %s strikes", rule->text);
+	return true;
+}
+
+void anyv_faults_update(void)
+{
+	static struct anyv_timer next_event = { .fire = serve_events };
+	uint64_t due = anyv_rules_serve_events(happen);
+
+	if (due)
+		anyv_timer_start(&next_event, due);
+	anyv_tap_update();
+}

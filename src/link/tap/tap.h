@@ -1,0 +1,46 @@
+/* The tap: while a process has packet rules, a capture or a port that is down, all its traffic goes
+ * as packets and through here. Its lock comes after a QP's and before a peer's. */
+#pragma once
+
+#include "fabric/table.h"
+#include "link/endpoint.h"
+
+enum anyv_tap_flag {
+	ANYV_TAP_FAULTS = 1 << 0,
+	ANYV_TAP_PORT_DOWN = 1 << 1,
+	ANYV_TAP_CAPTURE = 1 << 2,
+	ANYV_TAP_RECEIVES = 1 << 3, /* only a responder can fail a receive as an adapter does */
+	ANYV_TAP_SENDS = 1 << 4,    /* requests pass the queue, where they meet the rules */
+	ANYV_TAP_REJECTS = 1 << 5,
+	ANYV_TAP_LOSSY = ANYV_TAP_FAULTS | ANYV_TAP_PORT_DOWN,
+	ANYV_TAP_PACKETS = ANYV_TAP_LOSSY | ANYV_TAP_CAPTURE,
+	ANYV_TAP_INDIRECT = ANYV_TAP_PACKETS | ANYV_TAP_RECEIVES,
+};
+
+extern atomic_uint anyv_taps;
+
+static inline bool anyv_is_tapped(unsigned flags)
+{
+	return anyv_unlikely(anyv_load(&anyv_taps) & flags);
+}
+
+/* At this end, or at that member's. */
+static inline bool anyv_is_tapped_with(anyv_member member, unsigned flags)
+{
+	return anyv_is_tapped(flags) ||
+	       (member && (anyv_load(&anyv_table->taps[anyv_member_slot(member)].flags) & flags));
+}
+
+/* Takes a packet that leaves by a local, group or wire route. The payload may be NULL. False if the
+ * lane of a local route is not ready or has no room. */
+bool anyv_tap_send(struct anyv_route route, const struct anyv_path *path,
+		   const struct anyv_packet *packet, const struct anyv_spans *payload);
+
+/* The rest needs the loop lock, and no QP's. */
+
+/* As anyv_arrive(). */
+void anyv_tap_receive(anyv_member from, anyv_member via, const struct anyv_path *path,
+		      const struct anyv_packet *packet, const void *payload);
+
+/* Follows a change of the rules or of the port. */
+void anyv_tap_update(void);
