@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <ifaddrs.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 struct anyv_address_name anyv_address_name(const union ibv_gid *address)
@@ -142,7 +143,8 @@ bool anyv_address_routed_source(const struct sockaddr *destination, union ibv_gi
 {
 	socklen_t size = destination->sa_family == AF_INET ? sizeof(struct sockaddr_in)
 							   : sizeof(struct sockaddr_in6);
-	int fd = socket(destination->sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+	/* Not socket(), which librspreload would turn into an rsocket. */
+	int fd = (int)syscall(SYS_socket, destination->sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 	struct sockaddr_storage name = { 0 };
 	uint16_t port;
 	bool found;

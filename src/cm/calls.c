@@ -53,7 +53,7 @@ static int settle(struct anyv_id *id, const struct rdma_conn_param *given,
 	bool datagram = id->qp_type == IBV_QPT_UD;
 	unsigned limit = request ? anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REP)
 				 : anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REQ : ANYV_CM_REQ) -
-					   (unsigned)ANYV_CM_IP_HEADER_SIZE;
+					   (unsigned)anyv_cm_header_size(id->endpoint.rdma.ps);
 	int error;
 
 	if (!request && id->state != ANYV_ID_ROUTE_RESOLVED)
@@ -186,10 +186,10 @@ static int send_request(struct anyv_id *id, const struct rdma_conn_param *param,
 		return -ENOMEM;
 	message.service = (uint64_t)id->endpoint.rdma.ps << 16 | wanted.number;
 	ip.destination = wanted.address;
-	anyv_cm_encode_ip(&ip, message.private_data);
 	if (param->private_data_len)
-		memcpy(message.private_data + ANYV_CM_IP_HEADER_SIZE, param->private_data,
-		       param->private_data_len);
+		memcpy(message.private_data + anyv_cm_header_size(id->endpoint.rdma.ps),
+		       param->private_data, param->private_data_len);
+	anyv_cm_write_addresses(&ip, &message);
 	if (!id->connection->datagram) {
 		message.kind = ANYV_CM_REQ;
 		describe_request(id, param, &message);

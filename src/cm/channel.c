@@ -343,3 +343,12 @@ int anyv_cm_migrate(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
 		anyv_channel_await_acks(anyv_id(rdma));
 	return error;
 }
+
+void anyv_channels_visit(void (*visit)(struct anyv_id *id))
+{
+	for (size_t bucket = 0; bucket < BUCKETS; bucket++)
+		anyv_list_for_each (node, &channels[bucket])
+			anyv_list_for_each (own,
+					    &ANYV_CONTAINER(node, struct anyv_channel, node)->ids)
+				visit(ANYV_CONTAINER(own, struct anyv_id, in_channel));
+}

@@ -25,3 +25,6 @@ void anyv_channel_await_acks(struct anyv_id *id);
 
 /* In a forked child. */
 void anyv_channels_forget(void);
+
+/* For every id of the process. */
+void anyv_channels_visit(void (*visit)(struct anyv_id *id));

@@ -9,27 +9,21 @@
 #include "observe/log.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 static const enum rdma_port_space spaces[ANYV_PORT_SPACES] = { RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB,
-							       RDMA_PS_IPOIB };
+							       RDMA_PS_IPOIB, ANYV_CM_PS_SDP };
 static struct anyv_list listeners;
-static _Thread_local int lock_depth, cancel_state;
 
 void anyv_cm_lock(void)
 {
-	if (lock_depth++ == 0)
-		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	anyv_loop_lock();
 }
 
 void anyv_cm_unlock(void)
 {
 	anyv_loop_unlock();
-	if (--lock_depth == 0)
-		pthread_setcancelstate(cancel_state, NULL);
 }
 
 uint32_t anyv_cm_generation(void)
@@ -136,10 +130,10 @@ static int create_id(struct anyv_channel *channel, enum rdma_port_space space,
 	if (!find_space(space, &index))
 		return anyv_fail(
 			EINVAL,
-			"rdma_create_id: port space %#x is none of RDMA_PS_TCP, UDP, IB and IPOIB",
+			"rdma_create_id: port space %#x is none of RDMA_PS_TCP, UDP, IB and IPOIB, nor SDP's 0x1",
 			space);
 	if (space != RDMA_PS_IB)
-		qp_type = space == RDMA_PS_TCP ? IBV_QPT_RC : IBV_QPT_UD;
+		qp_type = space == RDMA_PS_TCP || space == ANYV_CM_PS_SDP ? IBV_QPT_RC : IBV_QPT_UD;
 	if (qp_type != IBV_QPT_RC && qp_type != IBV_QPT_UC && qp_type != IBV_QPT_UD &&
 	    qp_type != IBV_QPT_XRC_SEND && qp_type != IBV_QPT_XRC_RECV)
 		return anyv_fail(

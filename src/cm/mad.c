@@ -228,3 +228,39 @@ void anyv_cm_encode_ip(const struct anyv_cm_ip_header *header, uint8_t data[ANYV
 	memcpy(data + 4 + skipped, header->source.raw + skipped, 16 - skipped);
 	memcpy(data + 20 + skipped, header->destination.raw + skipped, 16 - skipped);
 }
+
+/* A Hello has the IP header's fields, in other places. */
+static const struct {
+	uint8_t in_header, in_hello, size;
+} hello_fields[] = { { 2, 28, 2 }, { 4, 32, 32 } };
+enum { HELLO_IP_VERSION = 17 };
+
+bool anyv_cm_read_addresses(const struct anyv_cm_message *request, struct anyv_cm_ip_header *header)
+{
+	const uint8_t *hello = request->private_data;
+	uint8_t data[ANYV_CM_IP_HEADER_SIZE] = { [1] = hello[HELLO_IP_VERSION] };
+
+	if (request->service >> 16 != ANYV_CM_PS_SDP)
+		return anyv_cm_decode_ip(request->private_data, header);
+	for (size_t i = 0; i < ANYV_COUNT(hello_fields); i++)
+		memcpy(data + hello_fields[i].in_header, hello + hello_fields[i].in_hello,
+		       hello_fields[i].size);
+	return anyv_cm_decode_ip(data, header);
+}
+
+void anyv_cm_write_addresses(const struct anyv_cm_ip_header *header,
+			     struct anyv_cm_message *request)
+{
+	uint8_t *hello = request->private_data;
+	uint8_t data[ANYV_CM_IP_HEADER_SIZE];
+
+	if (request->service >> 16 != ANYV_CM_PS_SDP) {
+		anyv_cm_encode_ip(header, request->private_data);
+		return;
+	}
+	anyv_cm_encode_ip(header, data);
+	hello[HELLO_IP_VERSION] = (uint8_t)(data[1] | (hello[HELLO_IP_VERSION] & 0x0f));
+	for (size_t i = 0; i < ANYV_COUNT(hello_fields); i++)
+		memcpy(hello + hello_fields[i].in_hello, data + hello_fields[i].in_header,
+		       hello_fields[i].size);
+}

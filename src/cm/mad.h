@@ -4,10 +4,13 @@
 
 #include "link/gsi.h"
 
+#include <rdma/rdma_cma.h>
 #include <stddef.h>
 
 #define ANYV_CM_MAX_PRIVATE 224
 #define ANYV_CM_IP_HEADER_SIZE 36
+/* In SDP's port space, the program's own Hello has the addresses. */
+#define ANYV_CM_PS_SDP ((enum rdma_port_space)0x0001)
 
 enum anyv_cm_kind {
 	ANYV_CM_REQ = 0x10,
@@ -87,3 +90,15 @@ bool anyv_cm_decode_ip(const uint8_t data[ANYV_CM_IP_HEADER_SIZE],
 		       struct anyv_cm_ip_header *header);
 void anyv_cm_encode_ip(const struct anyv_cm_ip_header *header,
 		       uint8_t data[ANYV_CM_IP_HEADER_SIZE]);
+
+/* The private data that the CM keeps for itself in a request of that port space. */
+static inline uint8_t anyv_cm_header_size(enum rdma_port_space space)
+{
+	return space == ANYV_CM_PS_SDP ? 0 : ANYV_CM_IP_HEADER_SIZE;
+}
+
+/* These find the header, or the Hello's fields, by the request's service. */
+bool anyv_cm_read_addresses(const struct anyv_cm_message *request,
+			    struct anyv_cm_ip_header *header);
+void anyv_cm_write_addresses(const struct anyv_cm_ip_header *header,
+			     struct anyv_cm_message *request);

@@ -136,7 +136,8 @@ static bool announce(struct anyv_id *id, const struct anyv_arrival *arrival)
 	const struct anyv_cm_message *request = &arrival->message;
 	struct anyv_connection *connection = anyv_connection_create(id, arrival->from);
 	struct anyv_cm_event event = { .rdma.event = RDMA_CM_EVENT_CONNECT_REQUEST };
-	uint8_t private_size = anyv_cm_private_size(request->kind) - ANYV_CM_IP_HEADER_SIZE;
+	uint8_t header_size = anyv_cm_header_size(id->endpoint.rdma.ps);
+	uint8_t private_size = anyv_cm_private_size(request->kind) - header_size;
 
 	if (!connection)
 		return false;
@@ -155,7 +156,7 @@ static bool announce(struct anyv_id *id, const struct anyv_arrival *arrival)
 			anyv_cm_duration(ANYV_MIN(request->local_cm_timeout, LONGEST_TIMEOUT)),
 			MIN_RESPONSE_TIME);
 	}
-	memcpy(event.private_data, request->private_data + ANYV_CM_IP_HEADER_SIZE, private_size);
+	memcpy(event.private_data, request->private_data + header_size, private_size);
 	return anyv_channel_post(id, &event, private_size) == 0;
 }
 
@@ -175,7 +176,7 @@ void anyv_arrival_request(const struct anyv_arrival *arrival)
 		return;
 	}
 	if (!anyv_service_port(request->service, &wanted) ||
-	    !anyv_cm_decode_ip(request->private_data, &ip)) {
+	    !anyv_cm_read_addresses(request, &ip)) {
 		refuse(arrival, ANYV_CM_REJ_INVALID_SERVICE, "it is not an IP service");
 		return;
 	}

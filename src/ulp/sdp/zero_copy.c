@@ -1,0 +1,232 @@
+/* Large writes that the reader fetches with RDMA READ, from one program's buffer into the other's.
+ */
+#include "base/timer.h"
+#include "ulp/sdp/stream.h"
+
+#include <sched.h>
+
+/* A writer must not wait for a program that is not reading. Our sink gives the buffer back by
+ * itself; another's is asked to. */
+#define SINK_PATIENCE (2 * ANYV_MS)
+#define SOURCE_PATIENCE (20 * ANYV_MS)
+
+enum {
+	LONGEST_LOAN = 4 << 20,
+	LONGEST_READ = 1 << 20,
+	/* A reader that takes less at a time is served faster by copies. */
+	SHORTEST_USEFUL_READ = 32 << 10,
+	LARGEST_PENALTY = 64,
+};
+
+void anyv_sdp_end_loan(struct anyv_sdp *stream)
+{
+	if (!stream->loan.region)
+		return;
+	ibv_dereg_mr(stream->loan.region);
+	stream->loan.region = NULL;
+	stream->out.debts &= ~(unsigned)ANYV_SDP_OWE_CANCEL;
+	anyv_socket_changed(&stream->socket, POLLOUT);
+}
+
+const char *anyv_sdp_take_repayment(struct anyv_sdp *stream, const struct anyv_sdp_message *message)
+{
+	struct anyv_sdp_loan *loan = &stream->loan;
+
+	/* A SendSM may answer the cancelling of a loan that had already ended. */
+	if (!loan->region || (int32_t)(message->acknowledged - loan->sequence) < 0)
+		return message->type == ANYV_SDP_SEND_SM ? NULL
+							 : "an RdmaRdCompl answers no SrcAvail";
+	if (message->size > loan->length - loan->repaid)
+		return "an RdmaRdCompl reports more than was advertised";
+	loan->repaid += message->size;
+	anyv_sdp_count(ANYV_SDP_BYTES_SENT, message->size);
+	anyv_sdp_count(ANYV_SDP_BYTES_LENT, message->size);
+	if (message->type == ANYV_SDP_SEND_SM || loan->repaid == loan->length)
+		anyv_sdp_end_loan(stream);
+	return NULL;
+}
+
+/* In combined mode a SrcAvail must carry the first byte. */
+static bool advertise(struct anyv_sdp *stream, struct anyv_io *io, struct iovec span)
+{
+	struct anyv_sdp_loan *loan = &stream->loan;
+	struct anyv_sdp_message message = { .type = ANYV_SDP_SRC_AVAIL,
+					    .size = (uint32_t)ANYV_MIN(span.iov_len, LONGEST_LOAN),
+					    .address = (uintptr_t)span.iov_base,
+					    .payload = 1 };
+	struct ibv_mr *region =
+		ibv_reg_mr(stream->conn.pd, span.iov_base, message.size, IBV_ACCESS_REMOTE_READ);
+
+	if (!region) {
+		loan->writes_to_skip = LARGEST_PENALTY;
+		return false;
+	}
+	message.key = region->rkey;
+	if (!anyv_sdp_emit(stream, ANYV_SDP_DATA_CREDITS, &message, io)) {
+		ibv_dereg_mr(region);
+		return false;
+	}
+	loan->region = region;
+	loan->length = message.size;
+	loan->repaid = message.payload;
+	loan->sequence = message.sequence;
+	return true;
+}
+
+/* The buffer cannot be taken back without the peer's word, since its READ would then fail. */
+static int await_repayment(struct anyv_sdp *stream, struct anyv_io *io)
+{
+	struct anyv_sdp_loan *loan = &stream->loan;
+	uint64_t deadline = 0;
+	uint32_t repaid = 0;
+	int error = 0;
+
+	while (loan->region && !error) {
+		uint64_t now = anyv_now();
+
+		if (repaid != loan->repaid)
+			deadline = now + SOURCE_PATIENCE;
+		if (now >= deadline)
+			break;
+		repaid = loan->repaid;
+		error = anyv_socket_block(&stream->socket, io, deadline - now);
+	}
+	if (loan->region) {
+		stream->out.debts |= ANYV_SDP_OWE_CANCEL;
+		anyv_sdp_serve(stream);
+	}
+	while (loan->region)
+		(void)anyv_socket_block(&stream->socket, NULL, 0);
+	return error;
+}
+
+ssize_t anyv_sdp_lend(struct anyv_sdp *stream, struct anyv_io *io)
+{
+	struct anyv_sdp_loan *loan = &stream->loan;
+	size_t threshold = (size_t)stream->options[ANYV_SDP_LEND_THRESHOLD];
+	struct iovec span = anyv_io_span(io);
+
+	if (!threshold || span.iov_len < ANYV_MAX(threshold, ANYV_SDP_SMALL_BUFFER) ||
+	    stream->out.credits < ANYV_SDP_DATA_CREDITS)
+		return 0;
+	if (loan->writes_to_skip) {
+		loan->writes_to_skip--;
+		return 0;
+	}
+	if (!advertise(stream, io, span))
+		return 0;
+	loan->busy = true;
+	/* After a signal or a time-out, the caller must not go on to wait again. */
+	if (await_repayment(stream, io))
+		io->flags |= MSG_DONTWAIT;
+	loan->busy = false;
+	anyv_socket_changed(&stream->socket, POLLOUT);
+	/* A peer that refuses is asked less and less often. */
+	if (loan->repaid == loan->length)
+		loan->penalty = 0;
+	else
+		loan->penalty = (uint8_t)ANYV_MIN(2 * loan->penalty + 1, LARGEST_PENALTY);
+	loan->writes_to_skip = loan->penalty;
+	anyv_io_skip(io, loan->repaid - 1);
+	return loan->repaid;
+}
+
+void anyv_sdp_decline_advert(struct anyv_sdp *stream)
+{
+	if (!stream->advert.left)
+		return;
+	stream->advert.left = 0;
+	stream->out.debts |= ANYV_SDP_OWE_SEND_SM;
+	anyv_alarm_stop(stream->conn.reactor, &stream->advert.patience);
+}
+
+static void lose_patience(struct anyv_alarm *alarm)
+{
+	struct anyv_sdp *stream = ANYV_CONTAINER(alarm, struct anyv_sdp, advert.patience);
+
+	anyv_sdp_decline_advert(stream);
+	anyv_sdp_serve(stream);
+}
+
+static void on_read(struct anyv_request *request, const struct ibv_wc *wc)
+{
+	struct anyv_sdp *stream = ANYV_CONTAINER(request, struct anyv_sdp, advert.read);
+
+	stream->advert.reading = false;
+	if (wc->status != IBV_WC_SUCCESS)
+		anyv_conn_close(&stream->conn, -ECONNRESET);
+	stream->advert.read_failed = wc->status != IBV_WC_SUCCESS;
+}
+
+const char *anyv_sdp_take_advert(struct anyv_sdp *stream, const struct anyv_sdp_message *message)
+{
+	struct anyv_sdp_advert *advert = &stream->advert;
+
+	if (stream->out.debts & (ANYV_SDP_OWE_READ_REPORT | ANYV_SDP_OWE_SEND_SM))
+		return "a second SrcAvail came before the first was answered";
+	if (!message->size || message->size < message->payload)
+		return "a SrcAvail is empty, or shorter than its own payload";
+	advert->address = message->address + message->payload;
+	advert->key = message->key;
+	advert->left = message->size - message->payload;
+	advert->read.done = on_read;
+	advert->patience.ring = lose_patience;
+	if (advert->left)
+		anyv_alarm_start(stream->conn.reactor, &advert->patience, SINK_PATIENCE);
+	else
+		stream->out.debts |= ANYV_SDP_OWE_READ_REPORT;
+	if (!message->payload)
+		anyv_socket_changed(&stream->socket, POLLIN);
+	return NULL;
+}
+
+/* A READ needs nothing of the peer's program, and the transport's retries bound the wait. */
+static bool read_into(struct anyv_sdp *stream, void *place, uint32_t length)
+{
+	struct anyv_sdp_advert *advert = &stream->advert;
+	struct ibv_mr *region = ibv_reg_mr(stream->conn.pd, place, length, IBV_ACCESS_LOCAL_WRITE);
+	struct ibv_sge target = { (uintptr_t)place, length, region ? region->lkey : 0 };
+	struct ibv_send_wr read = { .wr_id = (uintptr_t)&advert->read,
+				    .sg_list = &target,
+				    .num_sge = 1,
+				    .opcode = IBV_WR_RDMA_READ,
+				    .send_flags = IBV_SEND_SIGNALED,
+				    .wr.rdma = { advert->address, advert->key } };
+
+	if (!region)
+		return false;
+	advert->reading = true;
+	if (anyv_queue_send(stream->conn.queue, &read))
+		anyv_conn_close(&stream->conn, -ECONNRESET);
+	while (advert->reading && anyv_sdp_is_live(stream))
+		if (!anyv_queue_reap(stream->conn.queue))
+			sched_yield();
+	ibv_dereg_mr(region);
+	return !advert->reading && !advert->read_failed;
+}
+
+size_t anyv_sdp_pull(struct anyv_sdp *stream, struct anyv_io *io)
+{
+	struct anyv_sdp_advert *advert = &stream->advert;
+	struct iovec span = anyv_io_span(io);
+	uint32_t length = (uint32_t)ANYV_MIN(span.iov_len, ANYV_MIN(advert->left, LONGEST_READ));
+
+	if (io->flags & (MSG_PEEK | MSG_TRUNC) || !anyv_sdp_is_live(stream) ||
+	    !read_into(stream, span.iov_base, length)) {
+		anyv_sdp_decline_advert(stream);
+		return 0;
+	}
+	advert->address += length;
+	advert->left -= length;
+	advert->unreported += length;
+	stream->out.debts |= ANYV_SDP_OWE_READ_REPORT;
+	anyv_sdp_count(ANYV_SDP_BYTES_RECEIVED, length);
+	anyv_sdp_count(ANYV_SDP_BYTES_PULLED, length);
+	if (!advert->left)
+		anyv_alarm_stop(stream->conn.reactor, &advert->patience);
+	else if (length < SHORTEST_USEFUL_READ)
+		anyv_sdp_decline_advert(stream);
+	else
+		anyv_alarm_start(stream->conn.reactor, &advert->patience, SINK_PATIENCE);
+	return anyv_io_skip(io, length);
+}
