@@ -12,7 +12,6 @@
 #pragma weak anyv_command_sweep
 #pragma weak anyv_command_ps
 #pragma weak anyv_command_top
-#pragma weak anyv_command_doctor
 
 static const struct command {
 	const char *name, *usage, *summary;

@@ -43,6 +43,7 @@ foreach(path copy ring mapped)
 endforeach()
 # Copies then go through /proc/self/mem.
 add_executable(confined confined.c)
+set_target_properties(confined PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/programs)
 behaviour_test(confined $<TARGET_FILE:confined> ${run} -- ${suite})
 behaviour_test(loopback ${run} --memory ring -- ${product} loopback)
 behaviour_test(last_thread ${run} --memory ring -- ${product} last_thread)

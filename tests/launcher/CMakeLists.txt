@@ -10,5 +10,5 @@ function(launcher_cases script)
 	endforeach()
 endfunction()
 
-launcher_cases(command errors flags statuses signals private nested exports odd_path)
+launcher_cases(command errors flags statuses signals private nested exports odd_path doctor)
 launcher_cases(view files settings race namespace)

@@ -12,6 +12,26 @@ refused() {
 	equal "$status $(wc -l <client) $(wc -c <server)" "$1 1 0"
 }
 
+# finding NAME FIELD
+finding() {
+	jq -r --arg name "$1" ".checks[] | select(.name == \$name) | .$2" client
+}
+
+doctor() {
+	run_client anyverbs doctor --memory ring
+	expect client '^ok +memfd'
+	expect client 'path in use is ring'
+	run_client confined taskset -c 0 prlimit --nofile=100 anyverbs doctor --JSON --private
+	equal "$(jq -r .memory_path client) $(finding proc_mem ok)" 'copy true'
+	equal "$(finding process_vm cause)" 'Operation not permitted'
+	equal "$(finding cores ok) $(finding descriptors advice)" 'false ulimit -n 1024, or more'
+	run_client confined anyverbs doctor
+	expect client 'To get it: .*SYS_PTRACE'
+	expect client 'through /proc/self/mem'
+	refused 125 'belongs to user' doctor --fabric /
+	refused 125 'takes only --json' doctor now
+}
+
 errors() {
 	refused 125 'no command'
 	refused 125 '"ibv_devinfo" is not a command' ibv_devinfo

@@ -1,0 +1,266 @@
+/* anyverbs doctor: tries what each fast path needs, as this user and in this container. */
+#include "base/util.h"
+#include "cli/cli.h"
+#include "fabric/directory.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <linux/userfaultfd.h>
+#include <netinet/in.h>
+#include <netinet/udp.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { SOCKET_BUFFER = 16 << 20, ARENAS = 16, DESCRIPTORS = 1024 };
+
+static char word;
+static pid_t sibling;
+static int sibling_memory;
+
+/* Each probe runs in a child and returns 0 or an errno. */
+static int try_memfd(void)
+{
+	return memfd_create("doctor", 0) < 0 ? errno : 0;
+}
+
+static int try_process_vm(void)
+{
+	struct iovec byte = { &word, 1 };
+
+	return process_vm_writev(sibling, &byte, 1, &byte, 1, 0) < 0 ? errno : 0;
+}
+
+/* A peer opens its own memory, and passes the descriptor. */
+static int try_proc_mem(void)
+{
+	if (sibling_memory < 0)
+		return -sibling_memory;
+	return pwrite(sibling_memory, &word, 1, (off_t)(uintptr_t)&word) < 0 ? errno : 0;
+}
+
+static int try_userfaultfd(void)
+{
+	return syscall(SYS_userfaultfd, 0L) < 0 &&
+			       syscall(SYS_userfaultfd, (long)UFFD_USER_MODE_ONLY) < 0
+		       ? errno
+		       : 0;
+}
+
+static int try_cores(void)
+{
+	cpu_set_t cores;
+
+	return !sched_getaffinity(0, sizeof(cores), &cores) && CPU_COUNT(&cores) < 2 ? ERANGE : 0;
+}
+
+static int try_limit(int resource, rlim_t least)
+{
+	struct rlimit limit;
+
+	return !getrlimit((__rlimit_resource_t)resource, &limit) && limit.rlim_cur < least ? ERANGE
+											   : 0;
+}
+
+static int try_address_space(void)
+{
+	return try_limit(RLIMIT_AS, (rlim_t)ARENAS << 30);
+}
+
+static int try_descriptors(void)
+{
+	return try_limit(RLIMIT_NOFILE, DESCRIPTORS);
+}
+
+static int try_udp_offload(void)
+{
+	int fd = socket(AF_INET, SOCK_DGRAM, 0), size = 1024;
+
+	return fd < 0 || setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof(size)) ||
+			       setsockopt(fd, SOL_UDP, UDP_GRO, &size, sizeof(size))
+		       ? errno
+		       : 0;
+}
+
+static int try_udp_buffers(void)
+{
+	static const int options[] = { SO_RCVBUF, SO_SNDBUF };
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+
+	for (size_t i = 0; i < ANYV_COUNT(options); i++) {
+		int size = SOCKET_BUFFER;
+
+		if (fd < 0 || setsockopt(fd, SOL_SOCKET, options[i], &size, sizeof(size)) ||
+		    getsockopt(fd, SOL_SOCKET, options[i], &size, &(socklen_t){ sizeof(size) }))
+			return errno;
+		if (size < SOCKET_BUFFER)
+			return ERANGE;
+	}
+	return 0;
+}
+
+static int try_tun(void)
+{
+	if (unshare(CLONE_NEWNET) && unshare(CLONE_NEWUSER | CLONE_NEWNET))
+		return errno;
+	return open("/dev/net/tun", O_RDWR) < 0 ? errno : 0;
+}
+
+enum { MEMFD, PROCESS_VM, PROC_MEM };
+
+static const struct check {
+	const char *name, *purpose, *advice;
+	int (*probe)(void);
+} checks[] = {
+	[MEMFD] = { "memfd", "shared queues, without which nothing runs",
+		    "allow memfd_create in the seccomp profile", try_memfd },
+	[PROCESS_VM] = { "process_vm", "the copy path at full speed",
+			 "sysctl kernel.yama.ptrace_scope=0; in a container, --cap-add SYS_PTRACE",
+			 try_process_vm },
+	[PROC_MEM] = { "proc_mem", "the copy path at half speed, where process_vm is refused",
+		       "mount /proc, and let processes write to their own /proc/self/mem",
+		       try_proc_mem },
+	{ "userfaultfd", "--memory mapped in programs with several threads",
+	  "allow userfaultfd in the seccomp profile, or register a memfd", try_userfaultfd },
+	{ "cores", "two programs that poll at once",
+	  "allow two cores (taskset, --cpuset-cpus), or wait for completion events", try_cores },
+	{ "address_space", "many peers, each of which maps 1 GiB that it hardly uses",
+	  "ulimit -v unlimited", try_address_space },
+	{ "descriptors", "many peers, each of which takes up to four", "ulimit -n 1024, or more",
+	  try_descriptors },
+	{ "udp_offload", "--net with many packets for each system call", "use Linux 5.7 or later",
+	  try_udp_offload },
+	{ "udp_buffers", "--net without loss in bursts",
+	  "sysctl net.core.rmem_max=16777216 net.core.wmem_max=16777216", try_udp_buffers },
+	{ "tun", "anyverbs ipoib",
+	  "allow user namespaces and /dev/net/tun; in a container, --device /dev/net/tun",
+	  try_tun },
+};
+
+static pid_t start_child(void)
+{
+	pid_t child = fork();
+
+	if (child < 0)
+		anyv_cli_fail("cannot start a process: %s", strerror(errno));
+	return child;
+}
+
+/* Returns NULL, or why the probe failed. A seccomp filter may answer by killing it. */
+static const char *run_probe(const struct check *check)
+{
+	pid_t child = start_child();
+	int status;
+
+	if (!child)
+		_exit(check->probe());
+	waitpid(child, &status, 0);
+	if (!WIFEXITED(status))
+		return strsignal(WTERMSIG(status));
+	if (WEXITSTATUS(status) == ERANGE)
+		return "the limit is too low";
+	return WEXITSTATUS(status) ? strerror(WEXITSTATUS(status)) : NULL;
+}
+
+static json_t *run_checks(void)
+{
+	json_t *results = json_array();
+	int hold[2];
+
+	signal(SIGCHLD, SIG_DFL);
+	/* The probes, as children, stand for the peer that is given this. */
+	sibling_memory = open("/proc/self/mem", O_RDWR | O_CLOEXEC);
+	if (sibling_memory < 0)
+		sibling_memory = -errno;
+	if (pipe(hold))
+		anyv_cli_fail("cannot make a pipe: %s", strerror(errno));
+	/* Yama lets a process reach its descendants, and peers are seldom those. */
+	sibling = start_child();
+	if (!sibling) {
+		close(hold[1]);
+		_exit((int)read(hold[0], &word, 1));
+	}
+	for (const struct check *check = checks; check < checks + ANYV_COUNT(checks); check++) {
+		const char *cause = run_probe(check);
+
+		json_array_append_new(results,
+				      json_pack("{ss sb ss ss? ss?}", "name", check->name, "ok",
+						!cause, "purpose", check->purpose, "cause", cause,
+						"advice", cause ? check->advice : NULL));
+	}
+	close(hold[1]);
+	waitpid(sibling, NULL, 0);
+	return results;
+}
+
+static bool passed(const json_t *results, size_t index)
+{
+	return json_is_true(json_object_get(json_array_get(results, index), "ok"));
+}
+
+static void print(const json_t *results, const char *path, const char *means)
+{
+	for (size_t i = 0; i < ANYV_COUNT(checks); i++) {
+		printf("%-4s%-15s%s\n", passed(results, i) ? "ok" : "NO", checks[i].name,
+		       checks[i].purpose);
+		if (!passed(results, i))
+			printf("%19sCause: %s\n%19sTo get it: %s\n", "",
+			       json_string_value(
+				       json_object_get(json_array_get(results, i), "cause")),
+			       "", checks[i].advice);
+	}
+	printf("\nThe memory path in use is %s, through %s.\n", path, means);
+	if (strcmp(path, "mapped") != 0)
+		puts("The fastest is mapped: give --memory mapped, or register a memfd.");
+}
+
+void anyv_command_doctor(char **arguments)
+{
+	const char *path = "ring", *means = "shared memory";
+	struct anyv_options options;
+	bool json = false;
+	json_t *results;
+	size_t kept = 0;
+
+	for (size_t i = 0; arguments[i]; i++) {
+		if (anyv_cli_is(arguments[i], "--json"))
+			json = true;
+		else
+			arguments[kept++] = arguments[i];
+	}
+	arguments[kept] = NULL;
+	anyv_options_parse(&options, arguments);
+	if (options.operands[0] || options.dockerfile)
+		anyv_cli_fail("doctor takes only --json and the flags of `anyverbs run`");
+	free(anyv_find_libraries());
+	anyv_options_prepare(&options);
+	if (options.settings.private_fabric)
+		anyv_directory_remove(options.settings.fabric);
+
+	results = run_checks();
+	if (options.settings.memory == ANYV_MEMORY_MAPPED) {
+		path = "mapped";
+	} else if (options.settings.memory == ANYV_MEMORY_COPY &&
+		   (passed(results, PROCESS_VM) || passed(results, PROC_MEM))) {
+		path = "copy";
+		means = passed(results, PROCESS_VM) ? "process_vm_writev" : "/proc/self/mem";
+	}
+	if (json) {
+		json_dumpf(json_pack("{ss sO}", "memory_path", path, "checks", results), stdout,
+			   JSON_INDENT(2));
+		putchar('\n');
+	} else {
+		print(results, path, means);
+	}
+	if (!passed(results, MEMFD))
+		exit(EXIT_FAILURE);
+	anyv_cli_finish();
+}
