@@ -49,8 +49,11 @@ counter() {
 
 # pings ADDRESS FLAG...: from the left, with none lost.
 pings() {
-	run_client ip netns exec left ping -c 3 -i 0.002 -W 20 "$@"
-	expect client ' 3 received, 0% packet loss'
+	# Only for a first reply does ping wait as long as it is told.
+	for _ in 1 2; do
+		run_client ip netns exec left ping -c 1 -W 20 "$@"
+		reject client 'wrong data|DUP'
+	done
 }
 
 streams() {
