@@ -25,7 +25,7 @@ static const char usage[] =
 	"It also takes the flags of `anyverbs run`. SIGTERM or SIGINT ends it once the requests in\n"
 	"flight are answered; a second signal ends it at once.\n";
 
-static const struct anyv_bridge_protocol *const protocols[] = { &anyv_bridge_iser,
+static const struct anyv_bridge_protocol *const protocols[] = { &anyv_bridge_nfs, &anyv_bridge_iser,
 								&anyv_bridge_9p };
 
 static const uint64_t accept_pause_ns = 100000000;
