@@ -13,7 +13,7 @@ static int fold(char c)
 }
 
 /* The edit distance, in which swapping two neighbours is one edit. An omission costs half of the
- * others, so that an abbreviation finds its word. */
+ * others, and a missing end only as much as one, so that an abbreviation finds its word. */
 static unsigned distance(const char *text, const char *word)
 {
 	size_t typed = strnlen(text, LONGEST), length = strnlen(word, LONGEST);
@@ -36,7 +36,7 @@ static unsigned distance(const char *text, const char *word)
 			cost[i][j] = best;
 		}
 	}
-	return cost[typed][length];
+	return typed && typed < length && !cost[typed][typed] ? 1 : cost[typed][length];
 }
 
 unsigned anyv_word_nearest(const char *text, anyv_word_at *word_at, unsigned count, bool *exact)

@@ -1,5 +1,6 @@
 #include "link/tap/recorder.h"
 
+#include "base/checksum.h"
 #include "base/hash.h"
 #include "base/timer.h"
 #include "fabric/table.h"
@@ -78,18 +79,6 @@ static void make_up_mac(const union ibv_gid *address, uint8_t mac[ETH_ALEN])
 	memcpy(mac + 1, address->raw + sizeof(*address) - (ETH_ALEN - 1), ETH_ALEN - 1);
 }
 
-static uint16_t checksum(const struct iphdr *ip)
-{
-	uint16_t words[sizeof(*ip) / 2];
-	uint32_t sum = 0;
-
-	memcpy(words, ip, sizeof(words));
-	for (size_t i = 0; i < ANYV_COUNT(words); i++)
-		sum += words[i];
-	sum = (sum & 0xffff) + (sum >> 16);
-	return (uint16_t) ~(sum + (sum >> 16));
-}
-
 static uint8_t *put_ip(uint8_t *cursor, const struct anyv_envelope *envelope,
 		       const struct anyv_path *path, size_t size)
 {
@@ -106,7 +95,7 @@ static uint8_t *put_ip(uint8_t *cursor, const struct anyv_envelope *envelope,
 	if (anyv_gid_is_ipv4(&envelope->destination)) {
 		memcpy(&ipv4.saddr, envelope->source.raw + 12, 4);
 		memcpy(&ipv4.daddr, envelope->destination.raw + 12, 4);
-		ipv4.check = checksum(&ipv4);
+		ipv4.check = anyv_checksum(&ipv4, sizeof(ipv4));
 		return mempcpy(cursor, &ipv4, sizeof(ipv4));
 	}
 	ipv6.ip6_flow = htonl(6U << 28 | (uint32_t)path->traffic_class << 20 |
