@@ -173,8 +173,8 @@ TEST(keepalive_finds_a_silent_failure)
 	set(pair.server, SOL_SOCKET, SO_KEEPALIVE, 1);
 	set(rogue.fd, IPPROTO_TCP, TCP_KEEPIDLE, 1);
 	set(rogue.fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-	OK(ibv_modify_qp(rogue.id->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR },
-			 IBV_QP_STATE));
+	OK(ibv_modify_qp(rogue.id->qp, &(struct ibv_qp_attr){ .qp_access_flags = 0 },
+			 IBV_QP_ACCESS_FLAGS));
 	expect_reset(&rogue);
 	say(pair.server, "probed");
 	hear(pair.client, "probed");

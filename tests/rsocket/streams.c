@@ -385,6 +385,35 @@ TEST(a_child_connects_and_exits_without_closing)
 	close_pair(parents);
 }
 
+static void stream_to(const struct sockaddr_in *address)
+{
+	int fd = rsocket(AF_INET, SOCK_STREAM, 0);
+
+	if (rconnect(fd, (const struct sockaddr *)address, sizeof(*address)) ||
+	    rsend(fd, pattern, FLOW_SIZE, 0) != FLOW_SIZE || rclose(fd))
+		_exit(1);
+}
+
+TEST(a_close_has_delivered_everything)
+{
+	static uint8_t bytes[FLOW_SIZE + 1];
+	struct sockaddr_in address;
+	int listener = bound(SOCK_STREAM, &address), fd, status;
+	pid_t child;
+
+	OK(rlisten(listener, 1));
+	child = fork();
+	if (!child) {
+		stream_to(&address);
+		_exit(0);
+	}
+	fd = raccept(listener, NULL, NULL);
+	assert_int_equal(rrecv(fd, bytes, sizeof(bytes), MSG_WAITALL), FLOW_SIZE);
+	hear_end(fd);
+	assert_true(waitpid(child, &status, 0) == child && status == 0);
+	close_pair((struct pair){ fd, listener });
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -402,6 +431,7 @@ int main(void)
 		cmocka_unit_test(mapped_writes_precede_later_data),
 		cmocka_unit_test(waiting_mixes_both_kinds_of_descriptor),
 		cmocka_unit_test(a_child_connects_and_exits_without_closing),
+		cmocka_unit_test(a_close_has_delivered_everything),
 	};
 	const char *given = getenv("SEED");
 

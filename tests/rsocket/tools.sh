@@ -17,7 +17,7 @@ stream() {
 	local command=("${@:3}" -p "$port" -S "$1" -C "$2" -I 2)
 	start_spinner "${command[@]}" -b $host
 	until timeout 90 anyverbs run -- "${command[@]}" -s $host >client 2>&1; do
-		expect client 'Connection refused'
+		expect client 'Connection refused|rpoll: Operation now in progress'
 		kill -0 "$server" || fail_with_output "the server ended"
 		sleep 0.02
 	done

@@ -60,7 +60,11 @@ int rconnect(int socket, const struct sockaddr *addr, socklen_t addrlen)
 
 int rshutdown(int socket, int how)
 {
-	return result(anyv_fd_shutdown(socket, how));
+	int error = anyv_fd_shutdown(socket, how);
+
+	if (!error)
+		anyv_rs_settle(socket, false);
+	return result(error);
 }
 
 int rclose(int socket)
@@ -68,6 +72,7 @@ int rclose(int socket)
 	/* A set of repoll_create() is the kernel's alone until it holds an rsocket. */
 	if (!anyv_fd_is_ours(socket) && epoll_wait(socket, &(struct epoll_event){ 0 }, 1, 0) >= 0)
 		return close(socket);
+	anyv_rs_settle(socket, true);
 	return result(anyv_fd_close(socket));
 }
 

@@ -17,8 +17,6 @@ enum {
 	LONGEST_MESSAGE = 64 << 10,
 };
 
-#define LINGER_NS 30000000000ULL
-
 #define CHANNEL_OF(pointer, member) ANYV_CONTAINER(pointer, struct anyv_rs_channel, member)
 
 static size_t ring_size(const struct anyv_rs_channel *channel)
@@ -227,8 +225,22 @@ void anyv_rs_post(struct anyv_rs_channel *channel, uint32_t length)
 
 static void finish_farewell(struct anyv_request *request, const struct ibv_wc *wc)
 {
+	struct anyv_rs_channel *channel = CHANNEL_OF(request, farewell);
+
 	(void)wc;
-	anyv_conn_close(&CHANNEL_OF(request, farewell)->conn, 0);
+	if (!--channel->farewells && channel->said_disconnect)
+		anyv_conn_close(&channel->conn, 0);
+	channel->changed(channel, 0);
+}
+
+static void say_farewell(struct anyv_rs_channel *channel, enum anyv_rs_control control)
+{
+	channel->farewells++;
+	post(channel, &(struct ibv_send_wr){
+			      .wr_id = (uintptr_t)&channel->farewell,
+			      .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+			      .send_flags = IBV_SEND_SIGNALED,
+			      .imm_data = htobe32(anyv_rs_message(ANYV_RS_CONTROL, control)) });
 }
 
 static void stop_lingering(struct anyv_alarm *alarm)
@@ -238,24 +250,16 @@ static void stop_lingering(struct anyv_alarm *alarm)
 
 void anyv_rs_shutdown(struct anyv_rs_channel *channel, bool both)
 {
-	struct ibv_send_wr last = {
-		.wr_id = (uintptr_t)&channel->farewell,
-		.opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
-		.send_flags = IBV_SEND_SIGNALED,
-		.imm_data = htobe32(anyv_rs_message(ANYV_RS_CONTROL, ANYV_RS_DISCONNECT)),
-	};
-
 	if (!channel->connected || channel->window.gone) {
 		anyv_conn_close(&channel->conn, 0);
 	} else if (channel->conn.state == ANYV_CONN_CLOSING || channel->said_disconnect) {
 		/* The peer hears nothing more. */
 	} else if (both || channel->window.ended) {
 		channel->said_disconnect = true;
-		anyv_alarm_start(channel->conn.reactor, &channel->linger, LINGER_NS);
-		post(channel, &last);
+		anyv_alarm_start(channel->conn.reactor, &channel->linger, ANYV_RS_LINGER_NS);
+		say_farewell(channel, ANYV_RS_DISCONNECT);
 	} else if (!channel->said_shutdown) {
-		anyv_rs_post_entry(channel, anyv_rs_message(ANYV_RS_CONTROL, ANYV_RS_SHUTDOWN), 0,
-				   NULL, 0);
+		say_farewell(channel, ANYV_RS_SHUTDOWN);
 	}
 	channel->said_shutdown = true;
 }

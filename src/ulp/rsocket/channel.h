@@ -7,7 +7,8 @@
 #include "ulp/rsocket/options.h"
 #include "ulp/rsocket/window.h"
 
-struct anyv_rs_channel;
+/* How long our end of the stream may go unacknowledged. */
+#define ANYV_RS_LINGER_NS 30000000000ULL
 
 /* Zero it, then set `conn.reactor` and the callbacks, and call anyv_rs_channel_init(). */
 struct anyv_rs_channel {
@@ -21,6 +22,7 @@ struct anyv_rs_channel {
 	struct anyv_rs_window window;
 	bool connected; /* stays set after the end */
 	bool said_shutdown, said_disconnect, failed;
+	unsigned farewells; /* shutdown and disconnect messages that are not yet acknowledged */
 	uint8_t hello[ANYV_RS_HELLO_SIZE];
 
 	/* What the peer writes: the ring, then our table of its spans, then of its mappings. */

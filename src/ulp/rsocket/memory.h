@@ -8,7 +8,6 @@
 struct anyv_rs_memory {
 	uint8_t *bytes;
 	size_t size;
-	off_t offset;
 };
 
 int anyv_rs_memory_open(struct anyv_rs_memory *memory, size_t size);

@@ -53,10 +53,7 @@ static void channel_changed(struct anyv_rs_channel *channel, unsigned events)
 
 	if (stream->state == ANYV_RS_OPENING && channel->connected)
 		become_open(stream);
-	/* Nobody will read it, and the peer must not wait for room. */
-	if (stream->orphan)
-		anyv_rs_consume(channel, anyv_rs_readable(channel));
-	else
+	if (!stream->orphan)
 		anyv_socket_changed(&stream->socket, events);
 }
 
@@ -360,6 +357,13 @@ static unsigned stream_poll(struct anyv_socket *socket)
 	return events;
 }
 
+void anyv_rs_hang_up(struct anyv_rs_stream *stream)
+{
+	if (stream->socket.linger.l_onoff && !stream->socket.linger.l_linger)
+		anyv_conn_close(&stream->channel.conn, 0);
+	anyv_rs_shutdown(&stream->channel, true);
+}
+
 static void stream_close(struct anyv_socket *socket)
 {
 	struct anyv_rs_stream *stream = anyv_rs_stream_of(socket);
@@ -371,9 +375,7 @@ static void stream_close(struct anyv_socket *socket)
 	}
 	stream->orphan = true;
 	anyv_sockets_linger(+1);
-	if (socket->linger.l_onoff && !socket->linger.l_linger)
-		anyv_conn_close(&stream->channel.conn, 0);
-	anyv_rs_shutdown(&stream->channel, true);
+	anyv_rs_hang_up(stream);
 	anyv_rs_revoke_mappings(&stream->channel);
 }
 

@@ -49,6 +49,8 @@ extern const struct anyv_socket_ops anyv_rs_stream_ops;
 
 /* Why nothing can be sent, or 0. */
 int anyv_rs_send_error(struct anyv_rs_stream *stream);
+/* Ends the connection as a close does. */
+void anyv_rs_hang_up(struct anyv_rs_stream *stream);
 
 struct anyv_rs_options anyv_rs_default_options(void);
 int anyv_rs_stream_set_option(struct anyv_socket *socket, int level, int name, const void *value,

@@ -1,4 +1,5 @@
-/* riomap, riounmap and riowrite, which only a stream has. */
+/* The calls on a stream that the descriptor layer does not have. */
+#include "base/timer.h"
 #include "observe/log.h"
 #include "ulp/rsocket/rsocket.h"
 #include "ulp/rsocket/stream.h"
@@ -23,6 +24,21 @@ static int enter(int fd, struct anyv_rs_stream **stream)
 	else
 		*stream = anyv_rs_stream_of(socket);
 	return error;
+}
+
+void anyv_rs_settle(int fd, bool closing)
+{
+	uint64_t deadline = anyv_now() + ANYV_RS_LINGER_NS;
+	struct anyv_rs_stream *stream;
+
+	if (enter(fd, &stream))
+		return;
+	/* Another thread's call keeps the socket open. */
+	if (closing && stream->state == ANYV_RS_OPEN && stream->socket.references == 1)
+		anyv_rs_hang_up(stream);
+	while (stream->channel.farewells && anyv_now() < deadline)
+		anyv_socket_block(&stream->socket, NULL, ANYV_RS_LINGER_NS);
+	anyv_fd_leave(&stream->socket);
 }
 
 int64_t anyv_rs_iomap(int fd, void *address, size_t length, int protection, int64_t offset)
