@@ -45,7 +45,7 @@ fuzz:
 	@$(PACKAGES) test fuzz
 	CC=clang $(CMAKE) -B $(BUILD)-fuzz -DANYV_FUZZ=ON -DANYV_FUZZ_SECONDS=$(FUZZ_SECONDS)
 	cmake --build $(BUILD)-fuzz --target fuzzers
-	cd $(BUILD)-fuzz && $(CTEST) -L fuzz
+	cd $(BUILD)-fuzz && $(CTEST) -j $$(nproc) -L fuzz
 
 lint:
 	@$(PACKAGES) test lint

@@ -15,6 +15,7 @@ build=$2
 shift 2
 unset "${!ANYVERBS_@}"
 export LC_ALL=C
+# shellcheck disable=SC2153 # from `isolated`
 cd "$SCRATCH"
 
 limit=40 # seconds, for each program in the guest

@@ -171,7 +171,7 @@ has_paused() {
 }
 
 has_heard_all() {
-	[[ $(on right awk '/^Udp: [0-9]/ { print $3 }' /proc/net/snmp) == 3000 ]]
+	[[ $(on right cat /proc/net/snmp | awk '/^Udp: [0-9]/ { print $3 }') == 3000 ]]
 }
 
 # With the receiver stopped the ring fills, and the kernel's queue keeps the rest.

@@ -44,8 +44,10 @@ int anyv_engine_arm_cq(struct anyv_engine *engine, struct anyv_engine_cq *cq);
  */
 int anyv_engine_empty_cq(struct anyv_engine_cq *cq);
 
-/* queue.c */
+/* requests.c */
 void anyv_queue_complete(struct ibv_wc *wc);
+
+/* queue.c */
 /* Ends a poll: closes what its callbacks asked to close, and clears in_callback. */
 void anyv_engine_leave_callbacks(struct anyv_engine *engine);
 void anyv_engine_close_queues(struct anyv_engine *engine);

@@ -33,7 +33,7 @@ void anyv_ipoib_group_address(const struct in6_addr *group, union ibv_gid *gid, 
 
 void anyv_ipoib_group_keep(const struct in6_addr *address)
 {
-	struct group wanted = { .kept = true }, *group;
+	struct group wanted, *group;
 	char name[INET6_ADDRSTRLEN];
 	int error;
 
@@ -48,7 +48,7 @@ void anyv_ipoib_group_keep(const struct in6_addr *address)
 	group = malloc(sizeof(*group));
 	if (!group)
 		anyv_ipoib_fail("out of memory");
-	*group = wanted;
+	*group = (struct group){ .gid = wanted.gid, .lid = wanted.lid, .kept = true };
 	anyv_list_append(&groups, &group->node);
 	error = ibv_attach_mcast(anyv_ipoib_qp(), &group->gid, group->lid);
 	group->attached = !error;

@@ -116,7 +116,7 @@ static void take_signal(struct anyv_source *source, uint32_t events)
 
 struct anyv_reactor *anyv_tool_reactor(void (*stop)(void))
 {
-	struct anyv_reactor *reactor;
+	struct anyv_reactor *reactor = NULL;
 	sigset_t stopping;
 	int error;
 
