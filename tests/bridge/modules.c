@@ -1,0 +1,340 @@
+/* What real peers do rarely or never, played to the 9P and iSER modules message by message. */
+#include "rig.h"
+#include "ulp/iser/pdu.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#define TEXT(literal) literal, sizeof(literal) - 1
+#define assert_closed(words) assert_non_null(strstr(rig.reason, words))
+#define assert_has(bytes, length, words) \
+	assert_non_null(memmem(bytes, length, words, sizeof(words)))
+
+enum { TVERSION = 100, TFLUSH = 108, TREAD = 116, TO_FULL_FEATURE = 0x87, MiB = 1 << 20 };
+enum side { TCP, RDMA };
+
+static struct anyv_iser_header keys; /* of the next SEND */
+
+static int finish(void **state)
+{
+	(void)state;
+	rig_close();
+	return 0;
+}
+
+/* What it does in answer is then all that the rig has kept. */
+static void say(enum side side, const void *bytes, size_t length)
+{
+	rig.written = rig.posted = 0;
+	if (side == RDMA)
+		rig_deliver(bytes, length);
+	else
+		rig_feed(bytes, length);
+	rig_settle();
+}
+
+static void say_9p(enum side side, uint8_t type, uint8_t tag, uint32_t argument)
+{
+	uint8_t message[13] = { sizeof(message), [4] = type, [5] = tag };
+
+	memcpy(message + 7, &argument, sizeof(argument));
+	say(side, message, sizeof(message));
+}
+
+static void open_9p(bool serves_rdma)
+{
+	rig_open(&anyv_bridge_9p, serves_rdma);
+	say_9p(serves_rdma, TVERSION, 0, 16 * MiB);
+	assert_memory_equal((serves_rdma ? rig.stream : rig.posts[0].bytes) + 7, "\0\0\x10\0", 4);
+	say_9p(!serves_rdma, TVERSION + 1, 0, 4096);
+}
+
+static void reply_after_flush_is_dropped(void **state)
+{
+	(void)state;
+	open_9p(true);
+	say_9p(RDMA, TREAD, 1, 0);
+	say_9p(RDMA, TFLUSH, 2, 1);
+	assert_int_equal(rig.session->in_flight, 2);
+	say_9p(TCP, TFLUSH + 1, 2, 0);
+	assert_int_equal(rig.posted, 1);
+	assert_int_equal(rig.session->in_flight, 0);
+	say_9p(TCP, TREAD + 1, 1, 0);
+	assert_int_equal(rig.posted, 0);
+	say_9p(RDMA, TREAD, 1, 0);
+	say_9p(TCP, TREAD + 1, 1, 0);
+	assert_int_equal(rig.posted, 1);
+	say_9p(TCP, TREAD + 1, 1, 0);
+	assert_closed("from the server: tag 1 is not in flight");
+}
+
+static void msize_binds_both_sides(void **state)
+{
+	(void)state;
+	open_9p(false);
+	say(TCP, TEXT("\x01\x10\0\0\x76\0\0"));
+	assert_closed("from the client: its size is 4097; msize allows 7 to 4096");
+}
+
+static void size_must_match_the_send(void **state)
+{
+	(void)state;
+	open_9p(true);
+	say(RDMA, TEXT("\x09\0\0\0\x74\0\0"));
+	assert_closed("its size is 9, but it has 7 bytes");
+}
+
+static void server_without_retries_gets_32_requests(void **state)
+{
+	(void)state;
+	open_9p(false);
+	for (uint8_t tag = 0; tag <= 32; tag++) {
+		say_9p(TCP, TREAD, tag, 0);
+		assert_int_equal(rig.posted, tag < 32);
+	}
+	say_9p(RDMA, TREAD + 1, 0, 0);
+	say_9p(TCP, TREAD, 32, 0);
+	assert_int_equal(rig.posted, 1);
+}
+
+static void say_pdu(enum side side, struct anyv_pdu pdu, const void *data, size_t length)
+{
+	static struct {
+		struct anyv_iser_message message;
+		uint8_t data[ANYV_ISER_SEGMENT];
+	} all;
+
+	all.message = (struct anyv_iser_message){ keys, pdu };
+	all.message.iser.flags |= ANYV_ISER_CONTROL;
+	keys = (struct anyv_iser_header){ 0 };
+	anyv_pdu_set_length(&all.message.pdu, (uint32_t)length);
+	if (data)
+		memcpy(all.data, data, length);
+	if (side == RDMA)
+		say(side, &all, sizeof(all.message) + length);
+	else
+		say(side, &all.message.pdu, sizeof(pdu) + anyv_pdu_rest(&all.message.pdu));
+}
+
+#define PDU(kind, bits, tag, ...) \
+	((struct anyv_pdu){ \
+		.opcode = ANYV_ISCSI_##kind, .flags = (bits), .task_tag = (tag), __VA_ARGS__ })
+#define READ(tag, length) PDU(COMMAND, 0xc0, tag, .expected_length = htobe32(length))
+#define WRITE(tag, length) PDU(COMMAND, 0xa0, tag, .expected_length = htobe32(length))
+
+static struct anyv_pdu *sent(size_t index)
+{
+	assert_true(index < rig.posted);
+	return (struct anyv_pdu *)(rig.posts[index].bytes + sizeof(keys));
+}
+
+static struct anyv_pdu *const written = (struct anyv_pdu *)rig.stream;
+
+static void log_in(bool serves_rdma)
+{
+	rig_open(&anyv_bridge_iser, serves_rdma);
+	say_pdu(serves_rdma, PDU(LOGIN, TO_FULL_FEATURE, 0, ), NULL, 0);
+	say_pdu(!serves_rdma, PDU(LOGIN_RESPONSE, TO_FULL_FEATURE, 0, ), NULL, 0);
+}
+
+static void keys_are_edited(void **state)
+{
+	static const char offered[] = "HeaderDigest=None\0MaxBurstLength=262144\0X-a=b\0"
+				      "ErrorRecoveryLevel=0\0MaxRecvDataSegmentLength=262144";
+	static const char answered[] =
+		"X-a=c\0RDMAExtensions=Yes\0TargetRecvDataSegmentLength=4096";
+
+	(void)state;
+	rig_open(&anyv_bridge_iser, true);
+	say_pdu(RDMA, PDU(LOGIN, TO_FULL_FEATURE, 0, ),
+		TEXT("HeaderDigest=CRC32C,None\0RDMAExtensions=Yes\0MaxBurstLength=0xfffc00\0X-a=b\0"
+		     "TargetRecvDataSegmentLength=65536\0ErrorRecoveryLevel=2\0"));
+	assert_int_equal(anyv_pdu_length(written), sizeof(offered));
+	assert_memory_equal(written + 1, offered, sizeof(offered));
+	say_pdu(TCP, PDU(LOGIN_RESPONSE, TO_FULL_FEATURE, 0, ),
+		TEXT("MaxRecvDataSegmentLength=4096\0X-a=c\0"));
+	assert_int_equal(anyv_pdu_length(sent(0)), sizeof(answered));
+	assert_memory_equal(sent(0) + 1, answered, sizeof(answered));
+}
+
+static void target_without_iser_is_refused(void **state)
+{
+	(void)state;
+	rig_open(&anyv_bridge_iser, false);
+	say_pdu(TCP, PDU(LOGIN, TO_FULL_FEATURE, 0, ), NULL, 0);
+	assert_has(rig.posts[0].bytes, rig.posts[0].length, "RDMAExtensions=Yes");
+	say_pdu(RDMA, PDU(LOGIN_RESPONSE, TO_FULL_FEATURE, 0, ), TEXT("RDMAExtensions=No\0"));
+	assert_closed("from the server: the login ends with RDMAExtensions=No");
+}
+
+static void address_may_straddle_two_pdus(void **state)
+{
+	static const char rest[] = "TargetAddress=198.51.100.100:3260,7\0TargetName=b";
+
+	(void)state;
+	log_in(true);
+	say_pdu(RDMA, PDU(TEXT, 0x80, 1, ), TEXT("SendTargets=All\0"));
+	say_pdu(TCP, PDU(TEXT_RESPONSE, ANYV_ISCSI_CONTINUE, 1, ), TEXT("TargetName=a\0TargetAd"));
+	assert_int_equal(anyv_pdu_length(sent(0)), sizeof("TargetName=a"));
+	say_pdu(RDMA, PDU(TEXT, 0x80, 1, ), NULL, 0);
+	say_pdu(TCP, PDU(TEXT_RESPONSE, 0x80, 1, ),
+		TEXT("dress=[::1]:1,7\0TargetAddress=[::2]:1,7\0TargetName=b\0"));
+	assert_int_equal(anyv_pdu_length(sent(0)), sizeof(rest));
+	assert_memory_equal(sent(0) + 1, rest, sizeof(rest));
+}
+
+static void hello_is_answered(void **state)
+{
+	(void)state;
+	log_in(true);
+	keys = (struct anyv_iser_header){ ANYV_ISER_HELLO, 0xa1, .read_depth = htobe16(99) };
+	say(RDMA, &keys, sizeof(keys));
+	keys = (struct anyv_iser_header){ 0 };
+	assert_memory_equal(rig.posts[0].bytes, "\x30\xaa\0\x10", 4);
+}
+
+static void data_in_stays_inside_the_offer(void **state)
+{
+	(void)state;
+	log_in(true);
+	for (uint32_t offset = 512; offset <= 513; offset++) {
+		keys = (struct anyv_iser_header){ ANYV_ISER_READ_VALID, .read_key = htobe32(9),
+						  .read_address = htobe64(5000) };
+		say_pdu(RDMA, READ(1, 1024), NULL, 0);
+		say_pdu(TCP, PDU(DATA_IN, 0x81, 1, .offset = htobe32(offset)), NULL, 512);
+		if (offset == 513)
+			break;
+		assert_int_equal(rig.posts[0].wr.wr.rdma.remote_addr, 5512);
+		assert_int_equal(rig.posts[1].wr.opcode, IBV_WR_SEND_WITH_INV);
+		assert_int_equal(rig.posts[1].wr.invalidate_rkey, 9);
+		assert_int_equal(sent(1)->opcode, ANYV_ISCSI_RESPONSE);
+	}
+	assert_closed("names 512 bytes at 513, and the client offered bytes 0 to 1024");
+}
+
+static void long_sense_is_cut_for_linux(void **state)
+{
+	const uint8_t sense[254] = { 0, 252 };
+
+	(void)state;
+	log_in(true);
+	say_pdu(RDMA, READ(1, 0), NULL, 0);
+	say_pdu(TCP, PDU(RESPONSE, 0x80, 1, .status = 2), sense, sizeof(sense));
+	assert_int_equal(rig.posts[0].length, sizeof(struct anyv_iser_message) + 128);
+	assert_int_equal(anyv_pdu_data(sent(0))[1], 126);
+}
+
+static void management_ends_the_tasks_that_it_names(void **state)
+{
+	(void)state;
+	log_in(true);
+	for (uint8_t tag = 1; tag <= 4; tag++)
+		say_pdu(RDMA, PDU(COMMAND, 0x80, tag, .lun = { 0, tag == 4 }), NULL, 0);
+	say_pdu(RDMA, PDU(MANAGE, 0x81, 5, .referenced_tag = 2), NULL, 0);
+	say_pdu(TCP, PDU(MANAGE_RESPONSE, 0x80, 5, .response = 255), NULL, 0);
+	assert_int_equal(rig.session->in_flight, 4);
+	say_pdu(RDMA, PDU(MANAGE, 0x81, 5, .referenced_tag = 2), NULL, 0);
+	say_pdu(TCP, PDU(MANAGE_RESPONSE, 0x80, 5, ), NULL, 0);
+	assert_int_equal(rig.session->in_flight, 3);
+	say_pdu(RDMA, PDU(MANAGE, 0x85, 5, ), NULL, 0);
+	say_pdu(RDMA, PDU(COMMAND, 0x80, 6, ), NULL, 0);
+	say_pdu(TCP, PDU(MANAGE_RESPONSE, 0x80, 5, ), NULL, 0);
+	assert_int_equal(rig.session->in_flight, 2); /* another unit's, and a later one */
+	say_pdu(TCP, PDU(R2T, 0x80, 1, ), NULL, 0);
+	assert_closed("which is not in flight");
+}
+
+/* A write waits for memory, keeps its immediate data, and holds back what follows it. */
+static void full_arena_delays_commands_in_order(void **state)
+{
+	(void)state;
+	log_in(false);
+	say_pdu(TCP, READ(1, 32 * MiB), NULL, 0);
+	assert_int_equal(rig.posted, 1);
+	say_pdu(TCP, WRITE(2, 8), TEXT("abcd"));
+	assert_int_equal(rig.posted + rig.written, 0);
+	say_pdu(TCP, READ(3, 0), NULL, 0);
+	assert_int_equal(rig.posted, 0);
+	say_pdu(RDMA, PDU(RESPONSE, 0x80, 1, .status = 8, .last_command = htobe32(999)), NULL, 0);
+	assert_int_equal(rig.written, 2 * sizeof(*written));
+	assert_int_equal(be32toh(written[0].last_command), 127);
+	assert_int_equal(written[1].opcode, ANYV_ISCSI_R2T);
+	assert_int_equal(be32toh(written[1].offset), 4);
+	say_pdu(TCP,
+		PDU(DATA_OUT, 0x80, 2, .transfer_tag = written[1].transfer_tag,
+		    .offset = htobe32(4)),
+		TEXT("efgh"));
+	assert_memory_equal(sent(0) + 1, "abcdefgh", 8);
+	assert_int_equal(sent(1)->task_tag, 3);
+	say_pdu(TCP, READ(4, 32 * MiB + 1), NULL, 0);
+	assert_closed("the limit is 33554432");
+}
+
+static void data_out_must_come_in_order(void **state)
+{
+	(void)state;
+	log_in(false);
+	say_pdu(TCP, WRITE(1, 1024), NULL, 0);
+	say_pdu(TCP,
+		PDU(DATA_OUT, 0x80, 1, .transfer_tag = written->transfer_tag,
+		    .offset = htobe32(512)),
+		NULL, 512);
+	assert_closed("Data-Out 0 has 512 bytes at 512; expected number 0, with up to 1024 at 0");
+}
+
+static void command_may_write_and_read(void **state)
+{
+	struct __attribute__((packed)) {
+		struct anyv_pdu pdu;
+		uint8_t rest[12];
+	} both = { PDU(COMMAND, 0xe0, 1, .header_words = 2, .data_length = { 0, 0, 4 },
+		       .expected_length = htobe32(4)),
+		   "\0\5\2\0\0\0\0\7abcd" };
+
+	(void)state;
+	log_in(false);
+	say(TCP, &both, sizeof(both));
+	memcpy(&keys, rig.posts[0].bytes, sizeof(keys));
+	assert_int_equal(keys.flags, ANYV_ISER_CONTROL | ANYV_ISER_READ_VALID);
+	memcpy(anyv_pointer(be64toh(keys.read_address)), "1234567", sizeof("1234567"));
+	say_pdu(RDMA, PDU(RESPONSE, 0x88, 1, .read_residual = htobe32(2)), NULL, 0);
+	assert_int_equal(anyv_pdu_length(written), 5);
+	assert_memory_equal(written + 1, "12345\0\0\0\x21", 9);
+}
+
+static void stream_waits_for_a_slot(void **state)
+{
+	(void)state;
+	log_in(false);
+	for (uint32_t tag = 0; tag <= 256; tag++) {
+		say_pdu(TCP, READ(tag, 0), NULL, 0);
+		assert_int_equal(rig.posted, tag < 256);
+	}
+	say_pdu(RDMA, PDU(RESPONSE, 0x80, 7, ), NULL, 0);
+	assert_int_equal(sent(0)->task_tag, 256);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test_teardown(reply_after_flush_is_dropped, finish),
+		cmocka_unit_test_teardown(msize_binds_both_sides, finish),
+		cmocka_unit_test_teardown(size_must_match_the_send, finish),
+		cmocka_unit_test_teardown(server_without_retries_gets_32_requests, finish),
+		cmocka_unit_test_teardown(keys_are_edited, finish),
+		cmocka_unit_test_teardown(target_without_iser_is_refused, finish),
+		cmocka_unit_test_teardown(address_may_straddle_two_pdus, finish),
+		cmocka_unit_test_teardown(hello_is_answered, finish),
+		cmocka_unit_test_teardown(data_in_stays_inside_the_offer, finish),
+		cmocka_unit_test_teardown(long_sense_is_cut_for_linux, finish),
+		cmocka_unit_test_teardown(management_ends_the_tasks_that_it_names, finish),
+		cmocka_unit_test_teardown(full_arena_delays_commands_in_order, finish),
+		cmocka_unit_test_teardown(data_out_must_come_in_order, finish),
+		cmocka_unit_test_teardown(command_may_write_and_read, finish),
+		cmocka_unit_test_teardown(stream_waits_for_a_slot, finish),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}

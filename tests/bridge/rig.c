@@ -1,0 +1,256 @@
+#include "rig.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { REGIONS = 8, PENDING = 1024 };
+
+struct rig rig;
+
+static struct {
+	const struct anyv_bridge_role *role;
+	struct ibv_mr regions[REGIONS];
+	struct {
+		struct anyv_request *request;
+		struct ibv_sge bytes;
+	} receives[PENDING];
+	size_t receive_count, post_count;
+	struct anyv_post *posts[PENDING];
+	struct anyv_list outputs;
+	uint8_t *to;
+	size_t wanted;
+} core;
+
+static void check(bool condition)
+{
+	if (!condition)
+		abort();
+}
+
+static bool covers(const struct ibv_mr *region, uintptr_t address, size_t length)
+{
+	return address >= (uintptr_t)region->addr &&
+	       address + length <= (uintptr_t)region->addr + region->length;
+}
+
+/* The sanitizer cannot see the end of a mapping. */
+static void check_span(const void *start, size_t length)
+{
+	for (size_t i = 0; i < REGIONS; i++)
+		check(!covers(&core.regions[i], (uintptr_t)start, 1) ||
+		      covers(&core.regions[i], (uintptr_t)start, length));
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
+				unsigned access)
+{
+	uint32_t key = 1;
+
+	(void)iova;
+	(void)access;
+	while (core.regions[key].length)
+		check(++key < REGIONS);
+	core.regions[key] = (struct ibv_mr){
+		.pd = pd, .addr = addr, .length = length, .lkey = key, .rkey = key
+	};
+	return &core.regions[key];
+}
+
+struct ibv_mr *(ibv_reg_mr)(struct ibv_pd *pd, void *addr, size_t length, int access)
+{
+	return ibv_reg_mr_iova2(pd, addr, length, 0, (unsigned)access);
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+	*mr = (struct ibv_mr){ 0 };
+	return 0;
+}
+
+int anyv_queue_receive(struct anyv_queue *queue, struct anyv_request *request,
+		       const struct ibv_sge *list, int count)
+{
+	(void)queue;
+	check(count == 1 && core.receive_count < core.role->cap.max_recv_wr);
+	core.receives[core.receive_count].request = request;
+	core.receives[core.receive_count++].bytes = *list;
+	return 0;
+}
+
+int anyv_queue_send(struct anyv_queue *queue, const struct ibv_send_wr *chain)
+{
+	(void)queue;
+	for (; chain; chain = chain->next) {
+		struct rig_post post = { .wr = *chain };
+
+		check(chain->num_sge <= (int)core.role->cap.max_send_sge);
+		for (int i = 0; i < chain->num_sge; i++) {
+			const struct ibv_sge *part = &chain->sg_list[i];
+
+			check(covers(&core.regions[part->lkey], part->addr, part->length));
+			if (post.length < sizeof(post.bytes))
+				memcpy(post.bytes + post.length, anyv_pointer(part->addr),
+				       ANYV_MIN(part->length, sizeof(post.bytes) - post.length));
+			post.length += part->length;
+		}
+		if (rig.posted < RIG_POSTS)
+			rig.posts[rig.posted++] = post;
+	}
+	return 0;
+}
+
+static bool closed(void)
+{
+	return rig.session->state == ANYV_SESSION_CLOSED;
+}
+
+void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
+		       struct ibv_send_wr *chain)
+{
+	check(core.post_count < PENDING);
+	anyv_queue_send(session->conn.queue, chain);
+	core.posts[core.post_count++] = post;
+}
+
+void anyv_session_receive(struct anyv_session *session, const struct anyv_buffers *pool,
+			  struct anyv_buffer *buffer)
+{
+	anyv_buffer_receive(pool, buffer, session->conn.queue);
+}
+
+bool anyv_session_received(struct anyv_session *session, const struct ibv_wc *wc)
+{
+	return session->state != ANYV_SESSION_CLOSED && wc->status == IBV_WC_SUCCESS;
+}
+
+void anyv_session_read(struct anyv_session *session, void *to, size_t length,
+		       void (*filled)(struct anyv_session *session))
+{
+	check(!session->filled);
+	check_span(to, length);
+	session->filled = filled;
+	core.to = to;
+	core.wanted = length;
+}
+
+void anyv_session_write(struct anyv_session *session, struct anyv_output *output)
+{
+	(void)session;
+	anyv_list_for_each (node, &core.outputs)
+		check(node != &output->node);
+	output->node = (struct anyv_node){ 0 };
+	anyv_list_append(&core.outputs, &output->node);
+}
+
+bool anyv_session_begin(struct anyv_session *session)
+{
+	session->in_flight += session->state == ANYV_SESSION_OPEN;
+	return session->state == ANYV_SESSION_OPEN;
+}
+
+void anyv_session_finish(struct anyv_session *session)
+{
+	check(session->in_flight--);
+}
+
+void anyv_session_fail(struct anyv_session *session, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	if (!closed())
+		vsnprintf(rig.reason, sizeof(rig.reason), format, arguments);
+	va_end(arguments);
+	session->state = ANYV_SESSION_CLOSED;
+}
+
+void rig_open(const struct anyv_bridge_protocol *protocol, bool serves_rdma)
+{
+	static const uint8_t as_linux[4] = { 0x80 };
+	const struct rdma_conn_param peer = { .private_data = as_linux,
+					      .private_data_len = sizeof(as_linux) };
+	struct rdma_conn_param param = { .initiator_depth = 16 };
+
+	memset(&core, 0, sizeof(core));
+	core.role = serves_rdma ? protocol->rdma_server : protocol->rdma_client;
+	rig.session = calloc(1, core.role->size);
+	rig.written = rig.posted = 0;
+	rig.reason[0] = '\0';
+	strcpy(rig.session->local, "198.51.100.100:3260"); // NOLINT(*strcpy)
+	check(!core.role->prepare(rig.session, serves_rdma ? &peer : NULL, &param));
+	core.role->start(rig.session, &peer);
+}
+
+void rig_close(void)
+{
+	core.role->release(rig.session);
+	free(rig.session);
+	for (size_t i = 0; i < REGIONS; i++)
+		check(!core.regions[i].length);
+}
+
+size_t rig_feed(const void *bytes, size_t length)
+{
+	size_t taken = 0;
+
+	while (rig.session->filled && !closed()) {
+		void (*filled)(struct anyv_session * session) = rig.session->filled;
+		size_t part = ANYV_MIN(length - taken, core.wanted);
+
+		if (core.to && part)
+			core.to = mempcpy(core.to, (const uint8_t *)bytes + taken, part);
+		taken += part;
+		core.wanted -= part;
+		if (core.wanted)
+			break;
+		rig.session->filled = NULL;
+		filled(rig.session);
+	}
+	return taken;
+}
+
+void rig_deliver(const void *bytes, size_t length)
+{
+	size_t last = core.receive_count - 1;
+
+	if (!core.receive_count || length > core.receives[last].bytes.length)
+		return;
+	core.receive_count--;
+	memcpy(anyv_pointer(core.receives[last].bytes.addr), bytes, length);
+	core.receives[last].request->done(core.receives[last].request,
+					  &(struct ibv_wc){ .byte_len = (uint32_t)length });
+}
+
+static void take_output(struct anyv_output *output)
+{
+	for (const struct iovec *part = output->parts; part < output->parts + output->count;
+	     part++) {
+		check_span(part->iov_base, part->iov_len);
+		if (part->iov_len > RIG_KEPT - rig.written)
+			continue;
+		memcpy(rig.stream + rig.written, part->iov_base, part->iov_len);
+		rig.written += part->iov_len;
+	}
+	if (output->done)
+		output->done(output);
+}
+
+void rig_settle(void)
+{
+	while (!closed() && (core.post_count || core.outputs.first)) {
+		struct anyv_post *post = core.posts[0];
+
+		if (core.outputs.first) {
+			take_output(ANYV_CONTAINER(anyv_list_pop(&core.outputs), struct anyv_output,
+						   node));
+			continue;
+		}
+		core.post_count--;
+		for (size_t i = 0; i < core.post_count; i++)
+			core.posts[i] = core.posts[i + 1];
+		if (post->done)
+			post->done(post);
+	}
+	rig_feed(NULL, 0);
+}
