@@ -69,6 +69,7 @@ static int check_query(const char *node, const char *service, const struct rdma_
 int rdma_getaddrinfo(const char *node, const char *service, const struct rdma_addrinfo *hints,
 		     struct rdma_addrinfo **res)
 {
+	ANYV_WATCH(rdma_getaddrinfo, node, service, hints, res);
 	static const struct rdma_addrinfo no_hints;
 	struct rdma_addrinfo *info;
 	int result;
@@ -101,6 +102,7 @@ int rdma_getaddrinfo(const char *node, const char *service, const struct rdma_ad
 
 void rdma_freeaddrinfo(struct rdma_addrinfo *res)
 {
+	ANYV_WATCH_VOID(rdma_freeaddrinfo, res);
 	for (struct rdma_addrinfo *next; res; res = next) {
 		next = res->ai_next;
 		free(res->ai_src_addr);
@@ -129,6 +131,7 @@ static bool keep_result(struct rdma_cm_id *id, struct rdma_addrinfo *info)
 int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *service,
 			  const struct rdma_addrinfo *hints)
 {
+	ANYV_WATCH(rdma_resolve_addrinfo, id, node, service, hints);
 	struct rdma_addrinfo *info;
 	int error = id ? check_query(node, service, hints) : -EINVAL;
 	bool wait;
@@ -151,6 +154,7 @@ int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *s
 
 int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
 {
+	ANYV_WATCH(rdma_query_addrinfo, id, info);
 	if (!id || !info)
 		return anyv_rdma_result(-EINVAL);
 	anyv_cm_lock();

@@ -46,6 +46,7 @@ static int set_up_active(struct rdma_cm_id *id, const struct rdma_addrinfo *info
 int rdma_create_ep(struct rdma_cm_id **id, struct rdma_addrinfo *res, struct ibv_pd *pd,
 		   struct ibv_qp_init_attr *qp_init_attr)
 {
+	ANYV_WATCH(rdma_create_ep, id, res, pd, qp_init_attr);
 	struct rdma_cm_id *created;
 	int error =
 		anyv_rdma_create_id(NULL, &created, NULL, (enum rdma_port_space)res->ai_port_space,
@@ -65,6 +66,7 @@ int rdma_create_ep(struct rdma_cm_id **id, struct rdma_addrinfo *res, struct ibv
 
 void rdma_destroy_ep(struct rdma_cm_id *id)
 {
+	ANYV_WATCH_VOID(rdma_destroy_ep, id);
 	if (id->qp)
 		rdma_destroy_qp(id);
 	if (id->srq)
@@ -74,6 +76,7 @@ void rdma_destroy_ep(struct rdma_cm_id *id)
 
 int rdma_get_request(struct rdma_cm_id *listen, struct rdma_cm_id **id)
 {
+	ANYV_WATCH(rdma_get_request, listen, id);
 	struct anyv_cm_endpoint *listener = anyv_cm_endpoint(listen);
 	struct ibv_qp_init_attr qp_attr = listener->request_qp;
 	struct rdma_cm_event *event;

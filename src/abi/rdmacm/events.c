@@ -3,6 +3,7 @@
 
 struct rdma_event_channel *rdma_create_event_channel(void)
 {
+	ANYV_WATCH(rdma_create_event_channel);
 	struct rdma_event_channel *channel;
 
 	return anyv_rdma_result(anyv_cm_create_channel(&channel)) ? NULL : channel;
@@ -10,6 +11,7 @@ struct rdma_event_channel *rdma_create_event_channel(void)
 
 void rdma_destroy_event_channel(struct rdma_event_channel *channel)
 {
+	ANYV_WATCH_VOID(rdma_destroy_event_channel, channel);
 	anyv_cm_destroy_channel(channel);
 }
 
@@ -88,6 +90,7 @@ static bool prepare(struct anyv_cm_event *event)
 
 int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event **event)
 {
+	ANYV_WATCH(rdma_get_cm_event, channel, event);
 	if (!event)
 		return anyv_rdma_result(anyv_rdma_fail(EINVAL, __func__, "event is NULL"));
 	for (;;) {
@@ -106,6 +109,7 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
 
 int rdma_ack_cm_event(struct rdma_cm_event *event)
 {
+	ANYV_WATCH(rdma_ack_cm_event, event);
 	if (!event)
 		return anyv_rdma_result(-EINVAL);
 	anyv_cm_ack_event(ANYV_CONTAINER(event, struct anyv_cm_event, rdma));
@@ -135,6 +139,7 @@ int anyv_rdma_complete(struct rdma_cm_id *id, bool wait, int error)
 int rdma_write_cm_event(struct rdma_cm_id *id, enum rdma_cm_event_type event, int status,
 			uint64_t arg)
 {
+	ANYV_WATCH(rdma_write_cm_event, id, event, status, arg);
 	if (event != ANYV_CM_EVENT_USER)
 		return anyv_rdma_result(
 			anyv_rdma_fail(EINVAL, __func__, "event must be RDMA_CM_EVENT_USER"));

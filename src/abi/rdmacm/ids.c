@@ -23,11 +23,13 @@ int anyv_rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **
 int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
 		   enum rdma_port_space ps)
 {
+	ANYV_WATCH(rdma_create_id, channel, id, context, ps);
 	return anyv_rdma_result(anyv_rdma_create_id(channel, id, context, ps, IBV_QPT_RC));
 }
 
 int rdma_destroy_id(struct rdma_cm_id *id)
 {
+	ANYV_WATCH(rdma_destroy_id, id);
 	struct rdma_event_channel *own = anyv_rdma_is_synchronous(id) ? id->channel : NULL;
 
 	anyv_rdma_release_event(id);
@@ -40,6 +42,7 @@ int rdma_destroy_id(struct rdma_cm_id *id)
 
 int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
 {
+	ANYV_WATCH(rdma_migrate_id, id, channel);
 	struct rdma_event_channel *old_own = anyv_rdma_is_synchronous(id) ? id->channel : NULL;
 	bool synchronous = !channel;
 	int error;
@@ -66,11 +69,13 @@ int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
 
 int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval, size_t optlen)
 {
+	ANYV_WATCH(rdma_set_option, id, level, optname, optval, optlen);
 	return anyv_rdma_result(anyv_cm_set_option(id, level, optname, optval, optlen));
 }
 
 int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
 {
+	ANYV_WATCH(rdma_bind_addr, id, addr);
 	int error = anyv_cm_bind(id, addr);
 
 	return anyv_rdma_result(error ? error : anyv_rdma_open_device(id));
@@ -78,6 +83,7 @@ int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
 
 int rdma_listen(struct rdma_cm_id *id, int backlog)
 {
+	ANYV_WATCH(rdma_listen, id, backlog);
 	return anyv_rdma_result(anyv_cm_listen(id, backlog));
 }
 
@@ -85,6 +91,7 @@ int rdma_listen(struct rdma_cm_id *id, int backlog)
 int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct sockaddr *dst_addr,
 		      int timeout_ms)
 {
+	ANYV_WATCH(rdma_resolve_addr, id, src_addr, dst_addr, timeout_ms);
 	bool wait = anyv_rdma_is_synchronous(id);
 
 	(void)timeout_ms;
@@ -93,6 +100,7 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct s
 
 int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
 {
+	ANYV_WATCH(rdma_resolve_route, id, timeout_ms);
 	bool wait = anyv_rdma_is_synchronous(id);
 
 	if (timeout_ms == 0)
@@ -103,6 +111,7 @@ int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
 
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 {
+	ANYV_WATCH(rdma_connect, id, conn_param);
 	bool wait = anyv_rdma_is_synchronous(id);
 	struct rdma_conn_param settled;
 	int error = anyv_cm_settle(id, conn_param, &settled);
@@ -112,6 +121,7 @@ int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 
 int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 {
+	ANYV_WATCH(rdma_accept, id, conn_param);
 	bool wait = anyv_rdma_is_synchronous(id);
 	bool datagram = id->qp_type == IBV_QPT_UD;
 	struct rdma_conn_param settled;
@@ -131,16 +141,19 @@ int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 
 int rdma_reject(struct rdma_cm_id *id, const void *private_data, uint8_t private_data_len)
 {
+	ANYV_WATCH(rdma_reject, id, private_data, private_data_len);
 	return anyv_rdma_result(anyv_cm_reject(id, false, private_data, private_data_len));
 }
 
 int rdma_reject_ece(struct rdma_cm_id *id, const void *private_data, uint8_t private_data_len)
 {
+	ANYV_WATCH(rdma_reject_ece, id, private_data, private_data_len);
 	return anyv_rdma_result(anyv_cm_reject(id, true, private_data, private_data_len));
 }
 
 int rdma_establish(struct rdma_cm_id *id)
 {
+	ANYV_WATCH(rdma_establish, id);
 	if (id->qp)
 		return anyv_rdma_result(anyv_rdma_fail(
 			EINVAL, __func__,
@@ -150,11 +163,13 @@ int rdma_establish(struct rdma_cm_id *id)
 
 int rdma_notify(struct rdma_cm_id *id, enum ibv_event_type event)
 {
+	ANYV_WATCH(rdma_notify, id, event);
 	return anyv_rdma_result(anyv_cm_notify(id, event));
 }
 
 int rdma_disconnect(struct rdma_cm_id *id)
 {
+	ANYV_WATCH(rdma_disconnect, id);
 	bool wait = anyv_rdma_is_synchronous(id);
 	int result = id->verbs ? anyv_rdma_flush_qp(id) : -EINVAL;
 
@@ -172,12 +187,14 @@ static int join(struct rdma_cm_id *id, struct sockaddr *address, bool send_only,
 
 int rdma_join_multicast(struct rdma_cm_id *id, struct sockaddr *addr, void *context)
 {
+	ANYV_WATCH(rdma_join_multicast, id, addr, context);
 	return join(id, addr, false, context);
 }
 
 int rdma_join_multicast_ex(struct rdma_cm_id *id, struct rdma_cm_join_mc_attr_ex *mc_join_attr,
 			   void *context)
 {
+	ANYV_WATCH(rdma_join_multicast_ex, id, mc_join_attr, context);
 	const uint32_t known = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
 
 	if (mc_join_attr->comp_mask != known)
@@ -193,6 +210,7 @@ int rdma_join_multicast_ex(struct rdma_cm_id *id, struct rdma_cm_join_mc_attr_ex
 
 int rdma_leave_multicast(struct rdma_cm_id *id, struct sockaddr *addr)
 {
+	ANYV_WATCH(rdma_leave_multicast, id, addr);
 	struct anyv_cm_membership left;
 	int error = anyv_cm_leave(id, addr, &left);
 
@@ -215,6 +233,7 @@ __be16 rdma_get_dst_port(struct rdma_cm_id *id)
 
 int rdma_set_local_ece(struct rdma_cm_id *id, struct ibv_ece *ece)
 {
+	ANYV_WATCH(rdma_set_local_ece, id, ece);
 	if (!id || id->qp || !ece || !ece->vendor_id || ece->comp_mask)
 		return anyv_rdma_result(anyv_rdma_fail(
 			EINVAL, __func__,
@@ -225,6 +244,7 @@ int rdma_set_local_ece(struct rdma_cm_id *id, struct ibv_ece *ece)
 
 int rdma_get_remote_ece(struct rdma_cm_id *id, struct ibv_ece *ece)
 {
+	ANYV_WATCH(rdma_get_remote_ece, id, ece);
 	if (!id || id->qp || !ece)
 		return anyv_rdma_result(anyv_rdma_fail(
 			EINVAL, __func__, "it needs an id without a QP, and an ibv_ece to fill"));

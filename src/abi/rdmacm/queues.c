@@ -6,6 +6,7 @@
 
 int rdma_init_qp_attr(struct rdma_cm_id *id, struct ibv_qp_attr *qp_attr, int *qp_attr_mask)
 {
+	ANYV_WATCH(rdma_init_qp_attr, id, qp_attr, qp_attr_mask);
 	return anyv_rdma_result(anyv_cm_qp_attr(id, qp_attr, qp_attr_mask));
 }
 
@@ -176,6 +177,7 @@ static int create_qp(struct rdma_cm_id *id, struct ibv_qp_init_attr_ex *attr)
 
 int rdma_create_qp_ex(struct rdma_cm_id *id, struct ibv_qp_init_attr_ex *qp_init_attr)
 {
+	ANYV_WATCH(rdma_create_qp_ex, id, qp_init_attr);
 	struct ibv_cq *send_cq = qp_init_attr->send_cq;
 	struct ibv_cq *recv_cq = qp_init_attr->recv_cq;
 	int error;
@@ -201,6 +203,7 @@ int rdma_create_qp_ex(struct rdma_cm_id *id, struct ibv_qp_init_attr_ex *qp_init
 
 int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
 {
+	ANYV_WATCH(rdma_create_qp, id, pd, qp_init_attr);
 	struct ibv_qp_init_attr_ex attr = { .comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd };
 	int result;
 
@@ -212,6 +215,7 @@ int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_
 
 void rdma_destroy_qp(struct rdma_cm_id *id)
 {
+	ANYV_WATCH_VOID(rdma_destroy_qp, id);
 	if (id->qp)
 		ibv_destroy_qp(id->qp);
 	id->qp = NULL;
@@ -232,6 +236,7 @@ static int supply_xrc(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 
 int rdma_create_srq_ex(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 {
+	ANYV_WATCH(rdma_create_srq_ex, id, attr);
 	struct ibv_srq *srq = NULL;
 	int error;
 
@@ -255,6 +260,7 @@ int rdma_create_srq_ex(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 
 int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
 {
+	ANYV_WATCH(rdma_create_srq, id, pd, attr);
 	struct ibv_srq_init_attr_ex extended = {
 		.srq_context = attr->srq_context,
 		.attr = attr->attr,
@@ -270,6 +276,7 @@ int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_ini
 
 void rdma_destroy_srq(struct rdma_cm_id *id)
 {
+	ANYV_WATCH_VOID(rdma_destroy_srq, id);
 	if (id->srq)
 		ibv_destroy_srq(id->srq);
 	id->srq = NULL;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cm/cm.h"
+#include "observe/watch.h"
 
 #include <errno.h>
 

@@ -1,6 +1,7 @@
 /* The registration calls of rdma-core 59 and later, in terms of ibv_reg_mr_iova2. */
 #include "abi/verbs/exports.h"
 #include "observe/log.h"
+#include "observe/watch.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -38,6 +39,7 @@ struct ibv_mr *anyv_reg_buf_mr(struct ibv_pd *pd, struct buffer *buffer, void *a
 
 void *anyv_alloc_buf(struct ibv_pd *pd, size_t size, struct buffer **out)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_alloc_buf, anyv_alloc_buf, pd, size, out);
 	struct buffer *buffer = malloc(sizeof(*buffer));
 
 	if (!buffer)
@@ -91,6 +93,7 @@ static int check_region(const struct ibv_pd *pd, const struct region_attr *attr)
 
 struct ibv_mr *anyv_reg_mr_ex(struct ibv_pd *pd, struct region_attr *attr)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_reg_mr_ex, anyv_reg_mr_ex, pd, attr);
 	int error = check_region(pd, attr);
 
 	if (error) {
@@ -105,6 +108,7 @@ struct ibv_mr *anyv_reg_mr_ex(struct ibv_pd *pd, struct region_attr *attr)
 struct ibv_mr *anyv_reg_buf_mr(struct ibv_pd *pd, struct buffer *buffer, void *addr, size_t length,
 			       int access)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_reg_buf_mr, anyv_reg_buf_mr, pd, buffer, addr, length, access);
 	struct region_attr attr = { .length = length,
 				    .access = access,
 				    .comp_mask = HAS_ADDR | HAS_BUFFER,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/context.h"
+#include "observe/watch.h"
 
 /* Evaluates a call with the loop lock held. */
 #define ANYV_CONTROL(call) (anyv_loop_lock(), anyv_end_control(call))
@@ -39,6 +40,22 @@ void anyv_install_cq_ops(struct verbs_context *verbs);
 void anyv_install_srq_ops(struct verbs_context *verbs);
 void anyv_install_qp_ops(struct verbs_context *verbs);
 
-/* Gives the QP the ibv_wr_* interface, for `operations`. */
-struct anyv_qp;
-int anyv_install_batch(struct anyv_qp *qp, uint64_t operations);
+/* cq.c */
+int anyv_poll_plain(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc);
+int anyv_start_poll_plain(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr);
+int anyv_next_poll_plain(struct ibv_cq_ex *cq);
+
+/* watched.c. The program's threads may be calling an operation while it is replaced. */
+#define ANYV_SWAP(operation, watched) __atomic_store_n(&(operation), watched, __ATOMIC_RELEASE)
+void anyv_watch_context(struct anyv_context *context);
+void anyv_watch_extended_cq(struct anyv_object *object);
+int anyv_poll_checked(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc);
+
+/* Runs `watch` now if calls are watched, or else when they come to be. Hold the loop lock. */
+static inline void anyv_watch_object(struct anyv_object *object,
+				     void (*watch)(struct anyv_object *object))
+{
+	object->watch = watch;
+	if (anyv_load(&anyv_calls_watched))
+		watch(object);
+}

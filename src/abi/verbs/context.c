@@ -1,6 +1,6 @@
 /* Opening a device, asking about it, and its asynchronous events. */
+#include "abi/verbs/batch.h"
 #include "abi/verbs/calls.h"
-#include "device/qp.h"
 
 #undef ibv_query_port
 
@@ -15,6 +15,8 @@ static int query_device_ex(struct ibv_context *context,
 			   const struct ibv_query_device_ex_input *input,
 			   struct ibv_device_attr_ex *attr, size_t attr_size)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_query_device_ex, query_device_ex, context, input, attr,
+		      attr_size);
 	struct ibv_device_attr_ex all;
 
 	(void)input;
@@ -25,6 +27,7 @@ static int query_device_ex(struct ibv_context *context,
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
 {
+	ANYV_WATCH(ibv_query_device, context, device_attr);
 	struct ibv_device_attr_ex all;
 
 	anyv_device_describe(anyv_context_of(context)->device, &all);
@@ -35,6 +38,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
 static int query_port(struct ibv_context *context, uint8_t port_num,
 		      struct ibv_port_attr *port_attr, size_t attr_size)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_query_port, query_port, context, port_num, port_attr,
+		      attr_size);
 	struct ibv_port_attr all;
 	int error = anyv_port_describe(anyv_context_of(context)->device, port_num, &all);
 
@@ -53,6 +58,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port_num,
 
 static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *values)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_query_rt_values_ex, query_rt_values, context, values);
 	(void)context;
 	if (values->comp_mask & ~(uint32_t)IBV_VALUES_MASK_RAW_CLOCK)
 		return anyv_as_errno(-EINVAL);
@@ -64,6 +70,8 @@ static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *va
 
 static struct ibv_context *install_ops(struct verbs_context *verbs)
 {
+	/* A rule may be injected meanwhile. */
+	anyv_loop_lock();
 	verbs->sz = sizeof(*verbs);
 	verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED; // NOLINT(performance-no-int-to-ptr)
 	verbs->context.ops._compat_query_device = ibv_query_device;
@@ -75,11 +83,15 @@ static struct ibv_context *install_ops(struct verbs_context *verbs)
 	anyv_install_cq_ops(verbs);
 	anyv_install_srq_ops(verbs);
 	anyv_install_qp_ops(verbs);
+	if (anyv_load(&anyv_calls_watched))
+		anyv_watch_context(anyv_context_of(&verbs->context));
+	anyv_loop_unlock();
 	return &verbs->context;
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
+	ANYV_WATCH(ibv_open_device, device);
 	struct anyv_context *context = NULL;
 
 	return ANYV_AS_POINTER(
@@ -90,6 +102,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 int ibv_close_device(struct ibv_context *context)
 {
+	ANYV_WATCH(ibv_close_device, context);
+	anyv_late_release_context(anyv_context_of(context));
 	anyv_loop_lock();
 	anyv_context_close(anyv_context_of(context));
 	anyv_loop_unlock();
@@ -98,6 +112,7 @@ int ibv_close_device(struct ibv_context *context)
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
+	ANYV_WATCH(ibv_get_async_event, context, event);
 	return anyv_as_errno(anyv_event_take(anyv_context_of(context), event)) ? -1 : 0;
 }
 
@@ -133,6 +148,7 @@ void anyv_await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, const uint32_
 
 void ibv_ack_async_event(struct ibv_async_event *event)
 {
+	ANYV_WATCH_VOID(ibv_ack_async_event, event);
 	struct ibv_cq *cq = event->element.cq;
 	struct ibv_srq *srq = event->element.srq;
 	struct ibv_qp *qp = event->element.qp;

@@ -1,10 +1,12 @@
 /* Completion queues and channels. */
 #include "device/cq.h"
+#include "abi/verbs/batch.h"
 #include "abi/verbs/calls.h"
 #include "observe/log.h"
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
+	ANYV_WATCH(ibv_create_comp_channel, context);
 	struct ibv_comp_channel *channel = NULL;
 
 	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_channel_create(context, &channel)), channel);
@@ -12,13 +14,16 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 
 int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
+	ANYV_WATCH(ibv_destroy_comp_channel, channel);
 	return anyv_destroy(&((struct anyv_channel *)channel)->object);
 }
 
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
 {
+	ANYV_WATCH(ibv_get_cq_event, channel, cq, cq_context);
 	struct anyv_cq *woken = NULL;
 
+	anyv_late_release_all();
 	if (anyv_as_errno(anyv_channel_take((struct anyv_channel *)channel, &woken)))
 		return -1;
 	*cq = &woken->verbs;
@@ -28,12 +33,14 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 
 void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int nevents)
 {
+	ANYV_WATCH_VOID(ibv_ack_cq_events, cq, nevents);
 	anyv_count_acks(&cq->mutex, &cq->cond, &cq->comp_events_completed, nevents);
 }
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context,
 			     struct ibv_comp_channel *channel, int comp_vector)
 {
+	ANYV_WATCH(ibv_create_cq, context, cqe, cq_context, channel, comp_vector);
 	struct ibv_cq_init_attr_ex attr = { .cqe = (uint32_t)cqe,
 					    .cq_context = cq_context,
 					    .channel = channel,
@@ -45,16 +52,19 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
 
 int ibv_resize_cq(struct ibv_cq *cq, int cqe)
 {
+	ANYV_WATCH(ibv_resize_cq, cq, cqe);
 	return anyv_as_errno(ANYV_CONTROL(anyv_cq_resize(anyv_cq_of(cq), cqe)));
 }
 
 static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_modify_cq, modify_cq, cq, attr);
 	return anyv_as_errno(ANYV_CONTROL(anyv_cq_moderate(anyv_cq_of(cq), attr)));
 }
 
 int ibv_destroy_cq(struct ibv_cq *cq)
 {
+	ANYV_WATCH(ibv_destroy_cq, cq);
 	struct anyv_cq *own = anyv_cq_of(cq);
 	int error = ANYV_CONTROL(anyv_cq_silence(own));
 
@@ -69,7 +79,7 @@ int ibv_destroy_cq(struct ibv_cq *cq)
 	return anyv_destroy(&own->object);
 }
 
-static ANYV_FLATTEN int poll_cq(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
+ANYV_FLATTEN int anyv_poll_plain(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
 	struct anyv_cq_cursor cursor;
@@ -106,7 +116,7 @@ static void copy_chosen(struct anyv_cq *cq, const struct anyv_cqe *entry)
 }
 
 /* The entry is copied out, so that the program may post, or call anything else, inside a batch. */
-static ANYV_FLATTEN int next_poll(struct ibv_cq_ex *cq)
+ANYV_FLATTEN int anyv_next_poll_plain(struct ibv_cq_ex *cq)
 {
 	struct anyv_cq *own = own_cq(cq);
 	struct anyv_cq_cursor cursor;
@@ -135,7 +145,7 @@ static void end_poll(struct ibv_cq_ex *cq)
 	anyv_unlock(&own->batch_lock);
 }
 
-static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+int anyv_start_poll_plain(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
 {
 	struct anyv_cq *own = own_cq(cq);
 	int error;
@@ -149,7 +159,7 @@ static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
 		anyv_lock(&own->batch_lock);
 		own->in_batch = true;
 	}
-	error = next_poll(cq);
+	error = anyv_next_poll_plain(cq);
 	if (error)
 		end_poll(cq);
 	return error;
@@ -192,8 +202,8 @@ static void read_tm_info(struct ibv_cq_ex *cq, struct ibv_wc_tm_info *tm_info)
 
 static struct ibv_cq_ex *install_readers(struct ibv_cq_ex *cq)
 {
-	cq->start_poll = start_poll;
-	cq->next_poll = next_poll;
+	cq->start_poll = anyv_start_poll_plain;
+	cq->next_poll = anyv_next_poll_plain;
 	cq->end_poll = end_poll;
 	cq->read_opcode = read_opcode;
 	cq->read_vendor_err = read_vendor_err;
@@ -208,11 +218,15 @@ static struct ibv_cq_ex *install_readers(struct ibv_cq_ex *cq)
 	cq->read_tm_info = read_tm_info;
 	cq->read_completion_ts = read_completion_ts;
 	cq->read_completion_wallclock_ns = read_completion_wallclock_ns;
+	anyv_loop_lock();
+	anyv_watch_object(&own_cq(cq)->object, anyv_watch_extended_cq);
+	anyv_loop_unlock();
 	return cq;
 }
 
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_create_cq_ex, create_cq_ex, context, attr);
 	struct anyv_cq *cq = NULL;
 
 	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_cq_create(context, attr, &cq)),
@@ -223,6 +237,6 @@ void anyv_install_cq_ops(struct verbs_context *verbs)
 {
 	verbs->create_cq_ex = create_cq_ex;
 	verbs->modify_cq = modify_cq;
-	verbs->context.ops.poll_cq = poll_cq;
+	verbs->context.ops.poll_cq = anyv_poll_plain;
 	verbs->context.ops.req_notify_cq = req_notify_cq;
 }

@@ -3,11 +3,13 @@
 #include "base/util.h"
 #include "device/device.h"
 #include "observe/log.h"
+#include "observe/watch.h"
 
 #include <stdlib.h>
 
 struct ibv_device **(ibv_get_device_list)(int *num_devices)
 {
+	ANYV_WATCH(ibv_get_device_list, num_devices);
 	const struct anyv_settings *settings = anyv_settings();
 
 	if (num_devices)
@@ -36,6 +38,7 @@ struct ibv_device **(ibv_get_device_list)(int *num_devices)
 
 void ibv_free_device_list(struct ibv_device **list)
 {
+	ANYV_WATCH_VOID(ibv_free_device_list, list);
 	free(list);
 }
 

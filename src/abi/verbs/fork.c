@@ -1,9 +1,11 @@
 /* Fork needs no preparation: no page is pinned, so copy-on-write cannot part a region from its
  * owner. */
 #include "abi/verbs/exports.h"
+#include "observe/watch.h"
 
 int ibv_fork_init(void)
 {
+	ANYV_WATCH(ibv_fork_init);
 	return 0;
 }
 

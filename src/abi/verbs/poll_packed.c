@@ -1,3 +1,4 @@
+#include "abi/verbs/calls.h"
 #include "anyverbs/poll.h"
 #include "device/cq.h"
 #include "observe/log.h"
@@ -49,7 +50,19 @@ static void pack(const struct ibv_wc *wc, unsigned fields, struct anyv_completio
 		*(uint8_t *)next = wc->dlid_path_bits;
 }
 
-ANYV_FLATTEN int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buffer, size_t size)
+/* The checker needs fields that the program may not have asked for. */
+static int take_observed(struct ibv_cq *cq, unsigned fields, char *buffer, uint32_t most)
+{
+	struct ibv_wc wc;
+	uint32_t count = 0;
+
+	for (; count < most && anyv_poll_checked(cq, 1, &wc) == 1; count++)
+		pack(&wc, fields, (void *)(buffer + count * anyv_completion_size(fields)));
+	return (int)count;
+}
+
+static ANYV_ALWAYS_INLINE int take(struct ibv_cq *cq, unsigned fields, void *buffer, size_t size,
+				   bool observed)
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
 	size_t stride = anyv_completion_size(fields);
@@ -63,6 +76,8 @@ ANYV_FLATTEN int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buff
 			EINVAL,
 			"anyv_poll_packed: fields is %#x, buffer %p and size %zu; it takes fields within %#x, and at least %zu bytes aligned to 8",
 			fields, buffer, size, ALL_FIELDS, stride);
+	if (observed)
+		return take_observed(cq, fields, buffer, most);
 	if (!anyv_cq_gather(own, most))
 		return 0;
 	cursor = anyv_cq_begin_taking(own, most);
@@ -70,4 +85,17 @@ ANYV_FLATTEN int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buff
 		pack(&anyv_cq_take_next(&cursor)->wc, fields, (void *)next);
 	anyv_cq_end_taking(own, &cursor);
 	return (int)cursor.count;
+}
+
+static ANYV_COLD int poll_watched(struct ibv_cq *cq, unsigned fields, void *buffer, size_t size)
+{
+	return ANYV_OBSERVE(ANYV_CALL_anyv_poll_packed, take(cq, fields, buffer, size, true), cq,
+			    fields, buffer, size);
+}
+
+ANYV_FLATTEN int anyv_poll_packed(struct ibv_cq *cq, unsigned fields, void *buffer, size_t size)
+{
+	if (anyv_unlikely(anyv_load(&anyv_calls_watched)))
+		return poll_watched(cq, fields, buffer, size);
+	return take(cq, fields, buffer, size, false);
 }

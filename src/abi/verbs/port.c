@@ -4,6 +4,7 @@
 #include "base/util.h"
 #include "device/device.h"
 #include "observe/log.h"
+#include "observe/watch.h"
 
 static const struct anyv_identity *identity_of(const struct ibv_context *context)
 {
@@ -59,6 +60,7 @@ static int minus_one(int error)
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port_num, int index, union ibv_gid *gid)
 {
+	ANYV_WATCH(ibv_query_gid, context, port_num, index, gid);
 	struct ibv_gid_entry entry;
 	int error = read_gid(context, port_num, (uint32_t)index, &entry);
 
@@ -71,6 +73,7 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port_num, int index, unio
 int ibv_query_gid_type(struct ibv_context *context, uint8_t port_num, unsigned index,
 		       enum anyv_sysfs_gid_type *type)
 {
+	ANYV_WATCH(ibv_query_gid_type, context, port_num, index, type);
 	struct ibv_gid_entry entry;
 	int error = read_gid(context, port_num, index, &entry);
 
@@ -83,6 +86,8 @@ int ibv_query_gid_type(struct ibv_context *context, uint8_t port_num, unsigned i
 int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port_num, uint32_t gid_index,
 		      struct ibv_gid_entry *entry, uint32_t flags, size_t entry_size)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_query_gid_ex, _ibv_query_gid_ex, context, port_num, gid_index,
+		      entry, flags, entry_size);
 	int error = check_entry_format("query_gid_ex", flags, entry_size);
 
 	if (!error) {
@@ -97,6 +102,8 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port_num, uint32_t g
 ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
 			     size_t max_entries, uint32_t flags, size_t entry_size)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_query_gid_table, _ibv_query_gid_table, context, entries,
+		      max_entries, flags, entry_size);
 	unsigned count = identity_of(context)->gid_count;
 	int error = check_entry_format("query_gid_table", flags, entry_size);
 
@@ -116,6 +123,7 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
 
 int ibv_query_pkey(struct ibv_context *context, uint8_t port_num, int index, __be16 *pkey)
 {
+	ANYV_WATCH(ibv_query_pkey, context, port_num, index, pkey);
 	const struct anyv_identity *identity = identity_of(context);
 	int error = check_port("query_pkey", port_num);
 
@@ -130,6 +138,7 @@ int ibv_query_pkey(struct ibv_context *context, uint8_t port_num, int index, __b
 
 int ibv_get_pkey_index(struct ibv_context *context, uint8_t port_num, __be16 pkey)
 {
+	ANYV_WATCH(ibv_get_pkey_index, context, port_num, pkey);
 	const struct anyv_identity *identity = identity_of(context);
 	int error = check_port("get_pkey_index", port_num);
 
@@ -147,6 +156,8 @@ int anyv_query_port_speed(struct ibv_context *context, uint32_t port_num, uint64
 	ANYV_EXPORT_AS(ibv_query_port_speed);
 int anyv_query_port_speed(struct ibv_context *context, uint32_t port_num, uint64_t *speed)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_query_port_speed, anyv_query_port_speed, context, port_num,
+		      speed);
 	/* active_width and active_speed each have one bit set; these go by its position. */
 	static const uint64_t lanes[8] = { 1, 4, 8, 12, 2 };
 	static const uint64_t lane_speeds[8] = { 25, 50, 100, 100, 140, 250, 500, 1000 };

@@ -1,19 +1,12 @@
 /* The ibv_wr_* interface. Each request is built as an ibv_send_wr and stored past the queue's tail
  * when the next one begins; nothing is posted before ibv_wr_complete. */
+#include "abi/verbs/batch.h"
 #include "abi/verbs/calls.h"
-#include "device/qp.h"
+#include "base/settings.h"
+#include "observe/check/check.h"
+#include "observe/trace.h"
 
 #include <stdlib.h>
-
-struct anyv_batch {
-	uint64_t operations;
-	uint32_t staged;
-	int error; /* the first; it fails the whole batch */
-	bool building;
-	struct ibv_send_wr wr;
-	struct ibv_sge sges[ANYV_MAX_SGE];
-	char data[]; /* inline data belongs to the program again as soon as it is set */
-};
 
 static struct anyv_qp *own_qp(struct ibv_qp_ex *qp)
 {
@@ -226,17 +219,93 @@ static int wr_complete(struct ibv_qp_ex *qp)
 	return anyv_as_errno(error);
 }
 
-int anyv_install_batch(struct anyv_qp *qp, uint64_t operations)
+/* Earlier requests start here, since the program may wait for them inside the batch. */
+static void checked_start(struct ibv_qp_ex *qp)
+{
+	wr_start(qp);
+	anyv_late_release_locked(own_qp(qp));
+	anyv_store(&own_qp(qp)->batch->is_open, true);
+}
+
+static void checked_abort(struct ibv_qp_ex *qp)
+{
+	anyv_store(&own_qp(qp)->batch->is_open, false);
+	wr_abort(qp);
+}
+
+static struct ibv_send_wr staged_request(const struct anyv_qp *qp, uint32_t index)
+{
+	const struct anyv_send *send = anyv_sq_at(&qp->sq, qp->sq.tail + index);
+	struct ibv_send_wr wr = { .wr_id = send->wr_id,
+				  .sg_list = (struct ibv_sge *)send->sges,
+				  .num_sge = send->num_sge,
+				  .opcode = send->opcode,
+				  .send_flags = send->flags,
+				  .imm_data = send->immediate,
+				  .wr.rdma = { send->remote.address, send->remote.rkey } };
+
+	if ((anyv_send_traits(send) & ANYV_ATOMIC) && (anyv_send_traits(send) & ANYV_FILLS_BUFFER))
+		wr.wr.atomic =
+			(__typeof__(wr.wr.atomic)){ send->remote.address, send->remote.compare_add,
+						    send->remote.swap, send->remote.rkey };
+	return wr;
+}
+
+static int complete_observed(struct ibv_qp_ex *qp, bool *made)
+{
+	struct anyv_qp *own = own_qp(qp);
+	struct anyv_batch *batch = own->batch;
+	bool holds = anyv_late_can_hold(own);
+
+	*made = true;
+	stage(own);
+	anyv_store(&batch->is_open, false);
+	for (uint32_t i = 0; !batch->error && i < batch->staged; i++) {
+		struct ibv_send_wr wr = staged_request(own, i);
+
+		if (anyv_settings()->trace)
+			anyv_trace_aside("wr", ANYV_TYPE_SEND_WR, &wr);
+		if (holds)
+			anyv_check_send(&own->verbs, &wr);
+	}
+	if (holds && batch->error == -ENOMEM)
+		anyv_check_send_refused(&own->verbs);
+	if (!holds || batch->error)
+		return wr_complete(qp);
+	anyv_late_hold(own, batch->staged);
+	anyv_unlock(&own->batch_lock);
+	return 0;
+}
+
+static int watched_complete(struct ibv_qp_ex *qp)
+{
+	bool made = false;
+	int error = ANYV_OBSERVE(ANYV_CALL_ibv_wr_complete, complete_observed(qp, &made), qp);
+
+	if (!made)
+		checked_abort(qp);
+	return error;
+}
+
+static void watch_batch(struct anyv_object *object)
+{
+	ANYV_SWAP(ANYV_CONTAINER(object, struct anyv_qp, object)->extended.wr_complete,
+		  watched_complete);
+}
+
+int anyv_install_batch(struct anyv_qp *qp, bool is_extended, uint64_t operations)
 {
 	struct ibv_qp_ex *extended = &qp->extended;
 
 	qp->batch = calloc(1, sizeof(*qp->batch) + qp->sq.max_inline);
 	if (!qp->batch)
 		return -ENOMEM;
+	if (!is_extended)
+		return 0;
 	qp->batch->operations = operations;
-	extended->wr_start = wr_start;
+	extended->wr_start = anyv_checking ? checked_start : wr_start;
 	extended->wr_complete = wr_complete;
-	extended->wr_abort = wr_abort;
+	extended->wr_abort = anyv_checking ? checked_abort : wr_abort;
 	extended->wr_send = wr_send;
 	extended->wr_send_imm = wr_send_imm;
 	extended->wr_send_inv = wr_send_inv;
@@ -254,10 +323,11 @@ int anyv_install_batch(struct anyv_qp *qp, uint64_t operations)
 	extended->wr_set_sge_list = wr_set_sge_list;
 	extended->wr_set_inline_data = wr_set_inline_data;
 	extended->wr_set_inline_data_list = wr_set_inline_data_list;
+	anyv_watch_object(&qp->object, watch_batch);
 	return 0;
 }
 
 struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
 {
-	return anyv_qp_of(qp)->batch ? &anyv_qp_of(qp)->extended : NULL;
+	return anyv_qp_of(qp)->extended.wr_start ? &anyv_qp_of(qp)->extended : NULL;
 }

@@ -1,23 +1,28 @@
 /* Queue pairs, address handles and multicast. */
+#include "abi/verbs/batch.h"
 #include "abi/verbs/calls.h"
 #include "device/address.h"
 #include "device/link.h"
 #include "device/multicast.h"
 #include "device/receive.h"
+#include "observe/check/check.h"
 
 static int create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
 		  struct anyv_qp **qp)
 {
+	bool extended = attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+	bool checked = anyv_checking && attr->qp_type != IBV_QPT_XRC_RECV;
 	int error = anyv_qp_create(context, attr, qp);
 
-	if (!error && (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
-	    (error = anyv_install_batch(*qp, attr->send_ops_flags)))
+	if (!error && (extended || checked) &&
+	    (error = anyv_install_batch(*qp, extended, extended ? attr->send_ops_flags : 0)))
 		(*qp)->object.destroy(&(*qp)->object);
 	return error;
 }
 
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_create_qp_ex, create_qp_ex, context, attr);
 	struct anyv_qp *qp = NULL;
 
 	return ANYV_AS_POINTER(ANYV_CONTROL(create(context, attr, &qp)), &qp->verbs);
@@ -25,6 +30,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
 {
+	ANYV_WATCH(ibv_create_qp, pd, qp_init_attr);
 	struct ibv_qp_init_attr_ex attr = { .qp_context = qp_init_attr->qp_context,
 					    .send_cq = qp_init_attr->send_cq,
 					    .recv_cq = qp_init_attr->recv_cq,
@@ -42,6 +48,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init
 
 static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_open_qp, open_qp, context, attr);
 	struct ibv_qp *qp = NULL;
 	int error = ANYV_CONTROL(anyv_qp_open(context, attr, &qp));
 
@@ -52,9 +59,13 @@ static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_at
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
+	ANYV_WATCH(ibv_modify_qp, qp, attr, attr_mask);
 	struct anyv_qp *own = anyv_qp_of(qp);
-	int error = own->owner ? anyv_link_modify_remote(own, attr, attr_mask)
-			       : ANYV_CONTROL(anyv_qp_modify(own, attr, attr_mask));
+	int error;
+
+	anyv_late_release(own);
+	error = own->owner ? anyv_link_modify_remote(own, attr, attr_mask)
+			   : ANYV_CONTROL(anyv_qp_modify(own, attr, attr_mask));
 
 	if (!error && (attr_mask & IBV_QP_STATE))
 		qp->state = attr->qp_state;
@@ -66,6 +77,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask,
 		 struct ibv_qp_init_attr *init_attr)
 {
+	ANYV_WATCH(ibv_query_qp, qp, attr, attr_mask, init_attr);
 	(void)attr_mask;
 	if (anyv_qp_of(qp)->owner)
 		return anyv_as_errno(anyv_link_query_remote(anyv_qp_of(qp), attr, init_attr));
@@ -81,9 +93,12 @@ int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode op, uint32_
 
 int ibv_destroy_qp(struct ibv_qp *qp)
 {
+	ANYV_WATCH(ibv_destroy_qp, qp);
 	struct anyv_qp *own = anyv_qp_of(qp);
-	int error = ANYV_CONTROL(anyv_qp_silence(own));
+	int error;
 
+	anyv_late_release(own);
+	error = ANYV_CONTROL(anyv_qp_silence(own));
 	if (error)
 		return anyv_as_errno(error);
 	if (!anyv_is_inherited(&own->object))
@@ -94,6 +109,7 @@ int ibv_destroy_qp(struct ibv_qp *qp)
 /* The device has no enhanced connection options to agree on. */
 int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
+	ANYV_WATCH(ibv_query_ece, qp, ece);
 	(void)qp;
 	*ece = (struct ibv_ece){ .vendor_id = ANYV_VENDOR_ID };
 	return 0;
@@ -102,6 +118,7 @@ int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 /* As on an adapter, it leaves in `ece` the options that it accepted. */
 int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
+	ANYV_WATCH(ibv_set_ece, qp, ece);
 	(void)qp;
 	if (!ece->vendor_id || ece->comp_mask)
 		return anyv_as_errno(anyv_refuse(
@@ -126,6 +143,7 @@ static ANYV_FLATTEN int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr,
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
+	ANYV_WATCH(ibv_create_ah, pd, attr);
 	struct ibv_ah *ah = NULL;
 
 	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_ah_create(pd, attr, &ah)), ah);
@@ -133,16 +151,19 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 
 int ibv_destroy_ah(struct ibv_ah *ah)
 {
+	ANYV_WATCH(ibv_destroy_ah, ah);
 	return anyv_destroy(&((struct anyv_ah *)ah)->object);
 }
 
 int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
+	ANYV_WATCH(ibv_attach_mcast, qp, gid, lid);
 	return anyv_as_errno(ANYV_CONTROL(anyv_multicast_attach(anyv_qp_of(qp), gid, lid)));
 }
 
 int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
+	ANYV_WATCH(ibv_detach_mcast, qp, gid, lid);
 	(void)lid;
 	return anyv_as_errno(ANYV_CONTROL(anyv_multicast_detach(anyv_qp_of(qp), gid)));
 }

@@ -2,6 +2,7 @@
 #include "base/util.h"
 #include "device/device.h"
 #include "observe/log.h"
+#include "observe/watch.h"
 
 #include <netinet/ip.h>
 
@@ -79,6 +80,7 @@ static int reverse_route(const struct anyv_identity *identity, const void *recei
 int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ibv_wc *wc,
 			struct ibv_grh *grh, struct ibv_ah_attr *ah_attr)
 {
+	ANYV_WATCH(ibv_init_ah_from_wc, context, port_num, wc, grh, ah_attr);
 	const struct anyv_device *device =
 		ANYV_CONTAINER(context->device, struct anyv_device, verbs);
 	int error = 0;
@@ -101,6 +103,7 @@ int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ib
 struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc, struct ibv_grh *grh,
 				     uint8_t port_num)
 {
+	ANYV_WATCH(ibv_create_ah_from_wc, pd, wc, grh, port_num);
 	struct ibv_ah_attr attr;
 
 	return ibv_init_ah_from_wc(pd->context, port_num, wc, grh, &attr)

@@ -7,6 +7,7 @@
 
 static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_create_srq_ex, create_srq_ex, context, attr);
 	struct ibv_srq *srq = NULL;
 
 	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_srq_create(context, attr, &srq)), srq);
@@ -14,6 +15,7 @@ static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *srq_init_attr)
 {
+	ANYV_WATCH(ibv_create_srq, pd, srq_init_attr);
 	struct ibv_srq_init_attr_ex attr = { .srq_context = srq_init_attr->srq_context,
 					     .attr = srq_init_attr->attr,
 					     .comp_mask = IBV_SRQ_INIT_ATTR_PD,
@@ -26,17 +28,20 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *srq_
 
 int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *srq_attr, int srq_attr_mask)
 {
+	ANYV_WATCH(ibv_modify_srq, srq, srq_attr, srq_attr_mask);
 	return anyv_as_errno(
 		ANYV_CONTROL(anyv_srq_modify(anyv_srq_of(srq), srq_attr, srq_attr_mask)));
 }
 
 int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *srq_attr)
 {
+	ANYV_WATCH(ibv_query_srq, srq, srq_attr);
 	return anyv_as_errno(ANYV_CONTROL(anyv_srq_query(anyv_srq_of(srq), srq_attr)));
 }
 
 static int get_srq_num(struct ibv_srq *srq, uint32_t *srq_num)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_get_srq_num, get_srq_num, srq, srq_num);
 	if (!anyv_srq_of(srq)->xrcd)
 		return anyv_as_errno(
 			anyv_refuse(EOPNOTSUPP, "get_srq_num: only an XRC SRQ has a number"));
@@ -46,6 +51,7 @@ static int get_srq_num(struct ibv_srq *srq, uint32_t *srq_num)
 
 int ibv_destroy_srq(struct ibv_srq *srq)
 {
+	ANYV_WATCH(ibv_destroy_srq, srq);
 	struct anyv_srq *own = anyv_srq_of(srq);
 	int error = ANYV_CONTROL(anyv_srq_silence(own));
 
@@ -64,6 +70,7 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
 
 static int post_srq_ops(struct ibv_srq *srq, struct ibv_ops_wr *wr, struct ibv_ops_wr **bad_wr)
 {
+	ANYV_WATCH_AS(ANYV_CALL_ibv_post_srq_ops, post_srq_ops, srq, wr, bad_wr);
 	return anyv_as_errno(ANYV_CONTROL(anyv_tags_post(anyv_srq_of(srq), wr, bad_wr)));
 }
 

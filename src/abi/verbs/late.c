@@ -1,0 +1,257 @@
+/* Under --check, a posted request waits in the send queue as if its doorbell had not been rung:
+ * until the program has polled in vain for a while, goes to sleep on an event, or has had time to
+ * block elsewhere. Lock order: a QP's batch lock, then `lock`. */
+#include "abi/verbs/batch.h"
+#include "observe/check/check.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+#define LEAST_POLLS 8
+#define LEAST_DELAY (20 * ANYV_US)
+#define MOST_DELAY (1 * ANYV_MS)
+#define MOST_DELAY_OF_RESULT (10 * ANYV_MS) /* of a READ or an atomic */
+#define THREAD_LINGER (50 * ANYV_MS)
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct anyv_list waiting;
+static uint64_t thread_wakes; /* 0 if there is no thread */
+static unsigned releasing;    /* threads that have taken a QP off the list and still use it */
+static atomic_bool exiting;
+
+static struct anyv_held *held_at(struct anyv_node *node)
+{
+	return ANYV_CONTAINER(node, struct anyv_held, node);
+}
+
+void anyv_late_release_locked(struct anyv_qp *qp)
+{
+	struct anyv_held *held = &qp->batch->held;
+
+	if (!anyv_load(&held->count) || anyv_is_inherited(&qp->object))
+		return;
+	pthread_mutex_lock(&lock);
+	anyv_list_remove(&waiting, &held->node);
+	pthread_mutex_unlock(&lock);
+	/* Memory that has gone would crash the copy, so the requests are flushed instead. */
+	if (!anyv_check_release(&qp->verbs)) {
+		anyv_loop_lock();
+		anyv_qp_fail(qp);
+		anyv_loop_unlock();
+	}
+	anyv_sq_submit(qp, anyv_load(&held->count));
+	anyv_store(&held->count, 0);
+}
+
+void anyv_late_release(struct anyv_qp *qp)
+{
+	if (!anyv_checking || !qp->batch || anyv_is_inherited(&qp->object))
+		return;
+	/* Nothing is held inside a batch, and the lock may then be this thread's own. */
+	if (anyv_load(&qp->batch->is_open))
+		return;
+	anyv_lock(&qp->batch_lock);
+	anyv_late_release_locked(qp);
+	anyv_unlock(&qp->batch_lock);
+}
+
+/* Releases the QPs whose deadline is no later than `now`, and gives the next deadline. A QP that is
+ * locked is left for the next time. Hold `lock`, which this lets go of meanwhile. */
+static uint64_t release_due(uint64_t now)
+{
+	uint64_t next = UINT64_MAX;
+
+	for (struct anyv_node *node = waiting.first; node;) {
+		struct anyv_qp *qp = held_at(node)->qp;
+
+		if (held_at(node)->deadline > now || !anyv_try_lock(&qp->batch_lock)) {
+			next = ANYV_MIN(next, held_at(node)->deadline);
+			node = node->next;
+			continue;
+		}
+		releasing++;
+		pthread_mutex_unlock(&lock);
+		anyv_late_release_locked(qp);
+		anyv_unlock(&qp->batch_lock);
+		pthread_mutex_lock(&lock);
+		releasing--;
+		node = waiting.first;
+	}
+	return next;
+}
+
+void anyv_late_release_all(void)
+{
+	if (!anyv_checking)
+		return;
+	pthread_mutex_lock(&lock);
+	release_due(UINT64_MAX);
+	pthread_mutex_unlock(&lock);
+}
+
+void anyv_late_release_context(const struct anyv_context *context)
+{
+	for (unsigned attempt = 0; anyv_checking; attempt++) {
+		bool busy = false;
+
+		anyv_late_release_all();
+		pthread_mutex_lock(&lock);
+		anyv_list_for_each (node, &waiting)
+			busy |= held_at(node)->qp->object.context == context;
+		busy |= releasing;
+		pthread_mutex_unlock(&lock);
+		if (!busy)
+			break;
+		anyv_back_off(attempt);
+	}
+}
+
+void anyv_late_found_nothing(void)
+{
+	uint64_t now;
+
+	if (!anyv_checking)
+		return;
+	now = anyv_now();
+	pthread_mutex_lock(&lock);
+	anyv_list_for_each (node, &waiting)
+		if (++held_at(node)->empty_polls == LEAST_POLLS)
+			held_at(node)->deadline = held_at(node)->since + LEAST_DELAY;
+	release_due(now);
+	pthread_mutex_unlock(&lock);
+}
+
+/* The library thread cannot do this, since a first datagram waits for it. This one ends when idle,
+ * so that it never keeps a process alive. */
+static void *serve(void *unused)
+{
+	pthread_setname_np(pthread_self(), "anyverbs-check");
+	pthread_mutex_lock(&lock);
+	for (bool lingered = false; waiting.first || !lingered;) {
+		uint64_t next = release_due(anyv_now());
+		struct timespec until;
+
+		thread_wakes = waiting.first ? ANYV_MAX(next, anyv_now() + LEAST_DELAY)
+					     : anyv_now() + THREAD_LINGER;
+		until = (struct timespec){ (time_t)(thread_wakes / ANYV_SECOND),
+					   (long)(thread_wakes % ANYV_SECOND) };
+		lingered = !waiting.first;
+		lingered &= pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &until) != 0;
+	}
+	thread_wakes = 0;
+	pthread_mutex_unlock(&lock);
+	return unused;
+}
+
+static bool start_thread(void)
+{
+	sigset_t all, saved;
+	pthread_t thread;
+	int error;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &saved);
+	error = pthread_create(&thread, NULL, serve, NULL);
+	pthread_sigmask(SIG_SETMASK, &saved, NULL);
+	if (!error)
+		pthread_detach(thread);
+	return !error;
+}
+
+static void forget_parent(void)
+{
+	pthread_mutex_init(&lock, NULL);
+	pthread_cond_init(&changed, NULL);
+	waiting = (struct anyv_list){ 0 };
+	thread_wakes = 0;
+	releasing = 0;
+}
+
+/* Programs post and then exit, which works on an adapter. exit() may come from a signal handler
+ * that has interrupted a verb, so this waits for the thread, briefly, and takes no lock itself. */
+static void finish(void)
+{
+	uint64_t deadline = anyv_now() + 500 * ANYV_MS;
+
+	anyv_store(&exiting, true);
+	for (unsigned attempt = 0; anyv_now() < deadline; attempt++) {
+		if (!pthread_mutex_trylock(&lock)) {
+			bool done = !waiting.first && !releasing;
+
+			pthread_mutex_unlock(&lock);
+			if (done)
+				return;
+		}
+		anyv_back_off(attempt);
+	}
+}
+
+static void register_handlers(void)
+{
+	pthread_atfork(NULL, NULL, forget_parent);
+	atexit(finish);
+}
+
+static uint64_t most_delay(const struct anyv_qp *qp, uint32_t first, uint32_t count)
+{
+	for (uint32_t i = first; i < first + count; i++)
+		if (anyv_send_traits(anyv_sq_at(&qp->sq, qp->sq.tail + i)) & ANYV_FILLS_BUFFER)
+			return MOST_DELAY_OF_RESULT;
+	return MOST_DELAY;
+}
+
+void anyv_late_hold(struct anyv_qp *qp, uint32_t count)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	struct anyv_held *held = &qp->batch->held;
+	uint32_t before = anyv_load(&held->count);
+	uint64_t delay = most_delay(qp, before, count);
+	bool served = true;
+
+	if (!count)
+		return;
+	pthread_once(&once, register_handlers);
+	anyv_store(&held->count, before + count);
+	pthread_mutex_lock(&lock);
+	/* Starting it takes long enough to spoil the delay. */
+	if (!thread_wakes && (served = start_thread()))
+		thread_wakes = 1;
+	if (!before) {
+		*held = (struct anyv_held){ .count = count, .qp = qp, .since = anyv_now() };
+		anyv_list_append(&waiting, &held->node);
+	}
+	if (held->empty_polls < LEAST_POLLS)
+		held->deadline = ANYV_MAX(held->deadline, held->since + delay);
+	if (held->deadline < thread_wakes)
+		pthread_cond_signal(&changed);
+	pthread_mutex_unlock(&lock);
+	if (!served || anyv_load(&exiting))
+		anyv_late_release_locked(qp);
+}
+
+bool anyv_late_can_hold(const struct anyv_qp *qp)
+{
+	return anyv_checking && qp->batch && !anyv_is_inherited(&qp->object) &&
+	       anyv_qp_state(qp) >= IBV_QPS_RTS && !qp->sq.serves_rendezvous;
+}
+
+int anyv_late_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+{
+	uint32_t count = 0, ahead;
+	int error = 0;
+
+	if (!anyv_late_can_hold(qp))
+		return anyv_sq_post(qp, wr, bad_wr);
+	anyv_lock(&qp->batch_lock);
+	ahead = anyv_load(&qp->batch->held.count);
+	for (; wr && !(error = anyv_sq_stage(qp, wr, ahead + count)); wr = wr->next, count++)
+		anyv_check_send(&qp->verbs, wr);
+	anyv_late_hold(qp, count);
+	anyv_unlock(&qp->batch_lock);
+	if (error)
+		*bad_wr = wr;
+	if (error == -ENOMEM)
+		anyv_check_send_refused(&qp->verbs);
+	return error;
+}

@@ -1,0 +1,40 @@
+/* --check: shadows of the program's objects and requests, and the findings that follow from them.
+ * Any thread. Its one lock is innermost: the caller may hold any other. */
+#pragma once
+
+#include "observe/watch.h"
+
+/* What the public objects do not show. None of these takes a lock. */
+struct anyv_check_probes {
+	bool (*is_live)(struct ibv_qp *qp); /* it may still touch memory */
+	uint32_t (*unfinished)(
+		struct ibv_qp *qp); /* how many of the newest sends that were released */
+	bool (*has_overrun)(struct ibv_cq *cq);
+};
+
+void anyv_check_use_probes(const struct anyv_check_probes *probes);
+
+/* Without `findings`, it only counts leaks for a sweep. */
+void anyv_check_start(bool findings);
+
+/* Whether there are findings. The calls that take a QP or a CQ need it. */
+extern bool anyv_checking;
+
+/* Around every watched call. A call is not made if the first gives an errno. */
+int anyv_check_before(struct anyv_call *call);
+void anyv_check_after(struct anyv_call *call);
+
+/* One request, which is held back until anyv_check_release(). */
+void anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr);
+
+/* The held requests are about to start. False if their memory has gone. */
+bool anyv_check_release(struct ibv_qp *qp);
+
+void anyv_check_send_refused(struct ibv_qp *qp);
+
+/* One request, just before it is posted to `queue`, a QP or an SRQ. */
+void anyv_check_receive(const void *queue, const struct ibv_recv_wr *wr);
+void anyv_check_receive_refused(const void *queue, uint64_t wr_id);
+
+void anyv_check_polling(struct ibv_cq *cq);
+void anyv_check_completion(struct ibv_cq *cq, const struct ibv_wc *wc);

@@ -1,0 +1,220 @@
+/* Memory that is unmapped or deregistered while requests still name it. */
+#include "base/timer.h"
+#include "observe/check/shadow.h"
+
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* A region that has a hole is examined request by request, and so less often. */
+#define HOLE_SCAN_INTERVAL (50 * ANYV_MS)
+
+static const char deregistration_advice[] =
+	"before ibv_dereg_mr, poll the request's completion, or destroy the QP or move it to IBV_QPS_ERR";
+
+static struct anyv_list busy_regions; /* the one that was scanned longest ago first */
+
+void anyv_memory_forget(void)
+{
+	busy_regions = (struct anyv_list){ 0 };
+}
+
+void anyv_region_place(struct anyv_shadow *region, uint64_t iova, unsigned access)
+{
+	const struct ibv_mr *mr = region->handle;
+
+	region->region.iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova;
+	region->region.address = (uintptr_t)mr->addr;
+	region->region.length = mr->length;
+}
+
+void anyv_piece_follow(struct anyv_piece *piece, const struct ibv_sge *sge)
+{
+	struct anyv_shadow *region = anyv_shadow_numbered(ANYV_OBJECT_MR, sge->lkey);
+	uint64_t offset = region ? sge->addr - region->region.iova : 0;
+
+	piece->length = sge->length;
+	if (!region || !sge->length || offset > region->region.length ||
+	    sge->length > region->region.length - offset)
+		return;
+	piece->start = region->region.address + offset;
+	piece->region = region;
+	anyv_list_append(&region->region.pieces, &piece->node);
+	anyv_list_append(&busy_regions, &region->region.busy);
+}
+
+void anyv_piece_leave(struct anyv_piece *piece)
+{
+	struct anyv_shadow *region = piece->region;
+
+	if (!region)
+		return;
+	anyv_receives_unindex(piece);
+	anyv_list_remove(&region->region.pieces, &piece->node);
+	if (!region->region.pieces.first)
+		anyv_list_remove(&busy_regions, &region->region.busy);
+	piece->region = NULL;
+}
+
+void anyv_region_abandon(struct anyv_shadow *region)
+{
+	anyv_list_for_each (node, &region->region.pieces)
+		anyv_piece_leave(ANYV_CONTAINER(node, struct anyv_piece, node));
+}
+
+/* MS_ASYNC does nothing but walk the mappings. */
+static bool is_mapped(uint64_t start, uint64_t length)
+{
+	uint64_t slack = start % (uint64_t)getpagesize();
+	int saved_errno = errno;
+	bool mapped =
+		length <= INT64_MAX &&
+		(!syscall(SYS_msync, start - slack, length + slack, MS_ASYNC) || errno != ENOMEM);
+
+	errno = saved_errno;
+	return mapped;
+}
+
+bool anyv_piece_is_mapped(const struct anyv_piece *piece)
+{
+	return is_mapped(piece->start, piece->length);
+}
+
+bool anyv_queue_is_live(const struct anyv_shadow *queue)
+{
+	/* A hidden shadow's object may be gone. */
+	if (queue->kind == ANYV_OBJECT_QP)
+		return queue->node.linked && anyv_probes->is_live((struct ibv_qp *)queue->handle);
+	anyv_list_for_each (node, &queue->queues.users)
+		if (anyv_queue_is_live(ANYV_CONTAINER(node, struct anyv_shadow, queues.user)))
+			return true;
+	return false;
+}
+
+enum danger { NONE, POSSIBLE, CERTAIN };
+
+/* Whether the device may still use the request's memory. A send that it has finished is a risk only
+ * if the program could have polled a completion to learn that. */
+static enum danger danger_of(const struct anyv_request *request)
+{
+	uint32_t unfinished;
+
+	if (!anyv_queue_is_live(request->queue))
+		return NONE;
+	if (!request->is_send)
+		return POSSIBLE;
+	if (request->held)
+		return CERTAIN;
+	unfinished = anyv_probes->unfinished((struct ibv_qp *)request->queue->handle);
+	for (const struct anyv_node *node = request->node.next; node && unfinished;
+	     node = node->next)
+		unfinished -= !ANYV_CONTAINER(node, struct anyv_request, node)->held;
+	return unfinished ? CERTAIN : request->signalled ? POSSIBLE : NONE;
+}
+
+static void report_unmapped(const struct anyv_piece *piece, bool is_error)
+{
+	const struct anyv_request *request = piece->request;
+
+	anyv_report(
+		&(struct anyv_finding){
+			is_error,
+			"memory-unmapped",
+			"before munmap or free, poll the request's completion, or destroy the QP or move it to IBV_QPS_ERR",
+			{ { "posted", request->posted },
+			  anyv_clue_noticed(),
+			  { "MR created", piece->region->created } } },
+		"%" PRIu64 " bytes at %#" PRIx64 " were unmapped while the %s with wr_id %#" PRIx64
+		" on %s was outstanding; an adapter would use pages that the program no longer sees, and here using them may crash",
+		piece->length, piece->start, request->is_send ? "request" : "receive",
+		request->wr_id, anyv_queue_name(request->queue));
+}
+
+bool anyv_memory_verify(struct anyv_request *request)
+{
+	for (unsigned i = 0; i < request->count; i++) {
+		if (request->pieces[i].region && !anyv_piece_is_mapped(&request->pieces[i])) {
+			report_unmapped(&request->pieces[i], true);
+			return false;
+		}
+	}
+	return true;
+}
+
+static void scan_region(struct anyv_shadow *region)
+{
+	if (is_mapped(region->region.address, region->region.length))
+		return;
+	region->region.next_scan = anyv_now() + HOLE_SCAN_INTERVAL;
+	anyv_list_for_each (node, &region->region.pieces) {
+		struct anyv_piece *piece = ANYV_CONTAINER(node, struct anyv_piece, node);
+		enum danger danger = anyv_piece_is_mapped(piece) ? NONE : danger_of(piece->request);
+
+		if (danger)
+			report_unmapped(piece, danger == CERTAIN);
+	}
+}
+
+void anyv_memory_scan(unsigned most_regions)
+{
+	const struct anyv_node *last = busy_regions.last;
+
+	for (struct anyv_node *node = NULL; most_regions && node != last; most_regions--) {
+		struct anyv_shadow *region;
+
+		node = anyv_list_pop(&busy_regions);
+		anyv_list_append(&busy_regions, node);
+		region = ANYV_CONTAINER(node, struct anyv_shadow, region.busy);
+		if (!region->region.next_scan || anyv_now() >= region->region.next_scan)
+			scan_region(region);
+	}
+}
+
+void anyv_region_deregistering(struct anyv_shadow *region)
+{
+	const struct anyv_stack *here;
+
+	if (!region->region.pieces.first)
+		return;
+	here = anyv_stack_here();
+	scan_region(region);
+	anyv_list_for_each (node, &region->region.pieces) {
+		struct anyv_request *request =
+			ANYV_CONTAINER(node, struct anyv_piece, node)->request;
+		enum danger danger = danger_of(request);
+
+		if (!danger)
+			continue;
+		request->deregistered = here;
+		request->registered = region->created;
+		anyv_report(
+			&(struct anyv_finding){ danger == CERTAIN,
+						"memory-deregistered",
+						deregistration_advice,
+						{ { "deregistered", here },
+						  { "posted", request->posted },
+						  { "MR created", region->created } } },
+			"the MR with lkey %#x was deregistered while the %s with wr_id %#" PRIx64
+			" on %s %s",
+			region->number, request->is_send ? "request" : "receive", request->wr_id,
+			anyv_queue_name(request->queue),
+			danger == CERTAIN  ? "was unfinished"
+			: request->is_send ? "had a completion that was not yet polled"
+					   : "was posted; a message would now fail the QP");
+	}
+}
+
+void anyv_memory_receive_failed(const struct anyv_request *request)
+{
+	if (request->deregistered)
+		anyv_report(&(struct anyv_finding){ true,
+						    "memory-deregistered",
+						    deregistration_advice,
+						    { { "deregistered", request->deregistered },
+						      { "posted", request->posted },
+						      { "MR created", request->registered } } },
+			    "a message arrived for the receive with wr_id %#" PRIx64
+			    " on %s, whose MR had been deregistered",
+			    request->wr_id, anyv_queue_name(request->queue));
+}

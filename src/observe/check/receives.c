@@ -1,0 +1,124 @@
+/* Posted receives that overlap. The index holds pieces that overlap no other in it. */
+#include "observe/check/shadow.h"
+
+#include <inttypes.h>
+#include <search.h>
+
+#define MOST_PIECES 32 /* the device refuses a longer list without reading it */
+
+static void *index_root;
+
+static int compare_ranges(const void *first, const void *second)
+{
+	const struct anyv_piece *a = first, *b = second;
+
+	return (a->start >= b->start + b->length) - (b->start >= a->start + a->length);
+}
+
+void anyv_receives_unindex(struct anyv_piece *piece)
+{
+	if (piece->exclusive)
+		tdelete(piece, &index_root, compare_ranges);
+	piece->exclusive = false;
+}
+
+void anyv_receives_forget(void)
+{
+	index_root = NULL;
+}
+
+static void report_overlap(const struct anyv_piece *piece, const struct anyv_piece *earlier)
+{
+	const struct anyv_request *request = piece->request;
+
+	anyv_report(
+		&(struct anyv_finding){
+			false,
+			"receives-overlap",
+			"give each posted receive memory of its own, unless the program never reads what arrives",
+			{ { "posted", request->posted },
+			  { "the earlier one posted", earlier->request->posted },
+			  { "queue created", request->queue->created } } },
+		"the receive with wr_id %#" PRIx64 " on %s, %" PRIu64 " bytes at %#" PRIx64
+		", overlaps the one with wr_id %#" PRIx64 ", %" PRIu64 " bytes at %#" PRIx64
+		"; one message can overwrite another",
+		request->wr_id, anyv_queue_name(request->queue), piece->length, piece->start,
+		earlier->request->wr_id, earlier->length, earlier->start);
+}
+
+static void claim(struct anyv_piece *piece)
+{
+	struct anyv_piece **found = tsearch(piece, &index_root, compare_ranges);
+
+	/* The receives of a QP that has failed will only be flushed. */
+	while (found && *found != piece && !anyv_queue_is_live((*found)->request->queue)) {
+		anyv_receives_unindex(*found);
+		found = tsearch(piece, &index_root, compare_ranges);
+	}
+	if (found && *found == piece)
+		piece->exclusive = true;
+	else if (found)
+		report_overlap(piece, *found);
+}
+
+static void add(struct anyv_shadow *queue, const struct ibv_recv_wr *wr)
+{
+	bool readable = wr->num_sge >= 0 && wr->num_sge <= MOST_PIECES;
+	struct anyv_request *request =
+		anyv_request_add(queue, false, wr->wr_id, wr->sg_list, readable ? wr->num_sge : 0);
+
+	for (unsigned i = 0; request && i < request->count; i++) {
+		struct anyv_piece *piece = &request->pieces[i];
+		/* Programs let the headers of all their datagrams land in one place. */
+		bool is_header =
+			queue->queues.is_datagram && !i && piece->length <= sizeof(struct ibv_grh);
+
+		if (piece->region && !is_header)
+			claim(piece);
+	}
+}
+
+void anyv_check_receive(const void *queue, const struct ibv_recv_wr *wr)
+{
+	struct anyv_shadow *shadow;
+
+	anyv_check_lock();
+	shadow = anyv_shadow_of(queue);
+	if (shadow && !shadow->queues.is_opaque)
+		add(shadow, wr);
+	anyv_check_unlock();
+}
+
+static struct anyv_request *request_at(struct anyv_node *node)
+{
+	return ANYV_CONTAINER(node, struct anyv_request, node);
+}
+
+void anyv_check_receive_refused(const void *queue, uint64_t wr_id)
+{
+	struct anyv_shadow *shadow;
+	struct anyv_node *node;
+
+	anyv_check_lock();
+	shadow = anyv_shadow_of(queue);
+	node = shadow ? shadow->queues.receives.last : NULL;
+	while (node && request_at(node)->wr_id != wr_id)
+		node = node->previous;
+	if (node)
+		anyv_request_drop(request_at(node));
+	anyv_check_unlock();
+}
+
+bool anyv_receives_complete(struct anyv_shadow *queue, const struct ibv_wc *wc)
+{
+	struct anyv_node *node = queue->queues.receives.first;
+
+	while (node && request_at(node)->wr_id != wc->wr_id)
+		node = node->next;
+	if (!node)
+		return false;
+	if (wc->status == IBV_WC_LOC_PROT_ERR)
+		anyv_memory_receive_failed(request_at(node));
+	anyv_request_drop(request_at(node));
+	return true;
+}

@@ -1,0 +1,157 @@
+/* Stacks, and the text of a report. */
+#include "base/hash.h"
+#include "base/settings.h"
+#include "observe/check/shadow.h"
+
+#include <execinfo.h>
+#include <link.h>
+#include <search.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static void *stacks, *reported;
+
+static int compare_stacks(const void *a, const void *b)
+{
+	return memcmp(a, b, sizeof(struct anyv_stack));
+}
+
+const struct anyv_stack *anyv_stack_here(void)
+{
+	struct anyv_stack here, *copy, **found;
+
+	memset(&here, 0, sizeof(here));
+	here.call = anyv_current_call();
+	here.depth = backtrace(here.frames, ANYV_COUNT(here.frames));
+	found = tfind(&here, &stacks, compare_stacks);
+	if (found)
+		return *found;
+	copy = malloc(sizeof(*copy));
+	if (copy)
+		tsearch(memcpy(copy, &here, sizeof(here)), &stacks, compare_stacks);
+	return copy;
+}
+
+struct anyv_clue anyv_clue_noticed(void)
+{
+	return (struct anyv_clue){ "noticed", anyv_current_call() ? anyv_stack_here() : NULL };
+}
+
+const char *anyv_queue_name(const struct anyv_shadow *queue)
+{
+	static char name[16];
+
+	if (queue->kind == ANYV_OBJECT_SRQ)
+		return "an SRQ";
+	snprintf(name, sizeof(name), "QP %#08x", queue->number);
+	return name;
+}
+
+void anyv_reports_forget(void)
+{
+	stacks = reported = NULL;
+}
+
+struct place {
+	uintptr_t address; /* on return, as addr2line takes it */
+	const char *module;
+};
+
+/* dladdr() would take the loader's main lock, under which a constructor may be calling us. */
+static int find_module(struct dl_phdr_info *module, size_t size, void *argument)
+{
+	struct place *place = argument;
+
+	(void)size;
+	for (const ElfW(Phdr) *segment = module->dlpi_phdr;
+	     segment < module->dlpi_phdr + module->dlpi_phnum; segment++) {
+		if (segment->p_type == PT_LOAD &&
+		    place->address - module->dlpi_addr - segment->p_vaddr < segment->p_memsz) {
+			*place = (struct place){ place->address - module->dlpi_addr,
+						 module->dlpi_name };
+			return 1;
+		}
+	}
+	return 0;
+}
+
+static void print_stack(FILE *out, const struct anyv_stack *stack)
+{
+	char program[PATH_MAX] = "";
+	bool seen_ours = false;
+	int number = 0;
+
+	if (readlink("/proc/self/exe", program, sizeof(program) - 1) < 0)
+		program[0] = '?';
+	for (int i = 0; i < stack->depth; i++) {
+		/* A return address may belong to the line after the call. */
+		struct place place = { (uintptr_t)stack->frames[i] - 1, "?" };
+		bool ours;
+
+		dl_iterate_phdr(find_module, &place);
+		ours = strstr(place.module, "/libibverbs.so") ||
+		       strstr(place.module, "/librdmacm.so");
+		seen_ours |= ours;
+		if (!number && (ours || !seen_ours))
+			continue;
+		fprintf(out, "    #%d ", number++);
+		for (const char *c = place.module[0] ? place.module : program; *c; c++)
+			fputc((unsigned char)*c < ' ' || *c == 0x7f ? '?' : *c, out);
+		fprintf(out, "+%#zx\n", (size_t)place.address);
+	}
+}
+
+static int compare_words(const void *a, const void *b)
+{
+	return ((uintptr_t)a > (uintptr_t)b) - ((uintptr_t)a < (uintptr_t)b);
+}
+
+static bool is_new(const struct anyv_finding *finding)
+{
+	const void *parts[] = { finding->name, finding->advice, finding->clues[0].stack };
+	const void *key =
+		anyv_pointer(anyv_hash(ANYV_HASH_START + finding->is_error, parts, sizeof(parts)));
+
+	if (tfind(key, &reported, compare_words))
+		return false;
+	tsearch(key, &reported, compare_words);
+	return true;
+}
+
+void anyv_report(const struct anyv_finding *finding, const char *format, ...)
+{
+	static struct anyv_note note;
+	va_list arguments;
+	FILE *out;
+
+	if (!anyv_checking || (!finding->is_error && anyv_settings()->verbosity == ANYV_QUIET) ||
+	    !is_new(finding))
+		return;
+	note = (struct anyv_note){ .kind = finding->is_error ? ANYV_NOTE_ERROR
+							     : ANYV_NOTE_WARNING };
+	out = fmemopen(note.text, sizeof(note.text) - 1, "w");
+	if (out) {
+		fprintf(out, "anyverbs[%d]: %s: %s: ", getpid(),
+			finding->is_error ? "error" : "warning", finding->name);
+		va_start(arguments, format);
+		vfprintf(out, format, arguments);
+		va_end(arguments);
+		fprintf(out, "\n  what to change: %s\n", finding->advice);
+		for (size_t i = 0; i < ANYV_COUNT(finding->clues); i++) {
+			const struct anyv_clue *clue = &finding->clues[i];
+
+			if (!clue->stack)
+				continue;
+			fprintf(out, "  %s in %s:\n", clue->label,
+				clue->stack->call ? clue->stack->call : "a call");
+			print_stack(out, clue->stack);
+		}
+		fclose(out);
+	}
+	if (finding->is_error)
+		anyv_tell_sweep(&note);
+	if (!anyv_tell_launcher(&note))
+		anyv_log_write(note.text, strlen(note.text));
+}
