@@ -1,23 +1,34 @@
 /* anyverbs run */
 #include "cli/cli.h"
+#include "cli/notes.h"
 #include "fabric/directory.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void set_variable(const char *name, const char *value)
+#define EXIT_MISUSE 66 /* --check found an error in a program that succeeded */
+
+struct findings {
+	struct anyv_listener listener; /* its descriptor is -1 without --check */
+	unsigned errors, warnings;
+	bool passed_on;
+};
+
+void anyv_set_variable(const char *name, const char *value)
 {
 	if (setenv(name, value, 1))
 		anyv_cli_fail("cannot set %s: %s", name, strerror(errno));
 }
 
-static noreturn void become(char **program)
+void anyv_become(char **program)
 {
 	bool searched = !strchr(program[0], '/');
 	const char *why;
@@ -35,25 +46,61 @@ static noreturn void become(char **program)
 		      "cannot run \"%s\": %s", program[0], why);
 }
 
+static void take_reports(struct findings *findings)
+{
+	static struct anyv_note note;
+	pid_t sender;
+
+	for (int fd; (fd = anyv_listener_take(&findings->listener, &note, &sender)) >= 0;) {
+		close(fd);
+		findings->errors += note.kind == ANYV_NOTE_ERROR;
+		findings->warnings += note.kind == ANYV_NOTE_WARNING;
+		/* A launcher above this one must hear of it too, and then does the printing. */
+		findings->passed_on = anyv_tell_launcher(&note);
+		if (!findings->passed_on)
+			anyv_print_report(note.text);
+	}
+}
+
 /* Returns the child's wait status. */
-static int relay_signals(pid_t child, const sigset_t *signals)
+static int relay_signals(pid_t child, int signals, struct findings *findings)
 {
 	for (;;) {
-		siginfo_t info;
-		int status, number = sigwaitinfo(signals, &info);
+		struct pollfd sources[] = { { .fd = signals, .events = POLLIN },
+					    { .fd = findings->listener.fd, .events = POLLIN } };
+		struct signalfd_siginfo info;
+		int status, number;
 
+		poll(sources, 2, -1);
+		if (sources[1].revents)
+			take_reports(findings);
+		if (read(signals, &info, sizeof(info)) != sizeof(info))
+			continue;
+		number = (int)info.ssi_signo;
 		if (number == SIGCHLD && waitpid(child, &status, WNOHANG) == child)
 			return status;
-		if (number < 0 || number == SIGCHLD)
+		/* Printing a report raises SIGPIPE if nobody reads it. */
+		if (number == SIGCHLD || info.ssi_pid == (uint32_t)getpid())
 			continue;
 		/* A terminal sends its keys' signals to the whole group, so the child has those. */
-		if (info.si_code != SI_KERNEL ||
+		if (info.ssi_code != SI_KERNEL ||
 		    (number != SIGINT && number != SIGQUIT && number != SIGWINCH))
 			kill(child, number);
 	}
 }
 
-static noreturn void end_as(int status)
+static int judge(struct findings *findings, int status)
+{
+	take_reports(findings);
+	anyv_listener_close(&findings->listener);
+	if ((findings->errors || findings->warnings) && !findings->passed_on)
+		anyv_cli_warn("--check found %u error%s and %u warning%s", findings->errors,
+			      findings->errors == 1 ? "" : "s", findings->warnings,
+			      findings->warnings == 1 ? "" : "s");
+	return !status && findings->errors ? W_EXITCODE(EXIT_MISUSE, 0) : status;
+}
+
+void anyv_end_as(int status)
 {
 	const struct rlimit no_core = { 0 };
 	sigset_t fatal;
@@ -70,13 +117,14 @@ static noreturn void end_as(int status)
 	exit(128 + WTERMSIG(status));
 }
 
-/* Stays as the program's parent, to remove the fabric after it. */
-static noreturn void supervise(char **program, const char *fabric)
+/* Stays as the program's parent, to hear its reports and to remove a private fabric after it. */
+static noreturn void supervise(char **program, const struct anyv_settings *settings)
 {
 	void (*inherited_handler)(int) = signal(SIGCHLD, SIG_DFL);
 	pid_t child, parent = getpid();
 	sigset_t relayed, inherited_mask;
-	int error, status = W_EXITCODE(ANYV_EXIT_FAILED, 0);
+	struct findings findings = { .listener.fd = -1 };
+	int error, signals, status = W_EXITCODE(ANYV_EXIT_FAILED, 0);
 
 	/* Job control stops us along with the program, as the shell expects. */
 	sigfillset(&relayed);
@@ -84,7 +132,10 @@ static noreturn void supervise(char **program, const char *fabric)
 	sigdelset(&relayed, SIGTTIN);
 	sigdelset(&relayed, SIGTTOU);
 	sigprocmask(SIG_BLOCK, &relayed, &inherited_mask);
-	child = fork();
+	if (settings->check)
+		anyv_listener_open(&findings.listener, ANYV_CHECK_SOCKET);
+	signals = signalfd(-1, &relayed, SFD_NONBLOCK | SFD_CLOEXEC);
+	child = signals < 0 ? -1 : fork();
 	if (child == 0) {
 		/* SIGKILL cannot be relayed. */
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -92,16 +143,19 @@ static noreturn void supervise(char **program, const char *fabric)
 			_exit(ANYV_EXIT_FAILED);
 		signal(SIGCHLD, inherited_handler);
 		sigprocmask(SIG_SETMASK, &inherited_mask, NULL);
-		become(program);
+		anyv_become(program);
 	}
 	if (child < 0)
 		anyv_cli_warn("cannot start \"%s\": %s", program[0], strerror(errno));
 	else
-		status = relay_signals(child, &relayed);
-	error = anyv_directory_remove(fabric);
+		status = relay_signals(child, signals, &findings);
+	if (settings->check)
+		status = judge(&findings, status);
+	error = settings->private_fabric ? anyv_directory_remove(settings->fabric) : 0;
 	if (error && error != -ENOENT)
-		anyv_cli_warn("cannot remove the private fabric %s: %s", fabric, strerror(-error));
-	end_as(status);
+		anyv_cli_warn("cannot remove the private fabric %s: %s", settings->fabric,
+			      strerror(-error));
+	anyv_end_as(status);
 }
 
 void anyv_command_run(char **arguments)
@@ -113,10 +167,10 @@ void anyv_command_run(char **arguments)
 		anyv_cli_fail("--dockerfile is a flag of `anyverbs env`");
 	if (!options.operands[0])
 		anyv_cli_fail("no program to run; try `anyverbs run -- ibv_devinfo`");
-	anyv_export_loader(&options, set_variable);
+	anyv_export_loader(&options, anyv_set_variable);
 	anyv_options_prepare(&options);
-	anyv_export_settings(&options, set_variable);
-	if (options.settings.private_fabric)
-		supervise(options.operands, options.settings.fabric);
-	become(options.operands);
+	anyv_export_settings(&options, anyv_set_variable);
+	if (options.settings.private_fabric || options.settings.check)
+		supervise(options.operands, &options.settings);
+	anyv_become(options.operands);
 }

@@ -1,0 +1,60 @@
+#include "cli/notes.h"
+
+#include "cli/cli.h"
+#include "fabric/directory.h"
+#include "observe/calls.h"
+
+#include <poll.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define SENDER_PATIENCE_MS 10000 /* between connecting and sending */
+
+void anyv_listener_open(struct anyv_listener *listener, const char *variable)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+
+	snprintf(listener->directory, sizeof(listener->directory), "/tmp/anyverbs-notes-XXXXXX");
+	if (!mkdtemp(listener->directory))
+		anyv_cli_fail("cannot make a directory in /tmp: %s", strerror(errno));
+	snprintf(address.sun_path, sizeof(address.sun_path), "%s/socket", listener->directory);
+	listener->fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+	if (listener->fd < 0 || bind(listener->fd, (void *)&address, sizeof(address)) ||
+	    listen(listener->fd, SOMAXCONN)) {
+		int error = errno;
+
+		anyv_directory_remove(listener->directory);
+		anyv_cli_fail("cannot listen at %s: %s", address.sun_path, strerror(error));
+	}
+	anyv_set_variable(variable, address.sun_path);
+}
+
+void anyv_listener_close(struct anyv_listener *listener)
+{
+	close(listener->fd);
+	anyv_directory_remove(listener->directory);
+}
+
+int anyv_listener_take(struct anyv_listener *listener, struct anyv_note *note, pid_t *sender)
+{
+	for (int fd; (fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC)) >= 0; close(fd)) {
+		struct ucred peer;
+
+		memset(note, 0, sizeof(*note));
+		poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, SENDER_PATIENCE_MS);
+		if (recv(fd, note, sizeof(*note), MSG_DONTWAIT) <=
+			    (ssize_t)offsetof(struct anyv_note, text) ||
+		    note->call >= ANYV_FALLIBLE_CALL_COUNT ||
+		    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }))
+			continue;
+		note->text[sizeof(note->text) - 1] = '\0';
+		*sender = peer.pid;
+		return fd;
+	}
+	return -1;
+}
