@@ -1,0 +1,32 @@
+# The programs are built as a user's would be: against the system's libraries, without this build's
+# sanitizers, and with every frame in their backtraces.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/programs)
+add_compile_options(-fno-sanitize=all -O0 -g)
+add_link_options(-fno-sanitize=all)
+foreach(name misuse conventions sloppy)
+	add_executable(checking_${name} ${name}.c)
+	target_link_libraries(checking_${name} rdmacm ibverbs ${CMAKE_DL_LIBS})
+endforeach()
+
+set(clients ${PROJECT_SOURCE_DIR}/tests/clients)
+
+function(checking name script)
+	add_test(NAME checking.${name} COMMAND ${wrapper} ${clients}/sandbox ${PROJECT_BINARY_DIR}
+		${CMAKE_CURRENT_SOURCE_DIR}/${script}.sh ${ARGN})
+	set_tests_properties(checking.${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+foreach(name findings lateness status)
+	checking(${name} check ${name})
+endforeach()
+foreach(name conventions stock_tools injection trace)
+	checking(calls.${name} calls ${name})
+endforeach()
+foreach(name one_process pair refusals)
+	checking(sweep.${name} sweep ${name})
+endforeach()
+foreach(name rping perftest ucx)
+	checking(innocent.${name} innocent ${name})
+endforeach()
+set(wrapper ${clients}/with-interface)
+checking(innocent.libfabric innocent libfabric)

@@ -1,0 +1,347 @@
+/* checking_misuse CASE faulty|corrected: a small program with one fault, and its corrected twin. */
+#include "rig.h"
+
+#include <poll.h>
+#include <rdma/rdma_cma.h>
+#include <unistd.h>
+
+/* The checker's thread may start a request while this one is preempted, so faults are repeated. */
+#define ROUNDS 20
+
+static struct rig rig;
+static struct ibv_sge remote; /* outlives the target's MR */
+static bool faulty;
+
+static int post(enum ibv_wr_opcode opcode, unsigned flags)
+{
+	struct ibv_sge sge = { (uintptr_t)rig.source->addr, SIZE, rig.source->lkey };
+	struct ibv_send_wr *bad, wr = { .wr_id = 7,
+					.sg_list = &sge,
+					.num_sge = 1,
+					.opcode = opcode,
+					.send_flags = flags,
+					.wr.rdma = { remote.addr, remote.lkey } };
+
+	return ibv_post_send(rig.near, &wr, &bad);
+}
+
+static void receive(size_t offset)
+{
+	struct ibv_sge sge = { (uintptr_t)rig.target->addr + offset, SIZE, rig.target->lkey };
+	struct ibv_recv_wr *bad, wr = { .wr_id = offset, .sg_list = &sge, .num_sge = 1 };
+
+	must(!ibv_post_recv(rig.far, &wr, &bad));
+}
+
+static enum ibv_wc_status await(void)
+{
+	struct ibv_wc wc;
+	int count;
+
+	while (!(count = ibv_poll_cq(rig.cq, 1, &wc)))
+		continue;
+	must(count == 1);
+	return wc.status;
+}
+
+static volatile char *byte(const struct ibv_mr *mr)
+{
+	return mr->addr;
+}
+
+static void deregister(struct ibv_mr **mr)
+{
+	must(!*mr || !ibv_dereg_mr(*mr));
+	*mr = NULL;
+}
+
+static void destroy(struct ibv_qp **qp)
+{
+	must(!*qp || !ibv_destroy_qp(*qp));
+	*qp = NULL;
+}
+
+static void changed(void)
+{
+	for (int round = 0; round < ROUNDS; round++) {
+		must(!post(IBV_WR_RDMA_WRITE,
+			   IBV_SEND_SIGNALED | (round % 2 ? IBV_SEND_INLINE : 0)));
+		if (faulty || round % 2)
+			++*byte(rig.source);
+		must(!await());
+		++*byte(rig.source);
+	}
+}
+
+static void changed_batch(void)
+{
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig.near);
+	struct ibv_cq_ex *cq = (struct ibv_cq_ex *)rig.cq;
+
+	for (int round = 0; round < ROUNDS; round++) {
+		ibv_wr_start(qp);
+		qp->wr_flags = IBV_SEND_SIGNALED;
+		ibv_wr_rdma_write(qp, rig.target->rkey, (uintptr_t)rig.target->addr);
+		ibv_wr_set_sge(qp, rig.source->lkey, (uintptr_t)rig.source->addr, SIZE);
+		must(!ibv_wr_complete(qp));
+		if (faulty)
+			++*byte(rig.source);
+		while (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }) == ENOENT)
+			continue;
+		must(!cq->status);
+		ibv_end_poll(cq);
+		++*byte(rig.source);
+	}
+}
+
+static void changed_after_arrival(void)
+{
+	*byte(rig.source) = 1;
+	must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+	while (!*byte(rig.target))
+		continue;
+	if (faulty)
+		++*byte(rig.source);
+	must(!await());
+	++*byte(rig.source);
+}
+
+/* With no receive for it, a send stays unfinished however long this thread is preempted. */
+static void send_and_perhaps_finish(void)
+{
+	must(!post(IBV_WR_SEND, IBV_SEND_SIGNALED));
+	if (!faulty) {
+		receive(0);
+		must(!await() && !await());
+	}
+}
+
+static void unmapped_send(void)
+{
+	send_and_perhaps_finish();
+	munmap(rig.source->addr, PAGE);
+	deregister(&rig.source);
+}
+
+static void unmapped_receive(void)
+{
+	receive(0);
+	if (!faulty)
+		destroy(&rig.far);
+	munmap(rig.target->addr, PAGE);
+	must(!ibv_poll_cq(rig.cq, 1, &(struct ibv_wc){ 0 }));
+}
+
+/* A request that is still held is flushed, where it would have crashed. */
+static void unmapped_read(void)
+{
+	enum ibv_wc_status status = IBV_WC_SUCCESS;
+
+	for (int round = 0; round < ROUNDS && !status; round++) {
+		must(!post(IBV_WR_RDMA_READ, IBV_SEND_SIGNALED));
+		if (faulty)
+			munmap(rig.source->addr, PAGE);
+		status = await();
+		deregister(&rig.source);
+		rig.source = new_region(rig.pd);
+	}
+	must(status == (faulty ? IBV_WC_WR_FLUSH_ERR : IBV_WC_SUCCESS));
+}
+
+static void deregistered_send(void)
+{
+	send_and_perhaps_finish();
+	deregister(&rig.source);
+}
+
+static void deregistered_receive(void)
+{
+	receive(0);
+	if (!faulty)
+		must(!ibv_modify_qp(rig.far, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR },
+				    IBV_QP_STATE));
+	deregister(&rig.target);
+}
+
+static void deregistered_receive_used(void)
+{
+	receive(0);
+	if (faulty)
+		deregister(&rig.target);
+	must(!post(IBV_WR_SEND, IBV_SEND_SIGNALED));
+	must(!await() != faulty && !await() != faulty);
+}
+
+static void overlap(void)
+{
+	receive(0);
+	receive(faulty ? SIZE - 1 : SIZE);
+	/* A receive's memory is free again once it has completed. */
+	must(!post(IBV_WR_SEND, 0) && !await());
+	receive(0);
+}
+
+static void stuck(void)
+{
+	for (int i = 1; i <= 2 * DEPTH; i++) {
+		bool signals = !faulty && i % DEPTH == 0;
+
+		must(post(IBV_WR_RDMA_WRITE, signals ? IBV_SEND_SIGNALED : 0) ==
+		     (faulty && i > DEPTH ? ENOMEM : 0));
+		if (signals)
+			must(!await());
+	}
+}
+
+static void small_cq(void)
+{
+	must(!ibv_resize_cq(rig.cq, 4 * DEPTH - faulty));
+	must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED) && !await());
+}
+
+static void overrun(void)
+{
+	struct ibv_async_event event;
+
+	must(!faulty || !ibv_resize_cq(rig.cq, 1));
+	for (int i = 0; i < DEPTH; i++)
+		must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+	for (int i = 0; !faulty && i < DEPTH; i++)
+		must(!await());
+	if (faulty) {
+		must(!ibv_get_async_event(rig.context, &event));
+		ibv_ack_async_event(&event);
+	}
+}
+
+static void unacknowledged_cq(void)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	must(!ibv_req_notify_cq(rig.cq, 0) && !post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+	must(!ibv_get_cq_event(rig.channel, &cq, &context) && !await());
+	if (!faulty)
+		ibv_ack_cq_events(cq, 1);
+}
+
+static void unacknowledged_qp(void)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1 };
+	struct ibv_async_event event;
+
+	must(!ibv_modify_qp(rig.near, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
+	must(!ibv_get_async_event(rig.context, &event));
+	if (faulty)
+		must(ibv_destroy_qp(rig.near) == EBUSY);
+	ibv_ack_async_event(&event);
+}
+
+static void unacknowledged_cm(void)
+{
+	struct sockaddr_in address = { AF_INET, .sin_addr = { htobe32(INADDR_LOOPBACK) } };
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_event *event;
+	struct rdma_cm_id *id;
+
+	must(channel && !rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	must(!rdma_resolve_addr(id, NULL, (void *)&address, 1000));
+	must(!rdma_get_cm_event(channel, &event));
+	if (faulty)
+		must(rdma_destroy_id(id) == -1 && errno == EBUSY);
+	must(!rdma_ack_cm_event(event) && !rdma_destroy_id(id));
+	rdma_destroy_event_channel(channel);
+}
+
+static void leak_at_close(void)
+{
+	for (int i = 0; i < 3; i++) {
+		struct ibv_pd *pd = ibv_alloc_pd(rig.context);
+
+		must(pd && (faulty || !ibv_dealloc_pd(pd)));
+	}
+}
+
+static void leak_at_exit(void)
+{
+	struct rdma_cm_id *id;
+
+	must(!rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) && (faulty || !rdma_destroy_id(id)));
+}
+
+static void early_read(void)
+{
+	int stale = 0;
+
+	for (char round = 1; round <= ROUNDS; round++) {
+		*byte(rig.target) = round;
+		must(!post(IBV_WR_RDMA_READ, IBV_SEND_SIGNALED));
+		must(faulty || !await());
+		stale += *byte(rig.source) != round;
+		must(!faulty || !await());
+	}
+	printf("%d stale\n", stale);
+}
+
+/* Correct ways to wait that never poll first. */
+static void patient(void)
+{
+	*byte(rig.source) = 1;
+	must(!post(IBV_WR_RDMA_WRITE, 0));
+	while (!*byte(rig.target))
+		continue;
+	must(!ibv_req_notify_cq(rig.cq, 0) && !post(IBV_WR_RDMA_READ, IBV_SEND_SIGNALED));
+	must(poll(&(struct pollfd){ rig.channel->fd, POLLIN, 0 }, 1, -1) == 1 && !await());
+}
+
+#define CASE(name) \
+	{ \
+#name, name \
+	}
+static const struct {
+	const char *name;
+	void (*run)(void);
+} cases[] = {
+	CASE(changed),
+	CASE(changed_batch),
+	CASE(changed_after_arrival),
+	CASE(unmapped_send),
+	CASE(unmapped_receive),
+	CASE(unmapped_read),
+	CASE(deregistered_send),
+	CASE(deregistered_receive),
+	CASE(deregistered_receive_used),
+	CASE(overlap),
+	CASE(stuck),
+	CASE(small_cq),
+	CASE(overrun),
+	CASE(unacknowledged_cq),
+	CASE(unacknowledged_qp),
+	CASE(unacknowledged_cm),
+	CASE(leak_at_close),
+	CASE(leak_at_exit),
+	CASE(early_read),
+	CASE(patient),
+	{ 0 },
+};
+
+int main(int argc, char **argv)
+{
+	size_t i = 0;
+
+	must(argc == 3);
+	while (cases[i].name && strcmp(cases[i].name, argv[1]) != 0)
+		i++;
+	must(cases[i].name);
+	faulty = !strcmp(argv[2], "faulty");
+	open_rig(&rig, 4 * DEPTH);
+	remote = (struct ibv_sge){ (uintptr_t)rig.target->addr, PAGE, rig.target->rkey };
+	cases[i].run();
+	destroy(&rig.near);
+	destroy(&rig.far);
+	deregister(&rig.source);
+	deregister(&rig.target);
+	must((!ibv_destroy_cq(rig.cq) && !ibv_destroy_comp_channel(rig.channel)) || faulty);
+	must(!ibv_dealloc_pd(rig.pd) && !ibv_close_device(rig.context));
+	return 0;
+}

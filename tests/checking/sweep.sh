@@ -1,0 +1,58 @@
+#!/bin/bash
+# anyverbs sweep. The first argument names the case.
+# shellcheck source=tests/clients/checks.sh
+source ./checks.sh
+
+# sweep STATUS ARGUMENT...
+sweep() {
+	local status=0
+	anyverbs sweep "${@:2}" >"$scratch/client" 2>&1 || status=$?
+	((status == $1)) || fail_with_output "status $status, not $1, from: ${*:2}"
+}
+
+# The command that follows the line with that verdict.
+command_after() {
+	grep -A1 "^$1 " "$scratch/client" | tail -n 1
+}
+
+one_process() {
+	local status=0
+	sweep 0 -- checking_sloppy careful
+	expect client '^5 runs: 0 crashed, 0 hung, 0 leaked, 5 fine$'
+	sweep 1 --timeout 2 -- checking_sloppy careless "it's \$odd" $'line\nbreak'
+	expect client '^crash  ibv_create_cq #1: checking_sloppy died of SIGSEGV$'
+	expect client '^hang   ibv_alloc_pd #1: checking_sloppy was still running after 2 s$'
+	expect client '^leak   ibv_reg_mr #1: checking_sloppy left 1 PD$'
+	expect client '^5 runs: 1 crashed, 1 hung, 1 leaked, 2 fine$'
+	eval "set -- $(command_after crash)"
+	equal "$5|$9|${10}" "call=ibv_create_cq,nth=1,errno=ENOMEM|it's \$odd|"$'line\nbreak'
+	ulimit -c 0
+	ASAN_OPTIONS=handle_segv=0 "$@" 2>/dev/null || status=$?
+	equal "$status" 139
+}
+
+# The script hides its children's statuses, and they have one name.
+pair() {
+	local script='checking_sloppy careful; checking_sloppy brittle; echo "second $?"'
+	sweep 1 -- sh -c "$script"
+	expect client '^crash  ibv_create_cq #1: checking_sloppy \(process 2\) died of SIGSEGV$'
+	expect client '^10 runs: 1 crashed, 0 hung, 0 leaked, 9 fine$'
+	ulimit -c 0
+	equal "$(ASAN_OPTIONS=handle_segv=0 eval "$(command_after crash)" 2>/dev/null)" 'second 139'
+}
+
+refusals() {
+	sweep 125 -- true
+	expect client 'made no verbs or CM set-up call'
+	sweep 125 -- sh -c 'echo broken; exit 3'
+	expect client '^broken$'
+	expect client 'with no fault, the program ended with status 3'
+	sweep 125 --timeout=0.05 -- sleep 100
+	expect client 'did not end within --timeout'
+	sweep 125 --timeout soon -- true
+	expect client '"soon"; it takes seconds'
+	sweep 125 --fabric "$scratch/other" -- true
+	expect client 'each run a private one'
+}
+
+"$@"
