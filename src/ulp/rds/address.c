@@ -54,8 +54,8 @@ struct anyv_rds_address_text anyv_rds_address_text(const struct in6_addr *addres
 
 bool anyv_rds_is_wildcard(const struct in6_addr *address)
 {
-	return IN6_IS_ADDR_V4MAPPED(address) ? !address->s6_addr32[3] :
-					       IN6_IS_ADDR_UNSPECIFIED(address);
+	return IN6_IS_ADDR_V4MAPPED(address) ? !address->s6_addr32[3]
+					     : IN6_IS_ADDR_UNSPECIFIED(address);
 }
 
 bool anyv_rds_is_unicast(const struct in6_addr *address)
@@ -69,8 +69,8 @@ bool anyv_rds_is_unicast(const struct in6_addr *address)
 
 bool anyv_rds_is_loopback(const struct in6_addr *address)
 {
-	return IN6_IS_ADDR_V4MAPPED(address) ? address->s6_addr[12] == IN_LOOPBACKNET :
-					       IN6_IS_ADDR_LOOPBACK(address);
+	return IN6_IS_ADDR_V4MAPPED(address) ? address->s6_addr[12] == IN_LOOPBACKNET
+					     : IN6_IS_ADDR_LOOPBACK(address);
 }
 
 int anyv_rds_is_local(const struct in6_addr *address)

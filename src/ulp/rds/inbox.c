@@ -1,6 +1,7 @@
 #include "ulp/rds/inbox.h"
 
 #include "ulp/rds/rdma.h"
+#include "ulp/rds/region.h"
 #include "ulp/rds/session.h"
 #include "ulp/rds/station.h"
 

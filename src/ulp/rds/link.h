@@ -14,6 +14,7 @@ const char *anyv_rds_link_accept(struct anyv_rds_session *session,
 void anyv_rds_link_flush(struct anyv_rds_link *link);
 /* Offers again a message that had nowhere to go, and takes those behind it. */
 void anyv_rds_link_resume(struct anyv_rds_link *link);
+void anyv_rds_link_acknowledge(struct anyv_rds_link *link);
 
 /* Has the process at the other end of a local session review its station. */
 void anyv_rds_link_nudge(struct anyv_rds_session *session);

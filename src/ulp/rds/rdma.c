@@ -1,25 +1,15 @@
 #include "ulp/rds/rdma.h"
 
 #include "observe/log.h"
+#include "ulp/rds/region.h"
 #include "ulp/rds/session.h"
 
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
 
-#define REGION(pointer) ANYV_CONTAINER(pointer, struct region, node)
 #define OPERATION(pointer) ANYV_CONTAINER(pointer, struct anyv_rds_operation, node)
 #define NOTICE(pointer) ANYV_CONTAINER(pointer, struct notice, node)
-
-/* Peers address it from the start of its first page, as on Linux; the cookie has the offset. */
-#define COOKIE_PAGE 4096
-
-struct region {
-	struct ibv_mr *mr;
-	uint64_t cookie;
-	bool once;
-	struct anyv_node node;
-};
 
 struct notice {
 	struct rds_rdma_notify notify;
@@ -51,77 +41,6 @@ struct anyv_rds_operation {
 	struct anyv_node node;
 	struct piece pieces[];
 };
-
-static int enrol(const struct anyv_rds_socket *socket, const struct rds_iovec *range, uint64_t iova,
-		 unsigned access, struct ibv_mr **mr)
-{
-	const struct anyv_reactor_device *device;
-	int error;
-
-	if (!range->bytes || range->bytes > UINT_MAX || range->addr + range->bytes < range->addr)
-		return -EINVAL;
-	error = anyv_reactor_device(anyv_sockets_reactor(), socket->station->local.id->verbs,
-				    &device);
-	if (error)
-		return error;
-	*mr = ibv_reg_mr_iova2(device->pd, anyv_pointer(range->addr), range->bytes, iova, access);
-	return *mr ? 0 : -errno;
-}
-
-static struct region *find_region(const struct anyv_rds_socket *socket, uint32_t key)
-{
-	anyv_list_for_each(node, &socket->regions)
-		if ((uint32_t)REGION(node)->cookie == key)
-			return REGION(node);
-	return NULL;
-}
-
-int anyv_rds_region_open(struct anyv_rds_socket *socket, const struct rds_get_mr_args *args,
-			 uint64_t *cookie)
-{
-	uint64_t offset = args->vec.addr % COOKIE_PAGE;
-	struct region *region;
-	int error;
-
-	if (!socket->station)
-		return -ENOTCONN;
-	if (!(region = calloc(1, sizeof(*region))))
-		return -ENOMEM;
-	error = enrol(socket, &args->vec, offset,
-		      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
-			      IBV_ACCESS_REMOTE_ATOMIC,
-		      &region->mr);
-	if (error) {
-		free(region);
-		return error;
-	}
-	region->once = args->flags & RDS_RDMA_USE_ONCE;
-	*cookie = region->cookie = offset << 32 | region->mr->rkey;
-	if (args->cookie_addr)
-		memcpy(anyv_pointer(args->cookie_addr), cookie, sizeof(*cookie));
-	anyv_list_append(&socket->regions, &region->node);
-	return 0;
-}
-
-int anyv_rds_region_close(struct anyv_rds_socket *socket, uint64_t cookie)
-{
-	struct region *region = find_region(socket, (uint32_t)cookie);
-
-	if (!region)
-		return -EINVAL;
-	anyv_list_remove(&socket->regions, &region->node);
-	ibv_dereg_mr(region->mr);
-	free(region);
-	return 0;
-}
-
-void anyv_rds_region_used(struct anyv_rds_socket *socket, uint32_t key)
-{
-	const struct region *region = find_region(socket, key);
-
-	if (region && region->once)
-		anyv_rds_region_close(socket, key);
-}
 
 static void deregister(struct anyv_rds_operation *operation)
 {
@@ -262,15 +181,12 @@ unsigned anyv_rds_operation_post(struct anyv_rds_operation *operation, struct an
 	return operation->wr.opcode == IBV_WR_RDMA_WRITE ? 0 : IBV_SEND_FENCE;
 }
 
-static int perform(const struct anyv_rds_operation *operation, const struct region *region)
+static int perform(const struct anyv_rds_operation *operation, uint8_t *remote)
 {
-	uint64_t offset = region ? operation->remote - (region->cookie >> 32) : 0;
 	uint64_t value = operation->wr.wr.atomic.compare_add;
-	uint8_t *remote;
 
-	if (!region || offset > region->mr->length || operation->bytes > region->mr->length - offset)
+	if (!remote)
 		return RDS_RDMA_REMOTE_ERROR;
-	remote = (uint8_t *)region->mr->addr + offset;
 	if (is_atomic(operation)) {
 		_Atomic uint64_t *word = (void *)remote;
 
@@ -298,7 +214,10 @@ static int perform(const struct anyv_rds_operation *operation, const struct regi
 bool anyv_rds_operation_perform(struct anyv_rds_operation *operation,
 				struct anyv_rds_socket *target)
 {
-	int status = perform(operation, target ? find_region(target, operation->key) : NULL);
+	uint8_t *remote = target ? anyv_rds_region_reach(target, operation->key, operation->remote,
+							 operation->bytes)
+				 : NULL;
+	int status = perform(operation, remote);
 
 	end(operation, status);
 	return !status;
@@ -307,7 +226,7 @@ bool anyv_rds_operation_perform(struct anyv_rds_operation *operation,
 void anyv_rds_operations_cancel(struct anyv_rds_socket *socket, const struct in6_addr *peer,
 				uint16_t port)
 {
-	anyv_list_for_each(node, &socket->operations) {
+	anyv_list_for_each (node, &socket->operations) {
 		struct anyv_rds_operation *operation = OPERATION(node);
 
 		if (!peer || (anyv_rds_same(peer, &operation->peer) && port == operation->port))
@@ -338,8 +257,8 @@ static int read_atomic(struct wishes *wishes, const struct rds_atomic_args *args
 		.flags = args->flags,
 		.user_token = args->user_token,
 	};
-	wishes->wr.opcode = wishes->type == RDS_CMSG_ATOMIC_FADD ? IBV_WR_ATOMIC_FETCH_AND_ADD :
-								   IBV_WR_ATOMIC_CMP_AND_SWP;
+	wishes->wr.opcode = wishes->type == RDS_CMSG_ATOMIC_FADD ? IBV_WR_ATOMIC_FETCH_AND_ADD
+								 : IBV_WR_ATOMIC_CMP_AND_SWP;
 	wishes->wr.wr.atomic.compare_add = args->cswp.compare; /* or fadd.add */
 	wishes->wr.wr.atomic.swap = args->cswp.swap;
 	return 0;
@@ -363,8 +282,8 @@ static int read_control(struct wishes *wishes, const struct cmsghdr *control)
 	switch (wishes->type = control->cmsg_type) {
 	case RDS_CMSG_RDMA_ARGS:
 		error = read_value(control, &wishes->transfer, sizeof(wishes->transfer));
-		wishes->wr.opcode = wishes->transfer.flags & RDS_RDMA_READWRITE ? IBV_WR_RDMA_WRITE :
-										  IBV_WR_RDMA_READ;
+		wishes->wr.opcode = wishes->transfer.flags & RDS_RDMA_READWRITE ? IBV_WR_RDMA_WRITE
+										: IBV_WR_RDMA_READ;
 		return error;
 	case RDS_CMSG_RDMA_DEST:
 		return read_value(control, &wishes->cookie, sizeof(wishes->cookie));
@@ -390,7 +309,8 @@ static int add_pieces(struct anyv_rds_operation *operation, const struct rds_rdm
 	for (; operation->count < args->nr_local; operation->count++) {
 		const struct rds_iovec *range = &ranges[operation->count];
 		struct piece *piece = &operation->pieces[operation->count];
-		int error = enrol(operation->socket, range, range->addr, access, &piece->mr);
+		int error = anyv_rds_register(operation->socket, range, range->addr, access,
+					      &piece->mr);
 
 		if (error)
 			return error;
@@ -473,7 +393,7 @@ int anyv_rds_read_controls(struct anyv_rds_socket *socket, struct anyv_rds_sessi
 	if (wishes.type != RDS_CMSG_RDMA_DEST)
 		return add_operation(socket, session, message, &wishes);
 	message->envelope.cookie = wishes.cookie;
-	return find_region(socket, (uint32_t)wishes.cookie) ? 0 : -EINVAL;
+	return anyv_rds_region_exists(socket, wishes.cookie) ? 0 : -EINVAL;
 }
 
 /* As on Linux, one is lost to a program that leaves no room, or it would never read a message. */
@@ -493,8 +413,7 @@ void anyv_rds_notices_take(struct anyv_rds_socket *socket, struct anyv_io *io)
 void anyv_rds_rdma_close(struct anyv_rds_socket *socket)
 {
 	anyv_rds_operations_cancel(socket, NULL, 0);
-	anyv_list_for_each(node, &socket->regions)
-		anyv_rds_region_close(socket, REGION(node)->cookie);
+	anyv_rds_regions_close(socket);
 	while (socket->notices.first)
 		free(NOTICE(anyv_list_pop(&socket->notices)));
 }

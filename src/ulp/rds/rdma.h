@@ -1,16 +1,9 @@
-/* RDMA for sockets: the regions that they offer, their operations, and the notices of those. */
+/* A socket's RDMA operations, and their notices. */
 #pragma once
 
 #include "ulp/rds/state.h"
 
 #include <linux/rds.h>
-
-/* Writes the cookie to args->cookie_addr too. */
-int anyv_rds_region_open(struct anyv_rds_socket *socket, const struct rds_get_mr_args *args,
-			 uint64_t *cookie);
-/* -EINVAL if the socket has no such region. */
-int anyv_rds_region_close(struct anyv_rds_socket *socket, uint64_t cookie);
-void anyv_rds_region_used(struct anyv_rds_socket *socket, uint32_t key);
 
 /* Applies a send's control messages to `message`, or on failure changes nothing else. */
 int anyv_rds_read_controls(struct anyv_rds_socket *socket, struct anyv_rds_session *session,

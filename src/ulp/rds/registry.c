@@ -38,7 +38,7 @@ int anyv_rds_map_file(int directory, const char *name, size_t size, void **memor
 
 struct anyv_rds_registry *anyv_rds_registry_find(const struct in6_addr *address)
 {
-	anyv_list_for_each(node, &registries) {
+	anyv_list_for_each (node, &registries) {
 		struct anyv_rds_registry *registry =
 			ANYV_CONTAINER(node, struct anyv_rds_registry, node);
 
@@ -62,8 +62,8 @@ static int open_directory(const struct in6_addr *address)
 	else
 		directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	error = errno;
-	return directory >= 0 ? directory :
-				anyv_fail(error, "RDS: cannot open %s: %s", path, strerror(error));
+	return directory >= 0 ? directory
+			      : anyv_fail(error, "RDS: cannot open %s: %s", path, strerror(error));
 }
 
 int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_registry **registry)
@@ -79,12 +79,13 @@ int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_regis
 	if ((made.directory = open_directory(address)) < 0)
 		return made.directory;
 	*registry = malloc(sizeof(made));
-	made.file = *registry ?
-			    anyv_rds_map_file(made.directory, "table", sizeof(*made.table), &table) :
-			    -ENOMEM;
+	made.file =
+		*registry ? anyv_rds_map_file(made.directory, "table", sizeof(*made.table), &table)
+			  : -ENOMEM;
 	if (made.file < 0) {
 		close(made.directory);
 		free(*registry);
+		*registry = NULL;
 		return made.file;
 	}
 	made.table = table;
@@ -95,7 +96,7 @@ int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_regis
 
 void anyv_rds_registries_forked(void)
 {
-	anyv_list_for_each(node, &registries)
+	anyv_list_for_each (node, &registries)
 		ANYV_CONTAINER(node, struct anyv_rds_registry, node)->self = 0;
 }
 
@@ -167,18 +168,18 @@ void anyv_rds_registry_sweep(struct anyv_rds_registry *registry)
 			anyv_rds_port_mark(registry, (uint16_t)port, false);
 }
 
-struct anyv_rds_sequences *anyv_rds_peer_sequences(struct anyv_rds_registry *registry,
-						   const struct in6_addr *peer)
+struct anyv_rds_history *anyv_rds_peer_history(struct anyv_rds_registry *registry,
+					       const struct in6_addr *peer)
 {
 	struct anyv_rds_table *table = registry->table;
 	uint32_t count = table->peer_count;
 
 	for (uint32_t i = 0; i < count && i < ANYV_RDS_MAX_PEERS; i++)
 		if (anyv_rds_same(&table->peers[i].address, peer))
-			return &table->peers[i].sequences;
+			return &table->peers[i].history;
 	if (count >= ANYV_RDS_MAX_PEERS)
 		return NULL;
 	table->peers[count].address = *peer;
 	table->peer_count = count + 1;
-	return &table->peers[count].sequences;
+	return &table->peers[count].history;
 }

@@ -14,10 +14,11 @@ typedef uint32_t anyv_rds_member;
 
 typedef _Atomic uint8_t anyv_rds_map[ANYV_RDS_MAP_SIZE];
 
-/* Sequence numbers outlive a connection, and the gateway that made it. */
-struct anyv_rds_sequences {
+/* What outlives a connection, and the gateway that made it. */
+struct anyv_rds_history {
 	_Atomic uint64_t sent;	   /* the last */
 	_Atomic uint64_t expected; /* the next */
+	atomic_bool warned;	   /* the last map that it was sent had a congested port */
 };
 
 struct anyv_rds_table {
@@ -31,7 +32,7 @@ struct anyv_rds_table {
 	_Atomic uint32_t peer_count;
 	struct anyv_rds_peer {
 		struct in6_addr address;
-		struct anyv_rds_sequences sequences;
+		struct anyv_rds_history history;
 	} peers[ANYV_RDS_MAX_PEERS];
 };
 
@@ -69,8 +70,8 @@ bool anyv_rds_port_mark(struct anyv_rds_registry *registry, uint16_t port, bool 
 void anyv_rds_registry_sweep(struct anyv_rds_registry *registry);
 
 /* For the gateway. NULL if the table is full. */
-struct anyv_rds_sequences *anyv_rds_peer_sequences(struct anyv_rds_registry *registry,
-						   const struct in6_addr *peer);
+struct anyv_rds_history *anyv_rds_peer_history(struct anyv_rds_registry *registry,
+					       const struct in6_addr *peer);
 
 /* Maps a file of the directory, made if need be. Returns its descriptor, or -errno. */
 int anyv_rds_map_file(int directory, const char *name, size_t size, void **memory);

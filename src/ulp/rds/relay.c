@@ -47,7 +47,7 @@ static int open_relay(struct anyv_rds_session *session, anyv_rds_member member,
 	void *memory = NULL;
 	int file;
 
-	anyv_list_for_each(node, &station->relays)
+	anyv_list_for_each (node, &station->relays)
 		if ((*found = RELAY(node))->session == session && (*found)->member == member)
 			return 0;
 	if (!(relay = calloc(1, sizeof(*relay))))
@@ -98,7 +98,7 @@ static void retire_acked(struct anyv_rds_session *session)
 {
 	uint64_t tail = session->relay->shared->out.tail;
 
-	anyv_list_for_each(node, &session->queue) {
+	anyv_list_for_each (node, &session->queue) {
 		struct anyv_rds_message *message = ANYV_RDS_MESSAGE(node);
 
 		if (!message->record || message->record_end > tail)
@@ -141,9 +141,7 @@ static bool drain(struct anyv_rds_session *session, bool forced)
 		struct anyv_rds_socket *socket = station->sockets[envelope.destination];
 		struct anyv_rds_message *message;
 
-		/* A gateway that died before it had noted this one is sent it again. */
-		if (!(envelope.flags & ANYV_RDS_RETRANSMITTED) ||
-		    envelope.sequence != session->last_relayed) {
+		if (!anyv_rds_was_just_relayed(session, &envelope)) {
 			if ((!forced && socket && anyv_rds_inbox_is_flooded(socket)) ||
 			    !(message = anyv_rds_message_new(&envelope)))
 				break;
@@ -194,6 +192,9 @@ static void collect(struct anyv_rds_relay *relay)
 			.record = record,
 			.record_end = position,
 		};
+		/* After a takeover the tail may pass one that was never sent. */
+		if ((message->cancelled = record->cancelled))
+			message->record = NULL;
 		relay->taken = position;
 		relay->queued++;
 		anyv_rds_count(ANYV_RDS_RELAYED_MESSAGES, 1);
@@ -247,7 +248,7 @@ void anyv_rds_relays_serve(struct anyv_rds_station *station)
 {
 	if (station->relays_version != station->registry->table->relays_version)
 		discover(station);
-	anyv_list_for_each(node, &station->relays) {
+	anyv_list_for_each (node, &station->relays) {
 		struct anyv_rds_relay *relay = RELAY(node);
 
 		if (!station->is_gateway) {
@@ -259,7 +260,7 @@ void anyv_rds_relays_serve(struct anyv_rds_station *station)
 	}
 	/* The gateway marks a port whose process is slow to empty its ring. */
 	if (!station->is_gateway && station->relays.first)
-		anyv_list_for_each(node, &station->bound)
+		anyv_list_for_each (node, &station->bound)
 			anyv_rds_inbox_relieve(ANYV_RDS_SOCKET(node));
 }
 
@@ -269,7 +270,7 @@ static void promote(struct anyv_rds_session *session)
 
 	drain(session, true);
 	retire_acked(session);
-	anyv_list_for_each(node, &session->queue) {
+	anyv_list_for_each (node, &session->queue) {
 		struct anyv_rds_message *message = ANYV_RDS_MESSAGE(node);
 
 		if (message->record)
@@ -288,7 +289,7 @@ void anyv_rds_relays_take_over(struct anyv_rds_station *station)
 {
 	discover(station);
 	station->is_gateway = true;
-	anyv_list_for_each(node, &station->sessions)
+	anyv_list_for_each (node, &station->sessions)
 		if (ANYV_RDS_SESSION(node)->route == ANYV_RDS_RELAYED)
 			promote(ANYV_RDS_SESSION(node));
 	/* Before anything is sent, so that every old number is in its place. */
@@ -322,7 +323,7 @@ int anyv_rds_relay_forward(struct anyv_rds_session *session, const struct anyv_r
 
 void anyv_rds_relay_release(struct anyv_rds_relay *relay, uint64_t position)
 {
-	relay->shared->out.tail = position;
+	relay->shared->out.tail = ANYV_MAX(relay->shared->out.tail, position);
 	relay->queued--;
 	if (!relay->abandoned)
 		anyv_rds_nudge_member(relay->session->station, relay->member);
@@ -332,7 +333,7 @@ void anyv_rds_relay_release(struct anyv_rds_relay *relay, uint64_t position)
 
 void anyv_rds_relays_share_map(struct anyv_rds_session *session)
 {
-	anyv_list_for_each(node, &session->station->relays) {
+	anyv_list_for_each (node, &session->station->relays) {
 		struct anyv_rds_relay *relay = RELAY(node);
 
 		if (relay->session != session)
@@ -345,7 +346,7 @@ void anyv_rds_relays_share_map(struct anyv_rds_session *session)
 
 bool anyv_rds_relays_use(const struct anyv_rds_session *session)
 {
-	anyv_list_for_each(node, &session->station->relays)
+	anyv_list_for_each (node, &session->station->relays)
 		if (RELAY(node)->session == session)
 			return true;
 	return false;
@@ -353,14 +354,14 @@ bool anyv_rds_relays_use(const struct anyv_rds_session *session)
 
 void anyv_rds_relays_abandon(struct anyv_rds_station *station, anyv_rds_member dead)
 {
-	anyv_list_for_each(entry, &station->relays) {
+	anyv_list_for_each (entry, &station->relays) {
 		struct anyv_rds_relay *relay = RELAY(entry);
 
 		if (relay->member != dead)
 			continue;
 		unlink_relay(relay);
 		relay->abandoned = true;
-		anyv_list_for_each(node, &relay->session->queue)
+		anyv_list_for_each (node, &relay->session->queue)
 			if (ANYV_RDS_MESSAGE(node)->relay == relay)
 				ANYV_RDS_MESSAGE(node)->cancelled = true;
 		if (!relay->queued)

@@ -20,7 +20,8 @@ struct anyv_rds_message *anyv_rds_message_new(const struct anyv_rds_envelope *en
 	struct anyv_rds_message *message = malloc(sizeof(*message) + envelope->length);
 
 	if (message)
-		*message = (struct anyv_rds_message){ .envelope = *envelope, .data = message->bytes };
+		*message =
+			(struct anyv_rds_message){ .envelope = *envelope, .data = message->bytes };
 	return message;
 }
 
@@ -66,7 +67,7 @@ void anyv_rds_session_cancel(struct anyv_rds_session *session, struct anyv_rds_m
 void anyv_rds_session_acked(struct anyv_rds_session *session, uint64_t ack)
 {
 	session->acked = ANYV_MAX(session->acked, ack);
-	anyv_list_for_each(node, &session->queue) {
+	anyv_list_for_each (node, &session->queue) {
 		struct anyv_rds_message *message = ANYV_RDS_MESSAGE(node);
 		uint64_t sequence = message->envelope.sequence;
 
@@ -107,17 +108,20 @@ static void queue_empty(struct anyv_rds_session *session, uint16_t source, uint1
 }
 
 /* Linux acknowledges only a message that asks, and has no socket on the reserved port. */
-void anyv_rds_request_acks(struct anyv_rds_socket *socket)
+void anyv_rds_exchange_acks(struct anyv_rds_socket *socket)
 {
-	if (!socket->sending)
+	if (!socket->station)
 		return;
-	anyv_list_for_each(node, &socket->station->sessions) {
+	anyv_list_for_each (node, &socket->station->sessions) {
 		struct anyv_rds_session *session = ANYV_RDS_SESSION(node);
 		struct anyv_node *last = session->queue.last;
 
-		if (last && session->route != ANYV_RDS_SELF)
+		if (socket->sending && last && session->route != ANYV_RDS_SELF &&
+		    ANYV_RDS_MESSAGE(last)->envelope.source != ANYV_RDS_RESERVED_PORT)
 			queue_empty(session, ANYV_RDS_RESERVED_PORT, ANYV_RDS_RESERVED_PORT,
 				    ANYV_RDS_ACK_REQUIRED);
+		if (session->link)
+			anyv_rds_link_acknowledge(session->link);
 	}
 }
 
@@ -126,19 +130,19 @@ void anyv_rds_cancel(struct anyv_rds_socket *socket, const struct in6_addr *peer
 	struct anyv_rds_station *station = socket->station;
 
 	anyv_rds_operations_cancel(socket, peer, port);
-	anyv_list_for_each(entry, &station->sessions) {
+	anyv_list_for_each (entry, &station->sessions) {
 		struct anyv_rds_session *session = ANYV_RDS_SESSION(entry);
 
 		if (peer && !anyv_rds_same(peer, &session->peer))
 			continue;
-		anyv_list_for_each(node, &session->queue) {
+		anyv_list_for_each (node, &session->queue) {
 			struct anyv_rds_message *message = ANYV_RDS_MESSAGE(node);
 
 			/* A request for acknowledgements must not keep calling a dead host. */
-			if (message->socket == socket ?
-				    !peer || message->envelope.destination == port :
-				    node == session->queue.first && !message->relay &&
-					    message->envelope.source == ANYV_RDS_RESERVED_PORT)
+			if (message->socket == socket
+				    ? !peer || message->envelope.destination == port
+				    : node == session->queue.first && !message->relay &&
+					      message->envelope.source == ANYV_RDS_RESERVED_PORT)
 				anyv_rds_session_cancel(session, message);
 		}
 		if (session->relay)
@@ -164,12 +168,14 @@ bool anyv_rds_session_receive(struct anyv_rds_session *session, struct anyv_rds_
 
 	/* An old number without the flag is from a peer that has started afresh. */
 	if (envelope.flags & ANYV_RDS_RETRANSMITTED &&
-	    envelope.sequence < session->sequences->expected) {
+	    envelope.sequence < session->history->expected) {
 		anyv_rds_count(ANYV_RDS_DUPLICATES, 1);
 		free(message);
 		return true;
 	}
-	if (envelope.destination == ANYV_RDS_PING_PORT) {
+	if (anyv_rds_was_just_relayed(session, &envelope)) {
+		free(message);
+	} else if (envelope.destination == ANYV_RDS_PING_PORT) {
 		anyv_rds_count(ANYV_RDS_PINGS, 1);
 		if (envelope.source && session->pongs < MAX_PONGS &&
 		    !anyv_rds_map_has(session->congested, envelope.source))
@@ -183,7 +189,7 @@ bool anyv_rds_session_receive(struct anyv_rds_session *session, struct anyv_rds_
 	} else if (!deliver(session, message)) {
 		return false;
 	}
-	atomic_store_explicit(&session->sequences->expected, envelope.sequence + 1,
+	atomic_store_explicit(&session->history->expected, envelope.sequence + 1,
 			      memory_order_release);
 	return true;
 }
@@ -217,7 +223,7 @@ void anyv_rds_session_map(struct anyv_rds_session *session, const _Atomic uint8_
 	if (session->route == ANYV_RDS_WIRE)
 		anyv_rds_relays_share_map(session);
 	if (cleared)
-		anyv_list_for_each(node, &session->station->bound)
+		anyv_list_for_each (node, &session->station->bound)
 			anyv_rds_socket_uncongested(ANYV_RDS_SOCKET(node), le64toh(cleared));
 }
 
@@ -230,8 +236,8 @@ static void flush_self(struct anyv_rds_session *session)
 		struct anyv_rds_envelope *envelope = &message->envelope;
 		bool ping = envelope->destination == ANYV_RDS_PING_PORT;
 		struct anyv_rds_socket *socket =
-			ping ? session->station->sockets[envelope->source] :
-			       anyv_rds_bound(&session->peer, envelope->destination);
+			ping ? session->station->sockets[envelope->source]
+			     : anyv_rds_bound(&session->peer, envelope->destination);
 
 		if (socket && anyv_rds_inbox_is_flooded(socket))
 			return;
@@ -282,7 +288,7 @@ void anyv_rds_session_review(struct anyv_rds_session *session)
 
 static void destroy(struct anyv_rds_session *session)
 {
-	anyv_list_for_each(node, &session->queue) {
+	anyv_list_for_each (node, &session->queue) {
 		struct anyv_rds_message *message = ANYV_RDS_MESSAGE(node);
 
 		if (message->operation)
@@ -338,25 +344,25 @@ void anyv_rds_session_unlinked(struct anyv_rds_session *session, bool replaced)
 
 /* A peer drops a retransmission whose number is below the last that it heard from this address,
  * even before a reboot. The clock stays ahead of any such number. */
-static void start_sequences(struct anyv_rds_sequences *sequences)
+static void start_numbering(struct anyv_rds_history *history)
 {
 	struct timespec now;
 
 	clock_gettime(CLOCK_REALTIME, &now);
-	sequences->sent = ANYV_MAX(sequences->sent, (uint64_t)now.tv_sec * ANYV_SECOND +
-							    (uint64_t)now.tv_nsec);
+	history->sent =
+		ANYV_MAX(history->sent, (uint64_t)now.tv_sec * ANYV_SECOND + (uint64_t)now.tv_nsec);
 }
 
 void anyv_rds_session_promote(struct anyv_rds_session *session)
 {
-	struct anyv_rds_sequences *shared =
-		anyv_rds_peer_sequences(session->station->registry, &session->peer);
+	struct anyv_rds_history *shared =
+		anyv_rds_peer_history(session->station->registry, &session->peer);
 
 	session->route = ANYV_RDS_WIRE;
 	session->congested = session->seen;
 	if (shared)
-		session->sequences = shared;
-	start_sequences(session->sequences);
+		session->history = shared;
+	start_numbering(session->history);
 }
 
 int anyv_rds_session_open(struct anyv_rds_station *station, enum anyv_rds_route route,
@@ -372,7 +378,7 @@ int anyv_rds_session_open(struct anyv_rds_station *station, enum anyv_rds_route 
 	session->route = route;
 	session->peer = *peer;
 	session->member = member;
-	session->sequences = &session->own_sequences;
+	session->history = &session->own_history;
 	session->flush.run = run_flush;
 	session->redial.ring = redial;
 	if (route == ANYV_RDS_WIRE) {

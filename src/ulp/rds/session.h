@@ -28,8 +28,8 @@ void anyv_rds_session_cancel(struct anyv_rds_session *session, struct anyv_rds_m
 void anyv_rds_session_remove(struct anyv_rds_session *session, struct anyv_rds_message *message);
 void anyv_rds_session_acked(struct anyv_rds_session *session, uint64_t ack);
 
-/* Has the peers acknowledge all that the socket has sent. */
-void anyv_rds_request_acks(struct anyv_rds_socket *socket);
+/* Has the peers acknowledge all that the socket has sent, and acknowledges all that they have. */
+void anyv_rds_exchange_acks(struct anyv_rds_socket *socket);
 /* Cancels its messages to one port, or to all if `peer` is NULL. */
 void anyv_rds_cancel(struct anyv_rds_socket *socket, const struct in6_addr *peer, uint16_t port);
 
@@ -46,3 +46,11 @@ void anyv_rds_session_review(struct anyv_rds_session *session);
 
 /* Its link has gone. With `replaced`, another follows at once; otherwise it may be freed later. */
 void anyv_rds_session_unlinked(struct anyv_rds_session *session, bool replaced);
+
+/* A gateway that dies between relaying a message and noting its number leaves it to come again. */
+static inline bool anyv_rds_was_just_relayed(const struct anyv_rds_session *session,
+					     const struct anyv_rds_envelope *envelope)
+{
+	return envelope->flags & ANYV_RDS_RETRANSMITTED &&
+	       envelope->sequence == session->last_relayed;
+}

@@ -5,6 +5,7 @@
 #include "ulp/rds/link.h"
 #include "ulp/rds/rdma.h"
 #include "ulp/rds/rds.h"
+#include "ulp/rds/region.h"
 #include "ulp/rds/session.h"
 #include "ulp/rds/station.h"
 
@@ -22,9 +23,9 @@
 
 static int check_scope(const struct in6_addr *address)
 {
-	return IN6_IS_ADDR_LINKLOCAL(address) ?
-		       anyv_fail(EOPNOTSUPP, "RDS: link-local addresses are not supported") :
-		       0;
+	return IN6_IS_ADDR_LINKLOCAL(address)
+		       ? anyv_fail(EOPNOTSUPP, "RDS: link-local addresses are not supported")
+		       : 0;
 }
 
 static int rds_bind(struct anyv_socket *base, const struct sockaddr *name, socklen_t length)
@@ -68,9 +69,9 @@ static int rds_name(struct anyv_socket *base, bool peer, struct sockaddr_storage
 	struct anyv_rds_socket *socket = RDS(base);
 
 	if (peer)
-		return socket->connected ?
-			       (int)anyv_rds_address_write(&socket->peer, socket->peer_port, name) :
-			       -ENOTCONN;
+		return socket->connected
+			       ? (int)anyv_rds_address_write(&socket->peer, socket->peer_port, name)
+			       : -ENOTCONN;
 	if (socket->station)
 		return (int)anyv_rds_address_write(&socket->station->registry->address,
 						   socket->port, name);
@@ -99,7 +100,8 @@ static int find_destination(const struct anyv_rds_socket *socket, const struct m
 static ssize_t rds_send(struct anyv_socket *base, struct anyv_io *io)
 {
 	struct anyv_rds_socket *socket = RDS(base);
-	struct anyv_rds_envelope envelope = { .source = socket->port, .length = (uint32_t)io->left };
+	struct anyv_rds_envelope envelope = { .source = socket->port,
+					      .length = (uint32_t)io->left };
 	struct anyv_rds_session *session;
 	struct anyv_rds_message *message;
 	struct in6_addr peer;
@@ -110,9 +112,10 @@ static ssize_t rds_send(struct anyv_socket *base, struct anyv_io *io)
 	if ((error = find_destination(socket, io->message, &peer, &envelope.destination)))
 		return error;
 	if (io->left > ANYV_MIN(socket->send_limit, ANYV_RDS_MAX_MESSAGE))
-		return anyv_fail(EMSGSIZE,
-				 "RDS: a message has %zu bytes; SO_SNDBUF holds %zu, the limit is %d",
-				 io->left, socket->send_limit, ANYV_RDS_MAX_MESSAGE);
+		return anyv_fail(
+			EMSGSIZE,
+			"RDS: a message has %zu bytes; SO_SNDBUF holds %zu, the limit is %d",
+			io->left, socket->send_limit, ANYV_RDS_MAX_MESSAGE);
 	if ((error = anyv_rds_route(socket->station, &peer, envelope.destination, &session)))
 		return error;
 	if (!socket->monitors)
@@ -175,7 +178,7 @@ static int set_buffer(struct anyv_rds_socket *socket, int name, int bytes)
 
 	if (name == SO_SNDBUF || name == SO_SNDBUFFORCE) {
 		socket->send_limit = size;
-		anyv_rds_request_acks(socket);
+		anyv_rds_exchange_acks(socket);
 		anyv_socket_changed(&socket->base, POLLOUT);
 	} else {
 		socket->receive_limit = size;
@@ -331,7 +334,7 @@ static void rds_close(struct anyv_socket *base)
 	anyv_rds_rdma_close(socket);
 	while (socket->inbox.first)
 		free(ANYV_RDS_MESSAGE(anyv_list_pop(&socket->inbox)));
-	anyv_rds_request_acks(socket);
+	anyv_rds_exchange_acks(socket);
 	socket->lingering = SIZE_MAX;
 	if (socket->sending)
 		give_up(&socket->farewell);

@@ -47,7 +47,7 @@ struct anyv_rds_session {
 
 	struct anyv_list queue;	  /* messages, until they are acknowledged */
 	struct anyv_node *unsent; /* the first of those that wait */
-	struct anyv_rds_sequences *sequences, own_sequences;
+	struct anyv_rds_history *history, own_history;
 	uint64_t acked;
 	uint64_t last_relayed; /* the sequence number that last came out of the relay */
 	unsigned unrequested;  /* messages since an acknowledgement was asked for */
@@ -89,7 +89,7 @@ struct anyv_rds_socket {
 
 	size_t sending, send_limit, waiting, receive_limit; /* in bytes */
 	struct anyv_list inbox, notices, operations, regions;
-	size_t memory; /* that the inbox takes */
+	size_t memory;	      /* that the inbox takes */
 	bool flooded;	      /* it has turned a message away */
 	uint64_t refused;     /* RDS_CONG_MONITOR_MASK of the ports that it found congested */
 	uint64_t uncongested; /* and of those that have since cleared */

@@ -49,7 +49,7 @@ static struct anyv_rds_session *find_session(struct anyv_rds_station *station,
 {
 	if (station->recent && leads_to(station->recent, peer, member))
 		return station->recent;
-	anyv_list_for_each(node, &station->sessions)
+	anyv_list_for_each (node, &station->sessions)
 		if (leads_to(ANYV_RDS_SESSION(node), peer, member))
 			return station->recent = ANYV_RDS_SESSION(node);
 	return NULL;
@@ -60,8 +60,8 @@ int anyv_rds_route_host(struct anyv_rds_station *station, const struct in6_addr 
 {
 	if ((*session = find_session(station, peer, 0)))
 		return 0;
-	return anyv_rds_session_open(station, station->is_gateway ? ANYV_RDS_WIRE : ANYV_RDS_RELAYED,
-				     peer, 0, session);
+	return anyv_rds_session_open(
+		station, station->is_gateway ? ANYV_RDS_WIRE : ANYV_RDS_RELAYED, peer, 0, session);
 }
 
 int anyv_rds_route_member(struct anyv_rds_station *station, struct anyv_rds_registry *registry,
@@ -89,8 +89,8 @@ int anyv_rds_route(struct anyv_rds_station *station, const struct in6_addr *peer
 					 "RDS: a socket on a loopback address cannot reach %s",
 					 anyv_rds_address_text(peer).text);
 		if (error)
-			return error == -EADDRNOTAVAIL ? anyv_rds_route_host(station, peer, session) :
-							 error;
+			return error == -EADDRNOTAVAIL ? anyv_rds_route_host(station, peer, session)
+						       : error;
 	}
 	error = anyv_rds_route_member(station, registry, registry->table->owners[port], session);
 	if (error != -ESRCH)
@@ -110,7 +110,7 @@ void anyv_rds_nudge_member(struct anyv_rds_station *station, anyv_rds_member mem
 
 static void announce_map(struct anyv_rds_station *station)
 {
-	anyv_list_for_each(node, &station->sessions)
+	anyv_list_for_each (node, &station->sessions)
 		if (ANYV_RDS_SESSION(node)->route == ANYV_RDS_LOCAL)
 			anyv_rds_link_nudge(ANYV_RDS_SESSION(node));
 	anyv_rds_review_all();
@@ -129,13 +129,13 @@ static void review(struct anyv_task *task)
 	struct anyv_rds_station *station = STATION(task, review);
 
 	anyv_rds_relays_serve(station);
-	anyv_list_for_each(node, &station->sessions)
+	anyv_list_for_each (node, &station->sessions)
 		anyv_rds_session_review(ANYV_RDS_SESSION(node));
 }
 
 void anyv_rds_review_all(void)
 {
-	anyv_list_for_each(node, &stations)
+	anyv_list_for_each (node, &stations)
 		anyv_rds_defer(&STATION(node, node)->review);
 }
 
@@ -162,13 +162,14 @@ static const char *admit(struct anyv_rds_station *station, const struct rdma_cm_
 	if ((anyv_rds_registry_open(&source, &registry) != -EADDRNOTAVAIL) != local)
 		return "local processes and other hosts each have their own port";
 	if (local ? !registry || anyv_rds_route_member(station, registry,
-						       (anyv_rds_member)hello.ack, &session) :
-		    anyv_rds_route_host(station, &source, &session))
+						       (anyv_rds_member)hello.ack, &session)
+		  : anyv_rds_route_host(station, &source, &session))
 		return "no session can be made for it";
 	return anyv_rds_link_accept(session, request, &hello);
 }
 
-static bool answer(struct anyv_rds_station *station, const struct rdma_cm_event *request, bool local)
+static bool answer(struct anyv_rds_station *station, const struct rdma_cm_event *request,
+		   bool local)
 {
 	const char *why = admit(station, request, local);
 
@@ -196,6 +197,21 @@ static int listen_at(struct anyv_listener *listener, const struct in6_addr *addr
 	return anyv_listener_open(listener, RDMA_PS_TCP, (struct sockaddr *)&name);
 }
 
+/* Hosts have not heard that the last gateway died. One that waits for a port to clear never would,
+ * and the others only after their retries. */
+static void call_hosts(struct anyv_rds_station *station)
+{
+	struct anyv_rds_table *table = station->registry->table;
+	struct anyv_rds_session *session;
+
+	for (uint32_t i = 0; i < table->peer_count && i < ANYV_RDS_MAX_PEERS; i++)
+		if (atomic_exchange(&table->peers[i].history.warned, false))
+			anyv_rds_route_host(station, &table->peers[i].address, &session);
+	anyv_list_for_each (node, &station->sessions)
+		if (ANYV_RDS_SESSION(node)->route == ANYV_RDS_WIRE)
+			anyv_rds_link_dial(ANYV_RDS_SESSION(node));
+}
+
 /* The gateway is whoever holds the CM port. The others keep a link to it, to hear of its death. */
 static void elect(struct anyv_alarm *alarm)
 {
@@ -213,8 +229,10 @@ static void elect(struct anyv_alarm *alarm)
 		registry->table->gateway = registry->self;
 		anyv_rds_registry_sweep(registry);
 		anyv_rds_relays_take_over(station);
+		call_hosts(station);
 	} else {
-		station->election_delay = ANYV_MIN(2 * station->election_delay + ANYV_MS, ANYV_SECOND);
+		station->election_delay =
+			ANYV_MIN(2 * station->election_delay + ANYV_MS, ANYV_SECOND);
 		if (station->election_delay == ANYV_SECOND)
 			anyv_explain("RDS: other hosts are out of reach while another program has "
 				     "CM port %u of %s",
@@ -249,7 +267,7 @@ static void set_up(void)
 
 static struct anyv_rds_station *find_station(const struct in6_addr *address)
 {
-	anyv_list_for_each(node, &stations)
+	anyv_list_for_each (node, &stations)
 		if (anyv_rds_same(&STATION(node, node)->registry->address, address))
 			return STATION(node, node);
 	return NULL;

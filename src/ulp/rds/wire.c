@@ -1,5 +1,7 @@
 #include "ulp/rds/wire.h"
 
+#include "base/checksum.h"
+
 #include <endian.h>
 #include <string.h>
 
@@ -26,20 +28,6 @@ struct __attribute__((packed)) terms {
 _Static_assert(sizeof(struct header) == ANYV_RDS_HEADER_SIZE, "layout");
 _Static_assert(32 + sizeof(struct terms) == ANYV_RDS_MAX_HELLO_SIZE, "layout");
 
-/* The Internet checksum, which is the same in either byte order. */
-static uint16_t checksum(const struct header *raw)
-{
-	uint32_t words[sizeof(*raw) / sizeof(uint32_t)];
-	uint64_t sum = 0;
-
-	memcpy(words, raw, sizeof(words));
-	for (size_t i = 0; i < sizeof(words) / sizeof(*words); i++)
-		sum += words[i];
-	while (sum > UINT16_MAX)
-		sum = (sum & UINT16_MAX) + (sum >> 16);
-	return (uint16_t)~sum;
-}
-
 void anyv_rds_header_encode(const struct anyv_rds_header *header, uint8_t *bytes)
 {
 	const struct anyv_rds_envelope *envelope = &header->envelope;
@@ -65,7 +53,7 @@ void anyv_rds_header_encode(const struct anyv_rds_header *header, uint8_t *bytes
 		raw.extensions[0] = OFFERED_REGION;
 		memcpy(raw.extensions + 1, key_and_offset, sizeof(key_and_offset));
 	}
-	raw.checksum = checksum(&raw);
+	raw.checksum = anyv_checksum(&raw, sizeof(raw));
 	memcpy(bytes, &raw, sizeof(raw));
 }
 
@@ -91,7 +79,7 @@ const char *anyv_rds_header_decode(struct anyv_rds_header *header, const uint8_t
 	if (size < sizeof(raw))
 		return "a fragment is shorter than its header";
 	memcpy(&raw, bytes, sizeof(raw));
-	if (raw.checksum && checksum(&raw))
+	if (raw.checksum && anyv_checksum(&raw, sizeof(raw)))
 		return "a header's checksum is wrong";
 	*header = (struct anyv_rds_header){
 		.envelope = { .sequence = be64toh(raw.sequence),

@@ -37,6 +37,13 @@ struct anyv_rds_envelope {
 	bool used; /* an RDMA operation came first; never with a cookie */
 };
 
+/* Leaves a message that only takes its number, and is acknowledged. */
+static inline void anyv_rds_readdress_to_nobody(struct anyv_rds_envelope *envelope)
+{
+	envelope->length = 0;
+	envelope->source = envelope->destination = ANYV_RDS_RESERVED_PORT;
+}
+
 struct anyv_rds_header {
 	struct anyv_rds_envelope envelope;
 	uint64_t ack;
