@@ -8,6 +8,8 @@
 
 #define TIDY_DELAY ANYV_SECOND
 
+anyv_meter anyv_sdp_meters[ANYV_SDP_METERS];
+
 static struct anyv_sdp *stream_of(struct anyv_conn *conn)
 {
 	return ANYV_CONTAINER(conn, struct anyv_sdp, conn);
@@ -161,7 +163,7 @@ static void report_end(struct anyv_sdp *stream, int error)
 	if (stream->dialled && !stream->established)
 		anyv_sdp_break(stream, error && error != -ECONNRESET ? -error : ECONNREFUSED);
 	else if (!stream->peer_finished)
-		anyv_sdp_break(stream, error == -ETIMEDOUT ? ETIMEDOUT : ECONNRESET);
+		anyv_sdp_break(stream, stream->out.unanswered ? ETIMEDOUT : ECONNRESET);
 	else if (stream->out.backlog.length || stream->loan.region)
 		anyv_sdp_break(stream, EPIPE);
 	else if (stream->out.awaits_drain)

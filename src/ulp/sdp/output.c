@@ -33,11 +33,12 @@ static void on_sent(struct anyv_request *request, const struct ibv_wc *wc)
 static void on_probed(struct anyv_request *request, const struct ibv_wc *wc)
 {
 	struct anyv_sdp *stream = ANYV_CONTAINER(request, struct anyv_sdp, out.probe);
-	bool unanswered = wc->status == IBV_WC_RETRY_EXC_ERR && stream->options[ANYV_SDP_KEEPALIVE];
 
+	stream->out.unanswered |=
+		wc->status == IBV_WC_RETRY_EXC_ERR && stream->options[ANYV_SDP_KEEPALIVE];
 	stream->out.probing = false;
 	if (wc->status != IBV_WC_SUCCESS)
-		anyv_conn_close(&stream->conn, unanswered ? -ETIMEDOUT : -ECONNRESET);
+		anyv_conn_close(&stream->conn, -ECONNRESET);
 	else if (stream->out.backlog.length || stream->out.awaits_drain)
 		anyv_sdp_serve_soon(stream);
 }
@@ -271,7 +272,7 @@ void anyv_sdp_transmit(struct anyv_sdp *stream)
 	}
 	if (update_is_due(stream) && send_bare(stream, ANYV_SDP_UPDATE_CREDITS, ANYV_SDP_DATA))
 		anyv_sdp_count(ANYV_SDP_CREDIT_UPDATES, 1);
-	if (out->awaits_drain && !anyv_sdp_undelivered(stream))
+	if (out->awaits_drain && !out->backlog.length && !anyv_sdp_undelivered(stream))
 		anyv_socket_changed(&stream->socket, POLLOUT);
 }
 
@@ -279,7 +280,7 @@ size_t anyv_sdp_undelivered(struct anyv_sdp *stream)
 {
 	struct anyv_sdp_output *out = &stream->out;
 
-	if (out->in_flight && !out->backlog.length)
+	if (out->in_flight)
 		anyv_sdp_probe(stream);
 	out->awaits_drain = out->backlog.length || out->in_flight;
 	return out->backlog.length + out->in_flight;

@@ -10,8 +10,6 @@
 
 #define SDP_PORT_SPACE ((enum rdma_port_space)0x0001)
 
-anyv_meter anyv_sdp_meters[ANYV_SDP_METERS];
-
 /* Linux has no SDP port space, so on an adapter the Hello travels in TCP's. */
 static enum rdma_port_space port_space(void)
 {

@@ -77,7 +77,7 @@ struct anyv_sdp_output {
 	uint32_t short_sequence; /* of the last short write */
 	bool short_in_flight;
 	bool was_full, awaits_drain, asked_resize;
-	bool probing;
+	bool probing, unanswered;
 	struct anyv_request probe;
 	unsigned debts;
 };

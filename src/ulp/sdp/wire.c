@@ -26,17 +26,17 @@ static const struct {
 	uint8_t headers; /* 0 for what must never come */
 	bool has_payload;
 } types[256] = {
-	[ANYV_SDP_DISCONN] = { 16 },
-	[ANYV_SDP_ABORT] = { 16 },
-	[ANYV_SDP_SEND_SM] = { 16 },
-	[ANYV_SDP_RDMA_RD_COMPL] = { 20 },
-	[ANYV_SDP_MODE_CHANGE] = { 20 },
-	[ANYV_SDP_SRC_AVAIL_CANCEL] = { 16 },
-	[ANYV_SDP_SINK_AVAIL_CANCEL] = { 16 },
-	[ANYV_SDP_SINK_CANCEL_ACK] = { 16 },
-	[ANYV_SDP_CH_RCV_BUF] = { 20 },
-	[ANYV_SDP_CH_RCV_BUF_ACK] = { 20 },
-	[ANYV_SDP_RECALL] = { 16 },
+	[ANYV_SDP_DISCONN] = { 16, false },
+	[ANYV_SDP_ABORT] = { 16, false },
+	[ANYV_SDP_SEND_SM] = { 16, false },
+	[ANYV_SDP_RDMA_RD_COMPL] = { 20, false },
+	[ANYV_SDP_MODE_CHANGE] = { 20, false },
+	[ANYV_SDP_SRC_AVAIL_CANCEL] = { 16, false },
+	[ANYV_SDP_SINK_AVAIL_CANCEL] = { 16, false },
+	[ANYV_SDP_SINK_CANCEL_ACK] = { 16, false },
+	[ANYV_SDP_CH_RCV_BUF] = { 20, false },
+	[ANYV_SDP_CH_RCV_BUF_ACK] = { 20, false },
+	[ANYV_SDP_RECALL] = { 16, false },
 	[ANYV_SDP_SINK_AVAIL] = { 36, true },
 	[ANYV_SDP_SRC_AVAIL] = { 32, true },
 	[ANYV_SDP_DATA] = { 16, true },
@@ -47,7 +47,7 @@ static const struct {
 } forms[] = {
 	[ANYV_SDP_FULL_HELLO] = { ANYV_SDP_HELLO, ANYV_SDP_HELLO_ROOM, 68 },
 	[ANYV_SDP_SHORT_HELLO] = { ANYV_SDP_HELLO, 56, 32 },
-	[ANYV_SDP_ANSWER] = { ANYV_SDP_HELLO_ACK, sizeof(struct greeting) },
+	[ANYV_SDP_ANSWER] = { ANYV_SDP_HELLO_ACK, sizeof(struct greeting), 0 },
 };
 
 const char *anyv_sdp_parse(const uint8_t *bytes, uint32_t length, struct anyv_sdp_message *message)

@@ -1,0 +1,16 @@
+add_library(sdp_helpers STATIC program.c peer.c)
+target_link_libraries(sdp_helpers PUBLIC anyv_sdp anyv_system_rdma cmocka)
+
+set(run $<TARGET_FILE:anyverbs> run --private)
+foreach(name protocol zero_copy violations streams)
+	add_executable(sdp_${name} ${name}.c)
+	target_link_libraries(sdp_${name} sdp_helpers)
+	add_test(NAME sdp.${name} COMMAND ${run} -- $<TARGET_FILE:sdp_${name}> 127.0.0.1)
+	set_tests_properties(sdp.${name} PROPERTIES TIMEOUT 120)
+endforeach()
+add_test(NAME sdp.streams.ipv6
+	COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/../network/isolated ${run} -- $<TARGET_FILE:sdp_streams> ::1)
+set_tests_properties(sdp.streams.ipv6 PROPERTIES TIMEOUT 120)
+
+add_test(NAME interop.sdp COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/rxe.sh ${PROJECT_BINARY_DIR})
+set_tests_properties(interop.sdp PROPERTIES LABELS interop TIMEOUT 300 RUN_SERIAL ON)

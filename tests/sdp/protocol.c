@@ -1,0 +1,379 @@
+/* Each feature of a copying stream, as the bytes that a scripted peer sees. */
+#include "peer.h"
+
+static struct peer peer;
+
+static int close_peer(void **state)
+{
+	(void)state;
+	peer_close(&peer);
+	return 0;
+}
+
+static void dials_with_a_hello(void **state)
+{
+	static const uint8_t answer[24] = { 1, 0, 0, 8, 0, 0, 0, 196, [16] = 0x22, [22] = 0x80 };
+	uint8_t hello[92];
+	union anyv_sdp_address address;
+
+	(void)state;
+	peer_answer(&peer, answer, &address);
+	await_events(peer.fd, POLLOUT);
+	make_hello(hello, 32, 4096);
+	write_number(hello + 44, 4, 0x7f000001);
+	write_number(hello + 60, 4, 0x7f000001);
+	write_number(hello + 28, 2, ntohs(name_of(peer.fd, false).in.sin_port));
+	assert_memory_equal(peer.greeting, hello, sizeof(hello));
+	assert_int_equal(name_of(peer.fd, true).in.sin_port, address.in.sin_port);
+	assert_int_equal(get_option(peer.fd, SOL_SOCKET, SO_ERROR), 0);
+	put_text(peer.fd, "first", 0);
+	peer_expect_text(&peer, 0, "first");
+}
+
+static void answers_with_a_hello_ack(void **state)
+{
+	static const uint8_t answer[24] = { 1,	0,	     0, 32, 0, 0,	   0,
+					    28, [16] = 0x22, 0, 0,  1, [22] = 0x10 };
+	struct seen seen;
+
+	(void)state;
+	peer_open(&peer, 8, 32768);
+	assert_memory_equal(peer.greeting, answer, sizeof(answer));
+	assert_int_equal(name_of(peer.fd, true).in.sin_port, rdma_get_src_port(peer.id));
+	peer_send_text(&peer, 0, "ping");
+	expect_text(peer.fd, "ping", MSG_PEEK);
+	expect_text(peer.fd, "ping", 0);
+	put_text(peer.fd, "pong", 0);
+	seen = peer_next(&peer);
+	assert_int_equal(seen.buffers, 32);
+	assert_int_equal(seen.acknowledged, 1);
+	assert_memory_equal(seen.body, "pong", 4);
+}
+
+static void needs_no_updates_for_a_dialogue(void **state)
+{
+	(void)state;
+	peer_open(&peer, 8, 32768);
+	for (int i = 0; i < 100; i++) {
+		peer_send_text(&peer, 0, "ping");
+		expect_text(peer.fd, "ping", 0);
+		put_text(peer.fd, "pong", 0);
+		assert_int_equal(peer_next(&peer).size, 4);
+	}
+}
+
+static void keeps_two_credits_back(void **state)
+{
+	(void)state;
+	peer_open(&peer, 4, 32768);
+	put_text(peer.fd, "a", 0);
+	put_text(peer.fd, "b", 0);
+	put_text(peer.fd, "c", 0);
+	put_text(peer.fd, "d", 0);
+	assert_int_equal(anyv_fd_shutdown(peer.fd, SHUT_WR), 0);
+	peer_expect_text(&peer, 0, "a");
+	peer_expect_text(&peer, 0, "b");
+	peer_expect_silence(&peer);
+	assert_int_equal(control(peer.fd, SIOCOUTQ), 2);
+	peer.buffers = 3;
+	peer_send(&peer, DATA, 0, NULL, 0);
+	peer_expect_text(&peer, 0, "cd");
+	peer_expect(&peer, DISCONN);
+	AWAIT(control(peer.fd, SIOCOUTQ) == 0);
+}
+
+static void takes_many_short_messages_unread(void **state)
+{
+	(void)state;
+	peer_open(&peer, 32, 32768);
+	for (size_t i = 0; i < 500; i++) {
+		while (peer.credits < 3)
+			assert_int_equal(peer_next(&peer).size, 0);
+		peer_send(&peer, DATA, 0, pattern() + i, 1);
+	}
+	assert_in_range(peer.received, 1, 500 / 8);
+	expect_pattern(peer.fd, 0, 500);
+}
+
+static void closes_and_opens_its_window(void **state)
+{
+	size_t sent = 0;
+
+	(void)state;
+	peer_open(&peer, 32, 32768);
+	set_option(peer.fd, SOL_SOCKET, SO_RCVBUF, 1);
+	for (; peer.credits >= 3; sent += 4080)
+		peer_send(&peer, DATA, 0, pattern() + sent, 4080);
+	peer_expect_silence(&peer);
+	/* An update is not answered with one, until the last credit is spent. */
+	peer_send(&peer, DATA, 0, NULL, 0);
+	peer_expect_silence(&peer);
+	peer_send(&peer, DATA, 0, NULL, 0);
+	assert_int_equal(peer_next(&peer).buffers, 2);
+	expect_pattern(peer.fd, 0, sent);
+	assert_int_equal(peer_next(&peer).buffers, 32);
+}
+
+static void grows_its_buffers_when_asked(void **state)
+{
+	struct seen seen;
+
+	(void)state;
+	peer_open(&peer, 32, 32768);
+	peer_send_number(&peer, CH_RCV_BUF, 1 << 20);
+	/* Each small buffer must be used up before the answer. */
+	for (int i = 1; i < 32; i++) {
+		while (peer.credits < 3)
+			assert_int_equal(peer_next(&peer).type, DATA);
+		peer_send_text(&peer, 0, "x");
+		expect_text(peer.fd, "x", 0);
+	}
+	seen = peer_expect(&peer, CH_RCV_BUF_ACK);
+	assert_int_equal(seen.acknowledged, 32);
+	assert_int_equal(read_number(seen.body, 4), 65536);
+	peer_send(&peer, DATA, 0, pattern(), 65536 - 16);
+	expect_pattern(peer.fd, 0, 65536 - 16);
+	peer_send_number(&peer, CH_RCV_BUF, 100);
+	assert_int_equal(read_number(peer_expect(&peer, CH_RCV_BUF_ACK).body, 4), 65536);
+}
+
+static void asks_for_bigger_buffers(void **state)
+{
+	(void)state;
+	peer_open(&peer, 32, 1000);
+	assert_int_equal(put(peer.fd, pattern(), 5000, 0), 5000);
+	assert_int_equal(read_number(peer_expect(&peer, CH_RCV_BUF).body, 4), 16384);
+	peer_expect_pattern(&peer, 0, 5000, 1000 - 16);
+	peer_send_number(&peer, CH_RCV_BUF_ACK, 8000);
+	peer_expect_silence(&peer);
+	assert_int_equal(put(peer.fd, pattern(), 8000, 0), 8000);
+	assert_int_equal(peer_expect(&peer, DATA).size, 8000 - 16);
+	assert_int_equal(peer_expect(&peer, DATA).size, 16);
+}
+
+/* A drained send queue keeps what is posted in flight. */
+static void write_thrice_in_flight(void)
+{
+	struct ibv_qp *qp = stream_behind(peer.fd)->conn.id->qp;
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_SQD };
+
+	assert_int_equal(ibv_modify_qp(qp, &attr, IBV_QP_STATE), 0);
+	put_text(peer.fd, "a", 0);
+	put_text(peer.fd, "b", 0);
+	put_text(peer.fd, "c", 0);
+	attr.qp_state = IBV_QPS_RTS;
+	assert_int_equal(ibv_modify_qp(qp, &attr, IBV_QP_STATE), 0);
+}
+
+static void gathers_short_writes(void **state)
+{
+	(void)state;
+	peer_open(&peer, 32, 32768);
+	write_thrice_in_flight();
+	peer_expect_text(&peer, 0, "a");
+	peer_expect_text(&peer, 0, "bc");
+	set_option(peer.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	write_thrice_in_flight();
+	peer_expect_text(&peer, 0, "a");
+	peer_expect_text(&peer, 0, "b");
+	peer_expect_text(&peer, 0, "c");
+}
+
+static void marks_and_announces_urgent_data(void **state)
+{
+	(void)state;
+	peer_open(&peer, 3, 32768);
+	put_text(peer.fd, "ab", MSG_OOB);
+	peer_expect_text(&peer, 3, "ab");
+	put_text(peer.fd, "cd", MSG_OOB);
+	put_text(peer.fd, "ef", 0);
+	peer_expect_text(&peer, 2, "");
+	peer.buffers = 8;
+	peer_send(&peer, DATA, 0, NULL, 0);
+	peer_expect_text(&peer, 3, "cd");
+	peer_expect_text(&peer, 0, "ef");
+}
+
+static void takes_urgent_data_out_of_line(void **state)
+{
+	char byte;
+
+	(void)state;
+	peer_open(&peer, 8, 32768);
+	assert_int_equal(get(peer.fd, &byte, 1, MSG_OOB), -EINVAL);
+	peer_send_text(&peer, 2, "ab");
+	peer_expect_silence(&peer);
+	assert_int_equal(get(peer.fd, &byte, 1, MSG_OOB), -EAGAIN);
+	peer_send_text(&peer, 1, "c!");
+	peer_send_text(&peer, 0, "de");
+	peer_expect_silence(&peer);
+	await_events(peer.fd, POLLPRI);
+	assert_int_equal(control(peer.fd, FIONREAD), 3);
+	assert_false(control(peer.fd, SIOCATMARK));
+	expect_text(peer.fd, "abc", 0);
+	assert_true(control(peer.fd, SIOCATMARK));
+	expect_text(peer.fd, "!", MSG_OOB);
+	assert_int_equal(get(peer.fd, &byte, 1, MSG_OOB), -EINVAL);
+	expect_text(peer.fd, "de", MSG_PEEK);
+	expect_text(peer.fd, "de", 0);
+
+	set_option(peer.fd, SOL_SOCKET, SO_OOBINLINE, 1);
+	peer_send_text(&peer, 1, "f!");
+	expect_text(peer.fd, "f", 0);
+	assert_int_equal(get(peer.fd, &byte, 1, MSG_OOB), -EINVAL);
+	expect_text(peer.fd, "!", 0);
+}
+
+static void shorten_retries(struct ibv_qp *qp)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_SQD, .timeout = 10 };
+
+	assert_int_equal(ibv_modify_qp(qp, &attr, IBV_QP_STATE), 0);
+	assert_int_equal(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_TIMEOUT), 0);
+	attr.qp_state = IBV_QPS_RTS;
+	assert_int_equal(ibv_modify_qp(qp, &attr, IBV_QP_STATE), 0);
+}
+
+static void finds_a_silent_peer_dead(void **state)
+{
+	struct ibv_qp_attr dead = { .qp_state = IBV_QPS_ERR };
+	struct peer alive;
+
+	(void)state;
+	peer_open(&alive, 8, 32768);
+	peer_open(&peer, 8, 32768);
+	shorten_retries(stream_behind(peer.fd)->conn.id->qp);
+	assert_int_equal(ibv_modify_qp(peer.id->qp, &dead, IBV_QP_STATE), 0);
+	for (int i = 0; i < 2; i++) {
+		set_option(i ? peer.fd : alive.fd, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+		set_option(i ? peer.fd : alive.fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+	}
+	await_events(peer.fd, POLLERR);
+	assert_int_equal(get_option(peer.fd, SOL_SOCKET, SO_ERROR), ETIMEDOUT);
+	peer_expect_silence(&alive);
+	assert_int_equal(tcp_state(alive.fd), TCP_ESTABLISHED);
+	peer_close(&alive);
+}
+
+static void disconnects_if_it_closed_first(void **state)
+{
+	(void)state;
+	peer_open(&peer, 8, 32768);
+	assert_int_equal(anyv_fd_shutdown(peer.fd, SHUT_WR), 0);
+	assert_int_equal(peer_expect(&peer, DISCONN).size, 0);
+	AWAIT(tcp_state(peer.fd) == TCP_FIN_WAIT2);
+	assert_int_equal(put(peer.fd, "x", 1, 0), -EPIPE);
+	peer_send_text(&peer, 0, "late");
+	peer_send(&peer, DISCONN, 0, NULL, 0);
+	peer_expect_disconnection(&peer);
+	AWAIT(tcp_state(peer.fd) == TCP_CLOSE);
+	expect_text(peer.fd, "late", 0);
+	expect_text(peer.fd, "", 0);
+	assert_int_equal(events_now(peer.fd), POLLIN | POLLOUT | POLLRDHUP | POLLHUP);
+}
+
+static void waits_a_while_if_it_closed_second(void **state)
+{
+	(void)state;
+	peer_open(&peer, 8, 32768);
+	set_option(peer.fd, IPPROTO_TCP, TCP_LINGER2, 1);
+	peer_send(&peer, DISCONN, 0, NULL, 0);
+	expect_text(peer.fd, "", 0);
+	assert_int_equal(tcp_state(peer.fd), TCP_CLOSE_WAIT);
+	put_text(peer.fd, "late", 0);
+	peer_expect_text(&peer, 0, "late");
+	assert_int_equal(anyv_fd_shutdown(peer.fd, SHUT_WR), 0);
+	AWAIT(tcp_state(peer.fd) == TCP_TIME_WAIT);
+	peer_expect(&peer, DISCONN);
+	peer_expect_disconnection(&peer);
+	AWAIT(tcp_state(peer.fd) == TCP_CLOSE);
+	assert_int_equal(get_option(peer.fd, SOL_SOCKET, SO_ERROR), 0);
+}
+
+static void close_socket(void)
+{
+	assert_int_equal(anyv_fd_close(peer.fd), 0);
+	peer.fd = -1;
+}
+
+static void gives_up_on_a_peer_that_never_closes(void **state)
+{
+	(void)state;
+	peer_open(&peer, 8, 32768);
+	set_option(peer.fd, IPPROTO_TCP, TCP_LINGER2, 1);
+	close_socket();
+	peer_expect(&peer, DISCONN);
+	peer_expect_disconnection(&peer);
+}
+
+static void aborts_when_data_would_be_lost(void **state)
+{
+	enum { UNREAD, AFTER_CLOSE, NO_LINGER };
+	struct linger none = { .l_onoff = 1 };
+
+	for (int why = UNREAD; why <= NO_LINGER; why++) {
+		if (why != UNREAD)
+			close_peer(state);
+		peer_open(&peer, 8, 32768);
+		if (why == UNREAD)
+			peer_send_text(&peer, 0, "unread");
+		if (why == NO_LINGER)
+			anyv_fd_set_option(peer.fd, SOL_SOCKET, SO_LINGER, &none, sizeof(none));
+		peer_expect_silence(&peer);
+		close_socket();
+		if (why == AFTER_CLOSE) {
+			peer_expect(&peer, DISCONN);
+			peer_send_text(&peer, 0, "late");
+		}
+		assert_int_equal(peer_expect(&peer, ABORT).size, 0);
+		peer_expect_disconnection(&peer);
+	}
+}
+
+static void reports_a_reset_after_the_data(void **state)
+{
+	char byte;
+
+	for (int politely = 0; politely < 2; politely++) {
+		if (politely)
+			close_peer(state);
+		peer_open(&peer, 8, 32768);
+		peer_send_text(&peer, 0, "kept");
+		if (politely)
+			peer_send(&peer, ABORT, 0, NULL, 0);
+		else
+			rdma_disconnect(peer.id);
+		await_events(peer.fd, POLLERR | POLLHUP);
+		expect_text(peer.fd, "kept", 0);
+		assert_int_equal(get(peer.fd, &byte, 1, 0), -ECONNRESET);
+		assert_int_equal(get(peer.fd, &byte, 1, 0), 0);
+		assert_int_equal(put(peer.fd, "x", 1, 0), -EPIPE);
+	}
+}
+
+int main(int count, char **arguments)
+{
+#define CASE(name) cmocka_unit_test_teardown(name, close_peer)
+	const struct CMUnitTest tests[] = {
+		CASE(dials_with_a_hello),
+		CASE(answers_with_a_hello_ack),
+		CASE(needs_no_updates_for_a_dialogue),
+		CASE(keeps_two_credits_back),
+		CASE(takes_many_short_messages_unread),
+		CASE(closes_and_opens_its_window),
+		CASE(grows_its_buffers_when_asked),
+		CASE(asks_for_bigger_buffers),
+		CASE(gathers_short_writes),
+		CASE(marks_and_announces_urgent_data),
+		CASE(takes_urgent_data_out_of_line),
+		CASE(finds_a_silent_peer_dead),
+		CASE(disconnects_if_it_closed_first),
+		CASE(waits_a_while_if_it_closed_second),
+		CASE(gives_up_on_a_peer_that_never_closes),
+		CASE(aborts_when_data_would_be_lost),
+		CASE(reports_a_reset_after_the_data),
+	};
+
+	read_arguments(count, arguments);
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}

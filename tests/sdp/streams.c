@@ -1,0 +1,215 @@
+/* Both ends ours. The cases named carries_* run on any device. */
+#include "program.h"
+
+static int ends[2];
+
+static int open_pair(void **state)
+{
+	(void)state;
+	connect_pair(&ends[0], &ends[1]);
+	return 0;
+}
+
+static int close_pair(void **state)
+{
+	(void)state;
+	for (int i = 0; i < 2; i++)
+		if (ends[i] >= 0)
+			anyv_fd_close(ends[i]);
+	return 0;
+}
+
+static void carries_names_and_a_half_close(void **state)
+{
+	union anyv_sdp_address local = name_of(ends[0], false), seen = name_of(ends[1], true);
+
+	(void)state;
+	assert_memory_equal(&local, &seen, sizeof(local));
+	assert_int_not_equal(local.in.sin_port, 0);
+	local.in.sin_port = 0;
+	assert_memory_equal(&local, &host, sizeof(local));
+	put_text(ends[0], "a", 0);
+	put_text(ends[0], "b!", MSG_OOB);
+	assert_int_equal(anyv_fd_shutdown(ends[0], SHUT_WR), 0);
+	await_events(ends[1], POLLRDHUP);
+	expect_text(ends[1], "!", MSG_OOB);
+	expect_text(ends[1], "ab", 0);
+	expect_text(ends[1], "", 0);
+	put_text(ends[1], "answer", 0);
+	assert_int_equal(anyv_fd_shutdown(ends[1], SHUT_WR), 0);
+	AWAIT(tcp_state(ends[0]) == TCP_CLOSE && tcp_state(ends[1]) == TCP_CLOSE);
+	expect_text(ends[0], "answer", 0);
+	expect_text(ends[0], "", 0);
+}
+
+static size_t random_size(unsigned *seed)
+{
+	size_t bound = (size_t)1 << rand_r(seed) % 18;
+
+	return 1 + (size_t)rand_r(seed) % bound;
+}
+
+/* In phases of only writing, both windows fill. */
+static void carries_random_traffic_both_ways(void **state)
+{
+	enum { TOTAL = 3 << 20 };
+	static uint8_t got[1 << 17];
+	size_t sent[2] = { 0 }, received[2] = { 0 };
+	unsigned seed = 7;
+
+	(void)state;
+	set_option(ends[0], SOL_SOCKET, SO_SNDBUF, 20000);
+	set_option(ends[1], IPPROTO_TCP, TCP_NODELAY, 1);
+	for (unsigned step = 0; received[0] + received[1] < 2 * (size_t)TOTAL; step++) {
+		int side = rand_r(&seed) % 2;
+		size_t size = random_size(&seed);
+		ssize_t result;
+
+		if (step / 300 % 2 == 0 || rand_r(&seed) % 3 == 0) {
+			result = put(ends[side], pattern() + sent[side],
+				     ANYV_MIN(size, TOTAL - sent[side]), MSG_DONTWAIT);
+			assert_true(result >= 0 || result == -EAGAIN);
+			sent[side] += (size_t)ANYV_MAX(result, 0);
+		} else if (received[side] < sent[!side]) {
+			result = get(ends[side], got, size, 0);
+			assert_in_range(result, 1, size);
+			assert_true(memcmp(got, pattern() + received[side], (size_t)result) == 0);
+			received[side] += (size_t)result;
+		}
+	}
+	assert_int_equal(get_option(ends[0], IPPROTO_TCP, TCP_MAXSEG), 16384 - 16);
+}
+
+/* The reader may be too late for any one offer. */
+static void carries_large_writes_without_copies(void **state)
+{
+	uint64_t before = meter(ANYV_SDP_BYTES_PULLED);
+	struct writer writer;
+
+	(void)state;
+	for (int i = 0; i < 200 && meter(ANYV_SDP_BYTES_PULLED) == before; i++) {
+		start_writer(&writer, ends[0], 300000);
+		expect_pattern(ends[1], 0, 300000);
+		assert_int_equal(join_writer(&writer), 300000);
+	}
+	assert_true(meter(ANYV_SDP_BYTES_PULLED) > before);
+	assert_int_equal(meter(ANYV_SDP_BYTES_LENT), meter(ANYV_SDP_BYTES_PULLED));
+}
+
+static void buffers_what_tcp_would(void **state)
+{
+	enum { SIZE = 2 << 20 };
+
+	(void)state;
+	for (int i = 0; i < 2; i++)
+		for (size_t offset = 0; offset < 2 * (size_t)SIZE; offset += SIZE)
+			assert_int_equal(put(ends[i], pattern() + offset, SIZE, 0), SIZE);
+	assert_false(events_now(ends[0]) & POLLOUT);
+	expect_pattern(ends[1], 0, 2 * (size_t)SIZE);
+	await_events(ends[0], POLLOUT);
+	assert_int_equal(anyv_fd_close(ends[1]), 0);
+	ends[1] = -1;
+	expect_pattern(ends[0], 0, 2 * (size_t)SIZE);
+	expect_text(ends[0], "", 0);
+	put_text(ends[0], "unwanted", 0);
+	await_events(ends[0], POLLERR);
+	assert_int_equal(put(ends[0], "x", 1, 0), -EPIPE);
+}
+
+static void carries_a_refusal(void **state)
+{
+	union anyv_sdp_address address;
+	int listener = new_listener(&address), fd = new_socket();
+
+	(void)state;
+	assert_int_equal(anyv_fd_bind(fd, &address.any, sizeof(address)), -EADDRINUSE);
+	anyv_fd_close(listener);
+	assert_int_equal(anyv_fd_connect(fd, &address.any, sizeof(address)), -ECONNREFUSED);
+	listener = new_listener(&address);
+	assert_int_equal(anyv_fd_connect(fd, &address.any, sizeof(address)), 0);
+	assert_int_equal(anyv_fd_connect(fd, &address.any, sizeof(address)), -EISCONN);
+	anyv_fd_close(listener);
+	await_events(fd, POLLERR);
+	assert_int_equal(get_option(fd, SOL_SOCKET, SO_ERROR), ECONNRESET);
+	anyv_fd_close(fd);
+}
+
+static void takes_ipv4_on_an_ipv6_wildcard(void **state)
+{
+	union anyv_sdp_address any = { .in6.sin6_family = AF_INET6 }, seen;
+	struct sockaddr_in loopback = { .sin_family = AF_INET, .sin_addr = { htonl(0x7f000001) } };
+	int listener = anyv_fd_socket(anyv_sdp_socket, AF_INET6, SOCK_STREAM, 0);
+
+	(void)state;
+	ends[0] = anyv_fd_socket(anyv_sdp_socket, AF_INET, SOCK_STREAM, 0);
+	assert_int_equal(anyv_fd_bind(listener, &any.any, sizeof(any)), 0);
+	assert_int_equal(anyv_fd_listen(listener, 1), 0);
+	loopback.sin_port = name_of(listener, false).in6.sin6_port;
+	assert_int_equal(anyv_fd_bind(ends[0], (void *)&loopback, sizeof(loopback)), -EADDRINUSE);
+	assert_int_equal(anyv_fd_connect(ends[0], (void *)&loopback, sizeof(loopback)), 0);
+	ends[1] = anyv_fd_accept(listener, NULL, NULL, 0);
+	seen = name_of(ends[1], true);
+	assert_memory_equal(&seen.in6.sin6_addr, "\0\0\0\0\0\0\0\0\0\0\xff\xff\x7f\0\0\1", 16);
+	anyv_fd_close(listener);
+}
+
+static bool ask(int fd, bool (*question)(struct anyv_socket *socket))
+{
+	struct anyv_socket *socket;
+	bool answer;
+
+	assert_int_equal(anyv_fd_enter(fd, &socket), 0);
+	answer = question(socket);
+	anyv_fd_leave(socket);
+	return answer;
+}
+
+static bool recall(struct anyv_socket *socket)
+{
+	anyv_sdp_recall(socket);
+	return true;
+}
+
+static void carries_a_recall_past_a_full_window(void **state)
+{
+	enum { SIZE = 1 << 20 };
+	union anyv_sdp_address address;
+	int listener = new_listener(&address);
+
+	(void)state;
+	ends[0] = new_socket();
+	anyv_sdp_set_tag(&stream_behind(listener)->socket, pattern());
+	assert_int_equal(anyv_fd_connect(ends[0], &address.any, sizeof(address)), -ECONNREFUSED);
+	anyv_sdp_set_tag(&stream_behind(ends[0])->socket, pattern());
+	assert_int_equal(anyv_fd_connect(ends[0], &address.any, sizeof(address)), 0);
+	ends[1] = anyv_fd_accept(listener, NULL, NULL, 0);
+	anyv_fd_close(listener);
+	assert_int_equal(put(ends[0], pattern(), SIZE, MSG_DONTWAIT), SIZE);
+	AWAIT(ask(ends[1], anyv_sdp_starved));
+	assert_false(ask(ends[1], anyv_sdp_recalled));
+	ask(ends[0], recall);
+	AWAIT(ask(ends[1], anyv_sdp_recalled));
+	expect_pattern(ends[1], 0, SIZE);
+	put_text(ends[1], "credits", 0);
+	expect_text(ends[0], "credits", 0);
+	put_text(ends[0], "calm", 0);
+	expect_text(ends[1], "calm", 0);
+	assert_false(ask(ends[1], anyv_sdp_starved));
+}
+
+int main(int count, char **arguments)
+{
+#define CASE(name) cmocka_unit_test_setup_teardown(name, open_pair, close_pair)
+	const struct CMUnitTest tests[] = {
+		CASE(carries_names_and_a_half_close),
+		CASE(carries_random_traffic_both_ways),
+		CASE(carries_large_writes_without_copies),
+		CASE(buffers_what_tcp_would),
+		cmocka_unit_test(carries_a_refusal),
+		cmocka_unit_test_teardown(takes_ipv4_on_an_ipv6_wildcard, close_pair),
+		cmocka_unit_test_teardown(carries_a_recall_past_a_full_window, close_pair),
+	};
+
+	read_arguments(count, arguments);
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
