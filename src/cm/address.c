@@ -10,16 +10,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-struct anyv_address_name anyv_address_name(const union ibv_gid *address)
-{
-	struct anyv_address_name result;
-	bool ipv4 = anyv_gid_is_ipv4(address);
-
-	inet_ntop(ipv4 ? AF_INET : AF_INET6, address->raw + (ipv4 ? 12 : 0), result.text,
-		  sizeof(result.text));
-	return result;
-}
-
 static bool read_ip(const struct sockaddr *from, union ibv_gid *address, uint16_t *port)
 {
 	if (from && from->sa_family == AF_INET) {

@@ -5,12 +5,6 @@
 
 #include <arpa/inet.h>
 
-struct anyv_address_name {
-	char text[INET6_ADDRSTRLEN];
-};
-
-struct anyv_address_name anyv_address_name(const union ibv_gid *address);
-
 /* Explains a missing address or a family other than IPv4 and IPv6. */
 int anyv_address_read(const struct sockaddr *from, union ibv_gid *address, uint16_t *port);
 

@@ -151,7 +151,7 @@ static int refuse_locally(struct anyv_id *id, const struct anyv_port *wanted)
 	};
 
 	anyv_detail("rdma_connect: nothing in this fabric listens on %s port %u",
-		    anyv_address_name(&wanted->address).text, wanted->number);
+		    anyv_gid_text(&wanted->address).text, wanted->number);
 	id->state = ANYV_ID_USED;
 	return anyv_channel_post(id, &event,
 				 anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REJ));

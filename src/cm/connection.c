@@ -119,8 +119,8 @@ static void give_up(struct anyv_connection *connection)
 
 	if (connection->id)
 		anyv_explain("RDMA CM: no answer from %s after %u retries; the id %s",
-			     anyv_address_name(&connection->path.dgid).text,
-			     connection->max_retries, anyv_connection_describe(connection));
+			     anyv_gid_text(&connection->path.dgid).text, connection->max_retries,
+			     anyv_connection_describe(connection));
 	if (leaving || connection->datagram)
 		anyv_connection_enter(connection, ANYV_TIME_WAIT);
 	else

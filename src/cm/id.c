@@ -84,6 +84,11 @@ int anyv_id_wrong_state(const struct anyv_id *id, const char *call)
 		[ANYV_ID_CLOSED] = "is destroyed",
 	};
 
+	/* The peer can end a connection just before any call, so that is no fault of the program.
+	 */
+	if (id->connection ? id->connection->state == ANYV_TIME_WAIT : id->state == ANYV_ID_USED)
+		return anyv_refuse(EINVAL, "%s: not allowed on an id that %s", call,
+				   descriptions[ANYV_ID_USED]);
 	return anyv_fail(EINVAL, "%s: not allowed on an id that %s", call,
 			 id->connection ? anyv_connection_describe(id->connection)
 					: descriptions[id->state]);
@@ -235,7 +240,7 @@ int anyv_id_bind(struct anyv_id *id, const struct sockaddr *address)
 			return anyv_refuse(
 				EADDRNOTAVAIL,
 				"rdma_bind_addr: %s is not an address of this network namespace",
-				anyv_address_name(&port.address).text);
+				anyv_gid_text(&port.address).text);
 	}
 	if (port.number && port.number < IPPORT_RESERVED && geteuid() != 0)
 		return anyv_fail(EACCES, "rdma_bind_addr: port %u is below %d, which needs root",

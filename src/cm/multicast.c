@@ -99,7 +99,7 @@ static int join(struct anyv_id *id, const struct sockaddr *given, bool send_only
 	infiniband = anyv_id_identity(id)->lid;
 	if (!infiniband && !anyv_gid_is_multicast(&address))
 		return anyv_fail(EINVAL, "rdma_join_multicast: %s is not a multicast address",
-				 anyv_address_name(&address).text);
+				 anyv_gid_text(&address).text);
 	group = calloc(1, sizeof(*group));
 	if (!group)
 		return -ENOMEM;
@@ -145,7 +145,7 @@ static int leave(struct anyv_id *id, const struct sockaddr *given, struct anyv_c
 		return 0;
 	}
 	return anyv_refuse(EADDRNOTAVAIL, "rdma_leave_multicast: the id has not joined %s",
-			   anyv_address_name(&address).text);
+			   anyv_gid_text(&address).text);
 }
 
 int anyv_cm_leave(struct rdma_cm_id *rdma, const struct sockaddr *address,

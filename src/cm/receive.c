@@ -44,7 +44,7 @@ bool anyv_arrival_is_stale(const struct anyv_arrival *arrival, uint64_t qpn)
 		return false;
 	anyv_explain(
 		"RDMA CM: %s offers QP %#x, which is still connected; the old connection is stale and ends, and the new one is rejected",
-		anyv_address_name(&arrival->path->sgid).text, old->remote_qpn);
+		anyv_gid_text(&arrival->path->sgid).text, old->remote_qpn);
 	if (old->state == ANYV_ESTABLISHED) {
 		anyv_connection_disconnect(old);
 	} else {
@@ -154,7 +154,7 @@ static void on_rej(struct anyv_connection *connection, const struct anyv_cm_mess
 	if (connection->state > ANYV_DREQ_SENT)
 		return;
 	anyv_detail("RDMA CM: %s rejected the connection with reason %u",
-		    anyv_address_name(&connection->path.dgid).text, (unsigned)rej->reason);
+		    anyv_gid_text(&connection->path.dgid).text, (unsigned)rej->reason);
 	anyv_connection_enter(connection, ANYV_TIME_WAIT);
 	anyv_connection_report(connection, RDMA_CM_EVENT_REJECTED, (int)rej->reason, rej);
 }

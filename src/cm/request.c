@@ -19,7 +19,7 @@ static void refuse(const struct anyv_arrival *arrival, enum anyv_cm_reason reaso
 	struct anyv_cm_message answer = { .kind = ANYV_CM_REJ, .reason = reason };
 
 	anyv_detail("RDMA CM: rejected a request from %s for service %#llx: %s",
-		    anyv_address_name(&arrival->path->sgid).text,
+		    anyv_gid_text(&arrival->path->sgid).text,
 		    (unsigned long long)arrival->message.service, why);
 	if (arrival->message.kind == ANYV_CM_SIDR_REQ) {
 		answer.kind = ANYV_CM_SIDR_REP;
@@ -88,7 +88,7 @@ static bool admit(const struct anyv_arrival *arrival, const struct anyv_id *list
 	} else if (arrival->from == ANYV_WIRE && request->mtu > identity->active_mtu) {
 		anyv_explain(
 			"RDMA CM: %s asks for path MTU %u, but the --net interface carries only %u; give both interfaces one MTU",
-			anyv_address_name(&arrival->path->sgid).text, 128U << request->mtu,
+			anyv_gid_text(&arrival->path->sgid).text, 128U << request->mtu,
 			128U << identity->active_mtu);
 		refuse(arrival, ANYV_CM_REJ_INVALID_MTU, "its path MTU is too large");
 	} else if (connected && anyv_arrival_is_stale(arrival, request->qpn)) {

@@ -120,12 +120,12 @@ static int locate(struct anyv_id *id, const union ibv_gid *destination)
 		return anyv_fail(
 			EADDRNOTAVAIL,
 			"rdma_resolve_addr: this network namespace has no loopback address %s",
-			anyv_address_name(destination).text);
+			anyv_gid_text(destination).text);
 	if (infiniband)
 		return anyv_fail(
 			EHOSTUNREACH,
 			"rdma_resolve_addr: %s is not an address of this network namespace; to reach it, use --net without --link-layer ib",
-			anyv_address_name(destination).text);
+			anyv_gid_text(destination).text);
 	for (unsigned slot = 0; slot < ANYV_SLOTS; slot++) {
 		anyv_member member = anyv_member_at(slot);
 
@@ -138,7 +138,7 @@ static int locate(struct anyv_id *id, const union ibv_gid *destination)
 		return anyv_fail(
 			EHOSTUNREACH,
 			"rdma_resolve_addr: %s is not on this fabric; to reach other machines, run with --net INTERFACE",
-			anyv_address_name(destination).text);
+			anyv_gid_text(destination).text);
 	id->peer_on_wire = true;
 	return 0;
 }
@@ -187,7 +187,7 @@ static int choose_source(const struct anyv_id *id, const struct sockaddr *given,
 			ENETUNREACH,
 			"rdma_resolve_addr: %s has no IPv%d address from which to reach %s",
 			id->peer_on_wire ? "the --net interface" : "this network namespace",
-			ipv4 ? 4 : 6, anyv_address_name(destination).text);
+			ipv4 ? 4 : 6, anyv_gid_text(destination).text);
 	return 0;
 }
 
@@ -212,11 +212,10 @@ static int find_addresses(struct anyv_id *id, const struct sockaddr *given,
 		return anyv_fail(
 			ENETUNREACH,
 			"rdma_resolve_addr: %s is on another machine, but --net does not name the source address %s",
-			anyv_address_name(&destination).text, anyv_address_name(&source).text);
+			anyv_gid_text(&destination).text, anyv_gid_text(&source).text);
 	if (anyv_gid_is_ipv4(&source) != anyv_gid_is_ipv4(&destination))
 		return anyv_fail(ENETUNREACH, "rdma_resolve_addr: source %s cannot reach %s",
-				 anyv_address_name(&source).text,
-				 anyv_address_name(&destination).text);
+				 anyv_gid_text(&source).text, anyv_gid_text(&destination).text);
 	anyv_route_set_source(id, anyv_address_device(&source), &source, given->sa_family);
 	anyv_address_write(&destination, port, given->sa_family, &source,
 			   &id->endpoint.rdma.route.addr.dst_storage);
