@@ -6,9 +6,10 @@
 #include "observe/log.h"
 #include "ulp/sdp/stream.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
-#define REQUIRE(condition) ((condition) ? (void)0 : abort())
+#define REQUIRE(condition) ((condition) ? (void)0 : (fputs(#condition "\n", stderr), abort()))
 
 enum { DEPTH = 64, LONGEST_CALL = 1 << 17, PERIOD = 251, MOST_STEPS = 100000 };
 
@@ -475,6 +476,19 @@ static void finish(void)
 	REQUIRE(!ends[1].conn && !alarms.first && !lingering);
 }
 
+/* Windows fill only in long runs, which mutation is slow to find. These neither forge nor close. */
+static void invent_long_run(unsigned seed)
+{
+	static uint8_t script[1024];
+
+	for (size_t i = 0; i < sizeof(script); i++)
+		do
+			script[i] = (uint8_t)rand_r(&seed);
+		while (script[i] / 2U % 20 - 10 < 3);
+	input = script;
+	input_end = script + sizeof(script);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	uint64_t violations = anyv_sdp_meters[ANYV_SDP_VIOLATIONS];
@@ -492,6 +506,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	input_end = data + size;
 	honest = exact = true;
 	open_streams(next());
+	if (size > 3 && data[0] >= 0xe0)
+		invent_long_run((unsigned)(data[1] | data[2] << 8 | data[3] << 16));
 	while (input < input_end)
 		step(true);
 	finish();

@@ -69,8 +69,7 @@ static const char *take_credits(struct anyv_sdp *stream, const struct anyv_sdp_m
 		return "a message came without the credits for it";
 	in->sequence++;
 	in->peer_credits--;
-	in->last_was_update = message->type == ANYV_SDP_DATA && !message->payload &&
-			      !(message->flags & ANYV_SDP_URGENT_PENDING);
+	in->last_was_update = message->type == ANYV_SDP_DATA && !message->payload;
 	in->peer_starved = message->flags & ANYV_SDP_STARVED;
 	out->acknowledged = message->acknowledged;
 	out->credits = message->buffers > on_the_way ? message->buffers - on_the_way : 0;
