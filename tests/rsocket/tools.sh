@@ -71,8 +71,12 @@ counter() {
 preloaded() {
 	# shellcheck disable=SC2016 # for the inner shell
 	local with=(sh -c 'LD_PRELOAD=$LD_PRELOAD:$0 exec "$@"' /usr/lib/*/rsocket/librspreload.so)
-	stream 70000 5 "${with[@]}" rstream -T s -T v -T a
-	stream 70000 5 env RDMAV_FORK_SAFE=1 "${with[@]}" rstream -T f -T v -T b
+	# The trace shows that neither fell back to TCP.
+	local complaint='verification failed|r(send|recv|poll):'
+	stream 70000 5 env ANYVERBS_TRACE=1 "${with[@]}" rstream -T s -T v -T a
+	expect server rdma_accept
+	stream 70000 5 env ANYVERBS_TRACE=1 RDMAV_FORK_SAFE=1 "${with[@]}" rstream -T f -T v -T b
+	expect server rdma_accept
 
 	serve "${with[@]}" iperf3 -s -B $host -p "$port"
 	run "${with[@]}" iperf3 -c $host -p "$port" -n 10M

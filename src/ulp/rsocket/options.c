@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #define DEFAULTS_DIRECTORY "/etc/rdma/rsocket/"
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define FIELD(name) offsetof(struct anyv_rs_sizes, name)
 
 /* With its spare receives, a queue of this depth fits every common adapter. */
@@ -59,7 +60,7 @@ static uint64_t read_default(const struct size *size)
 		return size->usual;
 	text[fread(text, 1, sizeof(text) - 1, file)] = 0;
 	(void)fclose(file);
-	digits = text + strspn(text, " \t\r\n");
+	digits = text + strspn(text, BYTE_ORDER_MARK " \t\r\n");
 	value = strtoull(digits, &end, 10);
 	if (end != digits && *digits != '-' && !end[strspn(end, " \t\r\n")])
 		return value;
