@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154 # the variables of bench/run and measure.sh
+# shellcheck shell=bash disable=SC2034,SC2154 # the variables of bench/run and measure.sh
 rows+=(
 	"rsocket.latency||rstream rsocket ping-pong us 64 1 50000|rstream tcp tcp-ping-pong us 64 1 20000"
 	"rsocket.bandwidth||rstream rsocket stream Gbit/s 65536 20000 1|rstream tcp tcp-stream Gbit/s 65536 20000 1"

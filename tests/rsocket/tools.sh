@@ -68,15 +68,18 @@ counter() {
 	anyverbs ps --json | jq "[.processes[].meters.rsocket.$1] | add $2"
 }
 
+# librspreload falls back to TCP in silence, so the capture must hold the data.
+carried() {
+	ANYVERBS_PCAP=$scratch/packets stream 70000 5 "$@"
+	(($(stat -c %s packets) > 1400000)) || fail_with_output "the data did not go over RDMA"
+	rm packets
+}
+
 preloaded() {
 	# shellcheck disable=SC2016 # for the inner shell
 	local with=(sh -c 'LD_PRELOAD=$LD_PRELOAD:$0 exec "$@"' /usr/lib/*/rsocket/librspreload.so)
-	# The trace shows that neither fell back to TCP.
-	local complaint='verification failed|r(send|recv|poll):'
-	stream 70000 5 env ANYVERBS_TRACE=1 "${with[@]}" rstream -T s -T v -T a
-	expect server rdma_accept
-	stream 70000 5 env ANYVERBS_TRACE=1 RDMAV_FORK_SAFE=1 "${with[@]}" rstream -T f -T v -T b
-	expect server rdma_accept
+	carried "${with[@]}" rstream -T s -T v -T a
+	carried env RDMAV_FORK_SAFE=1 "${with[@]}" rstream -T f -T v -T b
 
 	serve "${with[@]}" iperf3 -s -B $host -p "$port"
 	run "${with[@]}" iperf3 -c $host -p "$port" -n 10M

@@ -290,18 +290,38 @@ static ssize_t stream_receive(struct anyv_socket *socket, struct anyv_io *io)
 	return reading_has_ended(stream) || !io->left ? 0 : -EAGAIN;
 }
 
-static void stream_close(struct anyv_socket *socket);
+void anyv_rs_hang_up(struct anyv_rs_stream *stream)
+{
+	if (stream->socket.linger.l_onoff && !stream->socket.linger.l_linger)
+		anyv_conn_close(&stream->channel.conn, 0);
+	anyv_rs_shutdown(&stream->channel, true);
+}
+
+static void abandon(struct anyv_rs_stream *stream)
+{
+	if (stream->state != ANYV_RS_OPENING && stream->state != ANYV_RS_OPEN) {
+		destroy(stream);
+		return;
+	}
+	stream->orphan = true;
+	anyv_sockets_linger(+1);
+	anyv_rs_hang_up(stream);
+	anyv_rs_revoke_mappings(&stream->channel);
+}
+
+static void abandon_all(struct anyv_list *children)
+{
+	anyv_list_for_each (node, children) {
+		leave_listener(child_of(node));
+		abandon(child_of(node));
+	}
+}
 
 static void stop_listening(struct anyv_rs_stream *stream)
 {
 	drop_id(stream);
-	while (stream->children) {
-		struct anyv_rs_stream *child =
-			child_of(stream->ready.first ? stream->ready.first : stream->opening.first);
-
-		leave_listener(child);
-		stream_close(&child->socket);
-	}
+	abandon_all(&stream->opening);
+	abandon_all(&stream->ready);
 	stream->state = ANYV_RS_IDLE;
 }
 
@@ -357,26 +377,13 @@ static unsigned stream_poll(struct anyv_socket *socket)
 	return events;
 }
 
-void anyv_rs_hang_up(struct anyv_rs_stream *stream)
-{
-	if (stream->socket.linger.l_onoff && !stream->socket.linger.l_linger)
-		anyv_conn_close(&stream->channel.conn, 0);
-	anyv_rs_shutdown(&stream->channel, true);
-}
-
 static void stream_close(struct anyv_socket *socket)
 {
 	struct anyv_rs_stream *stream = anyv_rs_stream_of(socket);
 
-	if (stream->state != ANYV_RS_OPENING && stream->state != ANYV_RS_OPEN) {
+	if (stream->state <= ANYV_RS_LISTENING)
 		stop_listening(stream);
-		destroy(stream);
-		return;
-	}
-	stream->orphan = true;
-	anyv_sockets_linger(+1);
-	anyv_rs_hang_up(stream);
-	anyv_rs_revoke_mappings(&stream->channel);
+	abandon(stream);
 }
 
 static bool stream_inherit(struct anyv_socket *socket)
