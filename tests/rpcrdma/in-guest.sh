@@ -20,6 +20,7 @@ serve() {
 	echo rdma 20049 >/proc/fs/nfsd/portlist
 	echo 4 >/proc/fs/nfsd/threads
 	echo Y >/proc/fs/nfsd/v4_end_grace
+	echo Y >/proc/fs/lockd/nlm_end_grace
 }
 
 # attach rdma|tcp VERSION
@@ -91,12 +92,11 @@ exercise() {
 # The server's end of the bridge's connection is reset while writes are in flight.
 interrupted() {
 	attach rdma 3
-	cat /run/data{,,} >/run/more
-	dd if=/run/more of=$client/cut bs=100001 oflag=direct,sync status=none &
-	until [[ -s $server/cut ]]; do :; done
-	kill -STOP $!
-	ss -HKt state established sport = :2049 | grep -q 2049
-	kill -CONT $!
+	until [[ -e /run/enough ]]; do head -c 300007 /run/data; done | tee /run/more |
+		dd of=$client/cut bs=100001 iflag=fullblock oflag=direct,sync status=none &
+	until [[ -s $server/cut ]]; do sleep 0.05; done
+	ss -HKt state established sport = :2049
+	: >/run/enough
 	wait $!
 	cmp /run/more $server/cut
 	umount -i $client

@@ -137,4 +137,13 @@ bad_ends() {
 	drain_bridge front
 }
 
-"$2"
+# measure rdma|tcp: prints MiB/s, for bench/rows/nfs.sh.
+measure() {
+	local -A port=([rdma]=20049 [tcp]=2049)
+	start_ganesha
+	start_back
+	head -c 64M /dev/urandom >export/large
+	"${run[@]}" "$build/bench/nfs3" "$1" "${port[$1]}" large read $((2 << 30))
+}
+
+"${@:2}"
