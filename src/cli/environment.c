@@ -23,8 +23,10 @@
 #define ASAN_OPTIONS "verify_asan_link_order=0"
 #endif
 
-static const char *const libraries[] = { "libibverbs.so.1", "librdmacm.so.1",
-					 "libanyverbs-view.so" };
+/* The last is preloaded only with --sockets. */
+static const char *const libraries[] = { "libibverbs.so.1", "librdmacm.so.1", "libanyverbs-view.so",
+					 "libanyverbs-sockets.so" };
+#define ALWAYS_PRELOADED (ANYV_COUNT(libraries) - 1)
 
 /* Frees `list`, which may be NULL, and returns it with `item` at its end. */
 static char *append(char *list, const char *separator, const char *item)
@@ -42,6 +44,16 @@ static char *join(const char *first, const char *separator, const char *second)
 	return append(append(NULL, "", first), separator, second);
 }
 
+static void require(const char *directory, const char *library)
+{
+	char *path = join(directory, "/", library);
+
+	if (access(path, R_OK))
+		anyv_cli_fail("cannot read %s: %s; bin/ and lib/ must stay side by side", path,
+			      strerror(errno));
+	free(path);
+}
+
 char *anyv_find_libraries(void)
 {
 	char program[PATH_MAX], *directory;
@@ -49,14 +61,8 @@ char *anyv_find_libraries(void)
 	if (!realpath("/proc/self/exe", program))
 		anyv_cli_fail("cannot find myself through /proc/self/exe: %s", strerror(errno));
 	directory = join(dirname(dirname(program)), "/", "lib/anyverbs");
-	for (size_t i = 0; i < ANYV_COUNT(libraries); i++) {
-		char *path = join(directory, "/", libraries[i]);
-
-		if (access(path, R_OK))
-			anyv_cli_fail("cannot read %s: %s; bin/ and lib/ must stay side by side",
-				      path, strerror(errno));
-		free(path);
-	}
+	for (size_t i = 0; i < ALWAYS_PRELOADED; i++)
+		require(directory, libraries[i]);
 	return directory;
 }
 
@@ -95,7 +101,7 @@ static bool is_replaced(const char *preload)
 }
 
 /* By absolute path, since a program's DT_RPATH beats both LD_LIBRARY_PATH and a bare name. */
-static void export_preloads(const char *directory, anyv_setter *set)
+static void export_preloads(const char *directory, size_t count, anyv_setter *set)
 {
 	const char *inherited = getenv("LD_PRELOAD");
 	char *copy = append(NULL, "", inherited ? inherited : ""), *list = NULL;
@@ -106,7 +112,7 @@ static void export_preloads(const char *directory, anyv_setter *set)
 	for (char *entry = strtok(copy, ": "); entry; entry = strtok(NULL, ": "))
 		if (!is_replaced(entry))
 			list = append(list, ":", entry);
-	for (size_t i = 0; i < ANYV_COUNT(libraries); i++)
+	for (size_t i = 0; i < count; i++)
 		list = append(append(list, ":", directory), "/", libraries[i]);
 	set("LD_PRELOAD", list);
 	free(list);
@@ -134,6 +140,8 @@ void anyv_export_loader(const struct anyv_options *options, anyv_setter *set)
 {
 	char *directory = anyv_find_libraries();
 
+	if (options->settings.sockets)
+		require(directory, libraries[ALWAYS_PRELOADED]);
 	if (strpbrk(directory, LOADER_SYNTAX)) {
 		char *alias;
 
@@ -145,7 +153,7 @@ void anyv_export_loader(const struct anyv_options *options, anyv_setter *set)
 		free(directory);
 		directory = alias;
 	}
-	export_preloads(directory, set);
+	export_preloads(directory, ALWAYS_PRELOADED + options->settings.sockets, set);
 	export_in_front("LD_LIBRARY_PATH", directory, set);
 	export_in_front("ASAN_OPTIONS", ASAN_OPTIONS, set);
 	free(directory);

@@ -1,7 +1,18 @@
 add_library(anyverbs-view SHARED view_calls.c view_tree.c)
 target_link_libraries(anyverbs-view PRIVATE anyv_core ${CMAKE_DL_LIBS})
 target_link_options(anyverbs-view PRIVATE
-	LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/view.map)
+	LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/interposers.map)
 
 # It defines libc's functions with looser types, which the optimiser must not match with libc's.
 set_source_files_properties(view_calls.c PROPERTIES COMPILE_OPTIONS "-fno-lto;-fno-builtin")
+
+file(GLOB socket_sources CONFIGURE_DEPENDS sockets/*.c)
+file(GLOB socket_calls CONFIGURE_DEPENDS sockets/calls_*.c)
+add_library(anyverbs-sockets SHARED ${socket_sources})
+target_link_libraries(anyverbs-sockets PRIVATE
+	anyv_sdp anyv_rds anyv_socket anyv_system_rdma ${CMAKE_DL_LIBS})
+target_link_options(anyverbs-sockets PRIVATE
+	LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/interposers.map)
+# libc's headers promise that some arguments are never NULL, which programs do not keep to.
+set_source_files_properties(${socket_calls} PROPERTIES COMPILE_OPTIONS
+	"-fno-lto;-fno-builtin;-U_FORTIFY_SOURCE;-fno-delete-null-pointer-checks")

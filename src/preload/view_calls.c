@@ -2,38 +2,13 @@
  *
  * libc's own declarations stay out of this file: they redirect some of these names, and promise
  * that a path is never NULL, yet programs probe for statx with one. */
+#include "preload/next.h"
 #include "preload/view.h"
 
-#include <dlfcn.h>
 #include <linux/fcntl.h>
 #include <linux/limits.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <sys/types.h>
-
-typedef void (*function)(void);
-
-static function find_next(_Atomic function *cache, const char *name)
-{
-	function next = atomic_load_explicit(cache, memory_order_relaxed);
-
-	if (!next) {
-		next = (function)dlsym(RTLD_NEXT, name);
-		atomic_store_explicit(cache, next, memory_order_relaxed);
-	}
-	return next;
-}
-
-#define NEXT(name) ((__typeof__(name) *)find_next(&next_##name, #name))
-
-/* Looked up at load, since dlsym is unsafe in a signal handler and clears dlerror(); and on demand,
- * for the constructors that run before ours. */
-#define DECLARE_NEXT(name) \
-	static _Atomic function next_##name; \
-	__attribute__((constructor)) static void find_##name(void) \
-	{ \
-		find_next(&next_##name, #name); \
-	}
 
 /* Other paths use no extra stack. */
 #define VIEWED(path) \

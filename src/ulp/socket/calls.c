@@ -54,7 +54,7 @@ static int block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit,
 	anyv_wait_for(socket);
 	result = anyv_wait(&wait);
 	if (result == -ETIME)
-		return io && wait.deadline == io->deadline ? -EAGAIN : 0;
+		return !io || wait.deadline != io->deadline ? 0 : socket->family == AF_RDS ? -ETIMEDOUT : -EAGAIN;
 	return io ? result : 0;
 }
 

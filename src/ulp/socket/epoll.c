@@ -276,7 +276,11 @@ static int wait_in_kernel(int epoll, struct epoll_event *events, int most, int64
 	return count ? count : -EAGAIN;
 }
 
-int (*anyv_kernel_epoll_pwait)(int, struct epoll_event *, int, int, const sigset_t *) = epoll_pwait;
+__attribute__((weak)) int anyv_kernel_epoll_pwait(int epoll, struct epoll_event *events, int most,
+						  int timeout_ms, const sigset_t *mask)
+{
+	return epoll_pwait(epoll, events, most, timeout_ms, mask);
+}
 
 int anyv_fd_epoll_wait(int epoll, struct epoll_event *events, int most, int64_t timeout_ns,
 		       const sigset_t *mask)

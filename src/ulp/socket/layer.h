@@ -44,6 +44,11 @@ bool anyv_sockets_attended(void);
 void anyv_sockets_enrol(void);
 /* Waits, while anything completes, until `done` or a time-out. Keeps the lock throughout. */
 bool anyv_sockets_serve_until(bool (*done)(void), uint64_t patience_ns);
+/* Waits for bytes that are unsent and for sockets that linger. */
+void anyv_sockets_flush(void);
+/* Without the lock. False in a signal handler that has interrupted us, in a child that shares our
+ * memory, and if there has been no reactor. */
+bool anyv_sockets_are_live(void);
 /* Closes every socket and waits for what lingers. Without the lock. */
 void anyv_sockets_finish(void);
 /* Runs with the lock just before a fork. */
@@ -124,5 +129,12 @@ static inline unsigned anyv_socket_events(struct anyv_socket *socket)
 
 /* Takes the socket out of every epoll set; with `to_kernel`, into the kernel's part of each. */
 void anyv_epoll_drop(struct anyv_socket *socket, bool to_kernel);
-/* For an interposer to set, since a set that is not ours is waited on without the lock. */
-extern int (*anyv_kernel_epoll_pwait)(int, struct epoll_event *, int, int, const sigset_t *);
+/* epoll_pwait(). Weak, for an interposer to replace: it is called without the lock. */
+int anyv_kernel_epoll_pwait(int epoll, struct epoll_event *events, int most, int timeout_ms,
+			    const sigset_t *mask);
+
+/* Not FD_ISSET: a program's sets may be larger than FD_SETSIZE. */
+static inline bool anyv_set_has(const fd_set *set, int fd)
+{
+	return set && ((const unsigned long *)set)[fd / NFDBITS] >> fd % NFDBITS & 1;
+}

@@ -111,12 +111,6 @@ static bool counts_for_select(struct pollfd *fds, nfds_t count)
 	return false;
 }
 
-/* Not FD_ISSET and its kin: a program's sets may be larger than FD_SETSIZE. */
-static unsigned long *word_of(fd_set *set, int fd)
-{
-	return (unsigned long *)set + fd / LONG_WIDTH;
-}
-
 static nfds_t gather(int limit, fd_set *const sets[SETS], struct pollfd *fds)
 {
 	nfds_t count = 0;
@@ -125,7 +119,7 @@ static nfds_t gather(int limit, fd_set *const sets[SETS], struct pollfd *fds)
 		int events = 0;
 
 		for (int set = 0; set < SETS; set++)
-			if (sets[set] && *word_of(sets[set], fd) >> fd % LONG_WIDTH & 1)
+			if (anyv_set_has(sets[set], fd))
 				events |= asked[set];
 		if (events && fds)
 			fds[count] = (struct pollfd){ .fd = fd, .events = (short)events };
@@ -148,7 +142,8 @@ static int scatter(fd_set *const sets[SETS], const struct pollfd *fds, nfds_t co
 			if (is_in(&fds[i], set))
 				ready++;
 			else if (sets[set])
-				*word_of(sets[set], fd) &= ~(1UL << fd % LONG_WIDTH);
+				((unsigned long *)sets[set])[fd / NFDBITS] &=
+					~(1UL << fd % NFDBITS);
 	}
 	return ready;
 }

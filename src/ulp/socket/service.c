@@ -168,6 +168,7 @@ int anyv_sockets_start(void)
 	if (service.finished)
 		return -ENETDOWN;
 	if (!service.reactor) {
+		service.pid = getpid();
 		service.kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 		if (service.kick_fd < 0)
 			return -errno;
@@ -256,7 +257,6 @@ static void after_fork_in_child(void)
 	service.reactor = NULL;
 	service.running = service.watching = false;
 	service.lingering = 0;
-	service.pid = getpid();
 	service.callers = service.has_key && !pthread_setspecific(service.key, &service);
 	anyv_wait_after_fork();
 	anyv_table_after_fork();
@@ -266,16 +266,26 @@ static void after_fork_in_child(void)
 static bool is_flushed(void)
 {
 	anyv_list_for_each (node, &anyv_sockets)
-		if (anyv_socket_unsent(anyv_socket_of(node)))
+		if (!anyv_socket_of(node)->in_kernel && anyv_socket_unsent(anyv_socket_of(node)))
 			return false;
 	return service.lingering <= 0;
 }
 
+void anyv_sockets_flush(void)
+{
+	if (!anyv_sockets_serve_until(is_flushed, EXIT_PATIENCE))
+		anyv_explain("a socket's peer took nothing for %llu s; ending without it",
+			     EXIT_PATIENCE / ANYV_SECOND);
+}
+
+bool anyv_sockets_are_live(void)
+{
+	return !anyv_caller.inside && service.reactor && service.pid == getpid();
+}
+
 void anyv_sockets_finish(void)
 {
-	/* Not from a signal handler that interrupted us, nor from a child that shares our memory.
-	 */
-	if (anyv_caller.inside || !service.reactor || service.pid != getpid())
+	if (!anyv_sockets_are_live())
 		return;
 	anyv_sockets_lock();
 	anyv_list_for_each (node, &anyv_sockets) {
@@ -288,28 +298,25 @@ void anyv_sockets_finish(void)
 		if (socket->type)
 			anyv_socket_release(socket);
 	}
-	if (!anyv_sockets_serve_until(is_flushed, EXIT_PATIENCE))
-		anyv_explain("a socket's peer took nothing for %llu s; ending without it",
-			     EXIT_PATIENCE / ANYV_SECOND);
+	anyv_sockets_flush();
 	anyv_sockets_unlock();
 }
 
 __attribute__((constructor)) static void note_main_thread(void)
 {
-	service.pid = getpid();
 	service.has_key = !pthread_key_create(&service.key, caller_ended);
 	anyv_sockets_enrol();
 }
 
-/* The thread must be gone before a dlclose() unmaps its code. */
-__attribute__((destructor)) static void stop_service(void)
+/* The thread must be gone before a dlclose() unmaps its code. Other destructors go first. */
+__attribute__((destructor(1000))) static void stop_service(void)
 {
 	bool joins;
 
 	if (service.has_key)
 		pthread_key_delete(service.key);
 	service.has_key = false;
-	if (anyv_caller.inside || !service.reactor || service.pid != getpid())
+	if (!anyv_sockets_are_live())
 		return;
 	anyv_sockets_finish();
 	anyv_sockets_lock();

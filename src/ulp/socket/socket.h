@@ -130,7 +130,8 @@ typedef int anyv_socket_maker(int family, int type, int protocol, struct anyv_so
 void anyv_socket_changed(struct anyv_socket *socket, unsigned events);
 
 /* For a send or receive that has lent the program's buffer to the peer. Gives up the lock until
- * the socket may have changed (0), or returns -EAGAIN (MSG_DONTWAIT or the time-out) or -EINTR.
+ * the socket may have changed (0), or returns -EAGAIN (MSG_DONTWAIT or the time-out) or -EINTR. An
+ * RDS socket's time-out gives -ETIMEDOUT, as on Linux.
  * With no `io`, only a change ends it. It also returns 0 after `limit_ns`, unless that is 0. */
 int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns);
 

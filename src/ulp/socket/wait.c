@@ -172,7 +172,10 @@ static int block(const struct anyv_wait *wait, struct pollfd *fds, nfds_t count)
 		result = ppoll(fds, count, timed ? &time : NULL, wait->mask);
 		return result < 0 ? -errno : result ? 0 : -ETIME;
 	}
-	result = timed ? sem_clockwait(&anyv_caller.semaphore, CLOCK_MONOTONIC, &time)
+	/* Only a wait with no time limit is restarted. */
+	if (!timed)
+		time.tv_sec = INT32_MAX;
+	result = !wait->restarts || timed ? sem_clockwait(&anyv_caller.semaphore, CLOCK_MONOTONIC, &time)
 		       : sem_wait(&anyv_caller.semaphore);
 	return !result ? 0 : errno == ETIMEDOUT ? -ETIME : -errno;
 }

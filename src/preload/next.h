@@ -1,0 +1,29 @@
+/* Finds the definition that an interposer stands in for. */
+#pragma once
+
+#include <dlfcn.h>
+#include <stdatomic.h>
+
+typedef void (*function)(void);
+
+static inline function find_next(_Atomic function *cache, const char *name)
+{
+	function next = atomic_load_explicit(cache, memory_order_relaxed);
+
+	if (!next) {
+		next = (function)dlsym(RTLD_NEXT, name);
+		atomic_store_explicit(cache, next, memory_order_relaxed);
+	}
+	return next;
+}
+
+#define NEXT(name) ((__typeof__(name) *)find_next(&next_##name, #name))
+
+/* Looked up at load, since dlsym is unsafe in a signal handler and clears dlerror(); and on demand,
+ * for the constructors that run before ours. */
+#define DECLARE_NEXT(name) \
+	static _Atomic function next_##name; \
+	__attribute__((constructor)) static void find_##name(void) \
+	{ \
+		find_next(&next_##name, #name); \
+	}

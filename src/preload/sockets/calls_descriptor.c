@@ -1,0 +1,187 @@
+/* Interposers that copy and close descriptors, and stdio on ours. */
+#include "preload/sockets/interpose.h"
+#include "preload/sockets/tcp.h"
+
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+INTERPOSE(int, close, (int fd))
+{
+	SERVE_IF(anyv_tracks(fd), int, anyv_fd_close(fd));
+	if (anyv_unread_guards(fd))
+		return (int)anyv_fd_result(-EBADF);
+	return NEXT(close)(fd);
+}
+
+INTERPOSE(int, close_range, (unsigned first, unsigned last, int flags))
+{
+	if (flags & (int)CLOSE_RANGE_CLOEXEC || first > last || first > INT32_MAX ||
+	    anyv_caller.inside)
+		return NEXT(close_range)(first, last, flags);
+	for (int fd = (int)first; (fd = anyv_fd_next(fd)) >= 0 && (unsigned)fd <= last; fd++)
+		anyv_fd_close(fd);
+	for (int fd; (fd = anyv_unread_next((int)first)) >= 0 && (unsigned)fd <= last;
+	     first = (unsigned)fd + 1)
+		if ((unsigned)fd > first && NEXT(close_range)(first, (unsigned)fd - 1, flags))
+			return -1;
+	return first <= last ? NEXT(close_range)(first, last, flags) : 0;
+}
+
+INTERPOSE(void, closefrom, (int first))
+{
+	if (close_range((unsigned)ANYV_MAX(first, 0), UINT32_MAX, 0))
+		NEXT(closefrom)(first);
+}
+
+INTERPOSE(int, dup, (int fd))
+{
+	SERVE_IF(anyv_tracks(fd), int, anyv_fd_fcntl(fd, F_DUPFD, 0));
+	return NEXT(dup)(fd);
+}
+
+static int duplicate(int fd, int copy, int flags)
+{
+	struct anyv_socket *socket;
+	int result;
+
+	if (copy <= STDERR_FILENO && anyv_serves(fd))
+		anyv_tcp_hand_back(fd);
+	anyv_sockets_lock();
+	if (fd != copy && !(flags & ~O_CLOEXEC) && fcntl(fd, F_GETFD) >= 0)
+		anyv_fd_forget(copy);
+	result = dup3(fd, copy, flags) < 0 ? -errno : 0;
+	socket = anyv_fd_find(fd);
+	if (!result && socket && (result = anyv_fd_install(copy, socket)))
+		close(copy);
+	anyv_sockets_attend();
+	anyv_sockets_unlock();
+	return (int)anyv_fd_result(result ? result : copy);
+}
+
+INTERPOSE(int, dup3, (int fd, int copy, int flags))
+{
+	if (anyv_tracks(fd) || anyv_tracks(copy))
+		return duplicate(fd, copy, flags);
+	return NEXT(dup3)(fd, copy, flags);
+}
+
+INTERPOSE(int, dup2, (int fd, int copy))
+{
+	if (fd != copy && (anyv_tracks(fd) || anyv_tracks(copy)))
+		return duplicate(fd, copy, 0);
+	return NEXT(dup2)(fd, copy);
+}
+
+/* libuv and others close this way, to avoid a cancellation point. */
+INTERPOSE(long, syscall, (long number, ...))
+{
+	long arguments[6];
+	va_list rest;
+
+	va_start(rest, number);
+	for (size_t i = 0; i < ANYV_COUNT(arguments); i++)
+		arguments[i] = va_arg(rest, long);
+	va_end(rest);
+	if (number == SYS_close && anyv_tracks((int)arguments[0]))
+		return close((int)arguments[0]);
+	if (number == SYS_close_range && !anyv_caller.inside)
+		return close_range((unsigned)arguments[0], (unsigned)arguments[1],
+				   (int)arguments[2]);
+	return NEXT(syscall)(number, arguments[0], arguments[1], arguments[2], arguments[3],
+			     arguments[4], arguments[5]);
+}
+
+/* stdio reaches the kernel by calls inside libc, so a stream on our socket gets its own. */
+
+static int fd_of(void *cookie)
+{
+	return (int)(intptr_t)cookie;
+}
+
+static ssize_t stream_read(void *cookie, char *data, size_t size)
+{
+	return read(fd_of(cookie), data, size);
+}
+
+static ssize_t stream_write(void *cookie, const char *data, size_t size)
+{
+	size_t done = 0;
+
+	for (ssize_t step;
+	     done < size && (step = write(fd_of(cookie), data + done, size - done)) > 0;)
+		done += (size_t)step;
+	return (ssize_t)done;
+}
+
+static int stream_seek(void *cookie, off64_t *position, int whence)
+{
+	(void)cookie, (void)position, (void)whence;
+	return (int)anyv_fd_result(-ESPIPE);
+}
+
+static int stream_close(void *cookie)
+{
+	return close(fd_of(cookie));
+}
+
+INTERPOSE(FILE *, fdopen, (int fd, const char *mode))
+{
+	const cookie_io_functions_t functions = { stream_read, stream_write, stream_seek,
+						  stream_close };
+	FILE *stream;
+
+	if (!anyv_serves(fd))
+		return NEXT(fdopen)(fd, mode);
+	stream = fopencookie(anyv_pointer((uint64_t)fd), mode, functions);
+	if (stream)
+		stream->_fileno = fd; /* for fileno() */
+	return stream;
+}
+
+static int print_to_socket(int fd, const char *format, va_list arguments)
+{
+	char *text;
+	int length = vasprintf(&text, format, arguments);
+
+	if (length < 0)
+		return -1;
+	if (stream_write(anyv_pointer((uint64_t)fd), text, (size_t)length) < length)
+		length = -1;
+	free(text);
+	return length;
+}
+
+INTERPOSE(int, __vdprintf_chk, (int fd, int level, const char *format, va_list arguments))
+{
+	if (anyv_serves(fd))
+		return print_to_socket(fd, format, arguments);
+	return NEXT(__vdprintf_chk)(fd, level, format, arguments);
+}
+
+int vdprintf(int fd, const char *format, va_list arguments)
+{
+	return __vdprintf_chk(fd, 0, format, arguments);
+}
+
+#define RETURN_PRINTED(level) \
+	va_list arguments; \
+	int result; \
+\
+	va_start(arguments, format); \
+	result = __vdprintf_chk(fd, level, format, arguments); \
+	va_end(arguments); \
+	return result
+
+int __dprintf_chk(int fd, int level, const char *format, ...)
+{
+	RETURN_PRINTED(level);
+}
+
+int dprintf(int fd, const char *format, ...)
+{
+	RETURN_PRINTED(0);
+}

@@ -1,0 +1,163 @@
+/* Interposers that make, name, connect and configure sockets. */
+#include "preload/sockets/interpose.h"
+#include "preload/sockets/tcp.h"
+#include "ulp/rds/rds.h"
+#include "ulp/sdp/socket.h"
+
+#include <fcntl.h>
+#include <stdarg.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+enum { AF_INET_SDP = 27, AF_INET6_SDP = 28 };
+
+/* A standard stream is written by stdio, whose calls we do not see. */
+static void adopt(int fd, enum anyv_tcp_phase phase)
+{
+	if (fd > STDERR_FILENO && !anyv_caller.inside)
+		anyv_tcp_adopt(fd, phase, -1);
+}
+
+INTERPOSE(int, socket, (int family, int type, int protocol))
+{
+	bool is_stream = (type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) == SOCK_STREAM;
+	int fd;
+
+	if (family == AF_RDS)
+		return (int)anyv_fd_result(anyv_fd_socket(anyv_rds_socket, family, type, protocol));
+	if (family == AF_INET_SDP || family == AF_INET6_SDP)
+		return (int)anyv_fd_result(
+			anyv_fd_socket(anyv_sdp_socket, family == AF_INET_SDP ? AF_INET : AF_INET6,
+				       type, protocol));
+	fd = NEXT(socket)(family, type, protocol);
+	if ((family == AF_INET || family == AF_INET6) && is_stream &&
+	    (!protocol || protocol == IPPROTO_TCP))
+		adopt(fd, ANYV_TCP_FRESH);
+	return fd;
+}
+
+/* Programs written for SDP may put its family into their addresses. */
+static const struct sockaddr *as_inet(const struct sockaddr *address, socklen_t length,
+				      struct sockaddr_storage *copy)
+{
+	if (!address || length < sizeof(sa_family_t) || length > sizeof(*copy) ||
+	    (address->sa_family != AF_INET_SDP && address->sa_family != AF_INET6_SDP))
+		return address;
+	memcpy(copy, address, length);
+	copy->ss_family = address->sa_family == AF_INET_SDP ? AF_INET : AF_INET6;
+	return (struct sockaddr *)copy;
+}
+
+INTERPOSE(int, bind, (int fd, __CONST_SOCKADDR_ARG address, socklen_t length))
+{
+	struct sockaddr_storage copy;
+
+	SERVE(fd, int, anyv_fd_bind(fd, as_inet(address.__sockaddr__, length, &copy), length));
+	return NEXT(bind)(fd, address, length);
+}
+
+INTERPOSE(int, connect, (int fd, __CONST_SOCKADDR_ARG argument, socklen_t length))
+{
+	const struct sockaddr *address = argument.__sockaddr__;
+	bool is_tcp = anyv_serves(fd) && anyv_tcp_is(fd);
+	struct sockaddr_storage copy;
+	int result;
+
+	if (!is_tcp)
+		SERVE(fd, int, anyv_fd_connect(fd, as_inet(address, length, &copy), length));
+	else if (address && length >= sizeof(sa_family_t) && address->sa_family == AF_UNSPEC)
+		anyv_tcp_hand_back(fd);
+	result = NEXT(connect)(fd, argument, length);
+	if (is_tcp && (!result || errno == EINPROGRESS || errno == EINTR))
+		anyv_tcp_connected(fd, address, length);
+	return result;
+}
+
+INTERPOSE(int, listen, (int fd, int backlog))
+{
+	SERVE(fd, int, anyv_fd_listen(fd, backlog));
+	return NEXT(listen)(fd, backlog);
+}
+
+static int accepted(int fd)
+{
+	int protocol = 0, saved_errno = errno;
+
+	if (fd >= 0 &&
+	    !getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &(socklen_t){ sizeof(protocol) }) &&
+	    protocol == IPPROTO_TCP)
+		adopt(fd, ANYV_TCP_ACCEPTED);
+	errno = saved_errno;
+	return fd;
+}
+
+INTERPOSE(int, accept4, (int fd, __SOCKADDR_ARG address, socklen_t *length, int flags))
+{
+	SERVE(fd, int, anyv_fd_accept(fd, address.__sockaddr__, length, flags));
+	return accepted(NEXT(accept4)(fd, address, length, flags));
+}
+
+INTERPOSE(int, accept, (int fd, __SOCKADDR_ARG address, socklen_t *length))
+{
+	SERVE(fd, int, anyv_fd_accept(fd, address.__sockaddr__, length, 0));
+	return accepted(NEXT(accept)(fd, address, length));
+}
+
+INTERPOSE(int, shutdown, (int fd, int how))
+{
+	SERVE(fd, int, anyv_fd_shutdown(fd, how));
+	return NEXT(shutdown)(fd, how);
+}
+
+INTERPOSE(int, getsockname, (int fd, __SOCKADDR_ARG address, socklen_t *length))
+{
+	SERVE(fd, int, anyv_fd_name(fd, false, address.__sockaddr__, length));
+	return NEXT(getsockname)(fd, address, length);
+}
+
+INTERPOSE(int, getpeername, (int fd, __SOCKADDR_ARG address, socklen_t *length))
+{
+	SERVE(fd, int, anyv_fd_name(fd, true, address.__sockaddr__, length));
+	return NEXT(getpeername)(fd, address, length);
+}
+
+INTERPOSE(int, setsockopt, (int fd, int level, int name, const void *value, socklen_t length))
+{
+	SERVE(fd, int, anyv_fd_set_option(fd, level, name, value, length));
+	return NEXT(setsockopt)(fd, level, name, value, length);
+}
+
+INTERPOSE(int, getsockopt, (int fd, int level, int name, void *value, socklen_t *length))
+{
+	SERVE(fd, int, anyv_fd_get_option(fd, level, name, value, length));
+	return NEXT(getsockopt)(fd, level, name, value, length);
+}
+
+INTERPOSE(int, ioctl, (int fd, unsigned long request, ...))
+{
+	va_list rest;
+	void *argument;
+
+	va_start(rest, request);
+	argument = va_arg(rest, void *);
+	va_end(rest);
+	SERVE(fd, int, anyv_fd_ioctl(fd, (uint32_t)request, argument));
+	return NEXT(ioctl)(fd, request, argument);
+}
+
+INTERPOSE(int, fcntl, (int fd, int command, ...))
+{
+	va_list rest;
+	long argument;
+
+	va_start(rest, command);
+	argument = va_arg(rest, long);
+	va_end(rest);
+	if (command == F_SETFL && argument & O_ASYNC && anyv_serves(fd))
+		anyv_tcp_hand_back(fd);
+	if (command == F_SETFL || command == F_DUPFD || command == F_DUPFD_CLOEXEC)
+		SERVE_IF(anyv_tracks(fd), int, anyv_fd_fcntl(fd, command, argument));
+	return NEXT(fcntl)(fd, command, argument);
+}
+
+ALIAS(fcntl64, fcntl);

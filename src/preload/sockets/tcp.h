@@ -1,0 +1,120 @@
+/* A TCP connection whose bytes move to SDP when the peer is ours too.
+ *
+ * The kernel's connection stays, and nothing is ever added to it. It gives names, options, errors
+ * and the end of the stream. Each direction is up to three stretches:
+ *
+ *	the kernel's first N bytes | all of the SDP stream | the rest of the kernel's bytes
+ *
+ * The side that connected listens for SDP on its own address and port, and the other dials that.
+ * Each then sends READY; and once it has the peer's READY, its N and all further data. A recall
+ * ends both SDP streams, and what is unread waits in a file that other processes can share. */
+#pragma once
+
+#include "preload/sockets/unread.h"
+#include "ulp/socket/layer.h"
+
+#include <netinet/in.h>
+
+enum anyv_tcp_phase {
+	ANYV_TCP_FRESH,	   /* not connected */
+	ANYV_TCP_OFFERING, /* `sdp` listens */
+	ANYV_TCP_ACCEPTED, /* it dials when it is used */
+	ANYV_TCP_DIALLING,
+	ANYV_TCP_JOINED, /* it has sent READY */
+	ANYV_TCP_PLAIN,	 /* for good */
+};
+
+/* In shared memory if a fork came before the first dial. */
+struct anyv_tcp_counts {
+	_Atomic uint64_t written, consumed; /* through the kernel */
+	atomic_uint holders;		    /* processes */
+};
+
+struct anyv_tcp_greeting {
+	uint8_t ready, offset[8];
+};
+
+struct anyv_tcp {
+	struct anyv_socket socket;
+	enum anyv_tcp_phase phase;
+	struct anyv_socket *sdp;
+	struct anyv_tcp_counts *counts, own_counts;
+	struct anyv_unread unread;
+
+	struct anyv_tcp_greeting greeting; /* the peer's */
+	unsigned greeted;		   /* how much of it has come */
+	uint64_t offset;		   /* the peer's N */
+	bool writes_moved, sdp_write_ended, sdp_read_ended;
+	bool read_shut, write_shut, wants_room;
+	bool recalling; /* it waits for the peer to answer its recall */
+	bool broken;	/* SDP has failed; the kernel is yet to say whether the peer lives */
+	bool closed, lingers, shared, peer_is_local, hung_up, overdue;
+	int kernel_error; /* one that came before the bytes that precede it */
+	unsigned dials;
+	uint64_t next_dial, patience_ends;
+
+	struct anyv_observer observer;
+	struct anyv_source source;
+	struct anyv_task task;
+	struct anyv_alarm alarm;
+};
+
+static inline struct anyv_tcp *anyv_tcp_of(struct anyv_socket *socket)
+{
+	return ANYV_CONTAINER(socket, struct anyv_tcp, socket);
+}
+
+static inline bool anyv_tcp_knows_offset(const struct anyv_tcp *tcp)
+{
+	return tcp->greeted == sizeof(tcp->greeting);
+}
+
+/* Whether bytes may still come over SDP. */
+static inline bool anyv_tcp_expects_sdp(const struct anyv_tcp *tcp)
+{
+	return tcp->phase == ANYV_TCP_JOINED && !tcp->sdp_read_ended;
+}
+
+/* How many of the kernel's bytes come before the next byte of SDP. */
+static inline uint64_t anyv_tcp_prefix(const struct anyv_tcp *tcp)
+{
+	uint64_t consumed = anyv_load(&tcp->counts->consumed);
+
+	if (!anyv_tcp_expects_sdp(tcp) || !anyv_tcp_knows_offset(tcp))
+		return UINT64_MAX;
+	return tcp->offset > consumed ? tcp->offset - consumed : 0;
+}
+
+/* tcp.c: the program's calls. These take the lock themselves. */
+
+extern const struct anyv_socket_ops anyv_tcp_ops;
+
+/* Each leaves the descriptor to the kernel if anything fails. `unread` is a file or -1. */
+void anyv_tcp_adopt(int fd, enum anyv_tcp_phase phase, int unread);
+void anyv_tcp_connected(int fd, const struct sockaddr *address, socklen_t length);
+bool anyv_tcp_is(int fd);
+/* Returns the connection to the kernel. The result is where its next byte is to be read: `fd`, or
+ * the file of unread bytes. */
+int anyv_tcp_hand_back(int fd);
+
+/* tcp_move.c: to SDP and back. With the lock. */
+
+void anyv_tcp_prepare(struct anyv_tcp *tcp);
+void anyv_tcp_watch_kernel(struct anyv_tcp *tcp);
+void anyv_tcp_offer(struct anyv_tcp *tcp, const struct sockaddr *peer, socklen_t length);
+/* Before each use of a connection that is not on SDP both ways. */
+void anyv_tcp_use(struct anyv_tcp *tcp);
+/* Unless a call holds it, this may free it. */
+void anyv_tcp_advance(struct anyv_tcp *tcp);
+void anyv_tcp_settle(struct anyv_tcp *tcp);
+void anyv_tcp_give_up(struct anyv_tcp *tcp);
+void anyv_tcp_close(struct anyv_socket *socket);
+/* Starts a return to the kernel; anyv_tcp_await_recalls() completes all that have started. */
+void anyv_tcp_recall(struct anyv_tcp *tcp);
+void anyv_tcp_await_recalls(void);
+
+int anyv_tcp_kernel_readable(const struct anyv_tcp *tcp);
+/* Never blocks. Takes up to `most` of the kernel's bytes. */
+ssize_t anyv_tcp_kernel_receive(struct anyv_tcp *tcp, struct anyv_io *io, uint64_t most);
+/* Runs one of `sdp`'s operations without blocking. */
+ssize_t anyv_tcp_sdp_transfer(struct anyv_tcp *tcp, struct anyv_io *io, bool sends);
