@@ -97,7 +97,7 @@ static void hand_back_passed(const struct msghdr *message)
 		for (const char *at = (char *)CMSG_DATA(header); at + sizeof(fd) <= end;
 		     at += sizeof(fd)) {
 			memcpy(&fd, at, sizeof(fd));
-			if (anyv_serves(fd) && anyv_tcp_hand_back(fd) != fd)
+			if (anyv_serves(fd) && anyv_hand_to_kernel(fd) != fd)
 				anyv_explain(
 					"a TCP socket was passed with SCM_RIGHTS while bytes that came over SDP were unread; only the sender can read those");
 		}
@@ -204,10 +204,10 @@ static ssize_t send_file(int fd, int file, off_t *offset, size_t count)
 	return total ? (ssize_t)total : result;
 }
 
-/* For calls that only the kernel can serve. Any other of our sockets refuses them there. */
+/* For calls that only the kernel can serve. An RDS socket refuses them there. */
 static int source_of(int fd)
 {
-	return anyv_serves(fd) ? anyv_tcp_hand_back(fd) : fd;
+	return anyv_serves(fd) ? anyv_hand_to_kernel(fd) : fd;
 }
 
 INTERPOSE(ssize_t, sendfile, (int fd, int file, off_t *offset, size_t count))

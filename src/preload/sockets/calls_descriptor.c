@@ -49,7 +49,7 @@ static int duplicate(int fd, int copy, int flags)
 	int result;
 
 	if (copy <= STDERR_FILENO && anyv_serves(fd))
-		anyv_tcp_hand_back(fd);
+		anyv_hand_to_kernel(fd);
 	anyv_sockets_lock();
 	if (fd != copy && !(flags & ~O_CLOEXEC) && fcntl(fd, F_GETFD) >= 0)
 		anyv_fd_forget(copy);

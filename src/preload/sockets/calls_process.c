@@ -1,5 +1,6 @@
 /* Fork, exec and exit. A QP stays with its process, so connections first go back to the kernel. */
 #include "preload/sockets/interpose.h"
+#include "preload/sockets/relay.h"
 #include "preload/sockets/tcp.h"
 
 #include <fcntl.h>
@@ -27,21 +28,32 @@ static bool share_unused(struct anyv_tcp *tcp)
 	return true;
 }
 
-static struct anyv_tcp *as_tcp(struct anyv_socket *socket)
-{
-	return socket && socket->ops == &anyv_tcp_ops ? anyv_tcp_of(socket) : NULL;
-}
-
 static void recall_for_sharing(struct anyv_tcp *tcp)
 {
 	tcp->shared = true;
 	anyv_tcp_recall(tcp);
 }
 
+int anyv_hand_to_kernel(int fd)
+{
+	struct anyv_tcp *tcp;
+
+	anyv_sockets_lock();
+	if ((tcp = anyv_as_tcp(anyv_fd_find(fd))))
+		recall_for_sharing(tcp);
+	else if (anyv_fd_is_socket(fd))
+		anyv_relay_start(anyv_fd_find(fd));
+	anyv_tcp_await_recalls();
+	if ((tcp = anyv_as_tcp(anyv_fd_find(fd))) && anyv_unread_size(&tcp->unread))
+		fd = tcp->unread.fd;
+	anyv_sockets_unlock();
+	return fd;
+}
+
 static void before_fork(void)
 {
 	anyv_list_for_each (node, &anyv_sockets) {
-		struct anyv_tcp *tcp = as_tcp(anyv_socket_of(node));
+		struct anyv_tcp *tcp = anyv_as_tcp(anyv_socket_of(node));
 
 		if (tcp && (tcp->phase != ANYV_TCP_ACCEPTED || tcp->dials))
 			recall_for_sharing(tcp);
@@ -49,9 +61,11 @@ static void before_fork(void)
 	anyv_tcp_await_recalls();
 	/* Second, because serving the reactor may have started dials. */
 	anyv_list_for_each (node, &anyv_sockets) {
-		struct anyv_tcp *tcp = as_tcp(anyv_socket_of(node));
+		struct anyv_tcp *tcp = anyv_as_tcp(anyv_socket_of(node));
 
-		if (tcp && !share_unused(tcp))
+		if (!tcp)
+			anyv_relay_start(anyv_socket_of(node));
+		else if (!share_unused(tcp))
 			recall_for_sharing(tcp);
 	}
 	anyv_tcp_await_recalls();
@@ -76,7 +90,10 @@ static void before_new_program(bool replaces_us)
 		return;
 	anyv_sockets_lock();
 	for (int fd = 0; (fd = anyv_fd_next(fd)) >= 0; fd++) {
-		if (!(tcp = as_tcp(anyv_fd_find(fd))) || (!replaces_us && !survives_exec(fd)))
+		tcp = anyv_as_tcp(anyv_fd_find(fd));
+		if (!tcp && !replaces_us && survives_exec(fd))
+			anyv_relay_start(anyv_fd_find(fd));
+		if (!tcp || (!replaces_us && !survives_exec(fd)))
 			continue;
 		/* The new program holds it too, and will never say that it has let go. */
 		if (survives_exec(fd))
@@ -85,7 +102,8 @@ static void before_new_program(bool replaces_us)
 	}
 	anyv_tcp_await_recalls();
 	for (int fd = 0; (fd = anyv_fd_next(fd)) >= 0; fd++)
-		if ((tcp = as_tcp(anyv_fd_find(fd))) && tcp->unread.fd >= 0 && survives_exec(fd))
+		if ((tcp = anyv_as_tcp(anyv_fd_find(fd))) && tcp->unread.fd >= 0 &&
+		    survives_exec(fd))
 			fcntl(tcp->unread.fd, F_SETFD, 0);
 	if (replaces_us)
 		anyv_sockets_flush();
@@ -123,7 +141,7 @@ STARTS_PROGRAM(false, FILE *, popen, (const char *command, const char *mode), co
 INTERPOSE(int, posix_spawn_file_actions_adddup2,
 	  (posix_spawn_file_actions_t * actions, int fd, int copy))
 {
-	int source = anyv_serves(fd) ? anyv_tcp_hand_back(fd) : fd;
+	int source = anyv_serves(fd) ? anyv_hand_to_kernel(fd) : fd;
 
 	if (source != fd)
 		fcntl(source, F_SETFD, 0);
@@ -172,12 +190,13 @@ static void finish(void)
 	anyv_sockets_lock();
 	/* Another thread's call keeps these from being closed. */
 	anyv_list_for_each (node, &anyv_sockets) {
-		struct anyv_tcp *tcp = as_tcp(anyv_socket_of(node));
+		struct anyv_tcp *tcp = anyv_as_tcp(anyv_socket_of(node));
 
 		if (tcp && tcp->socket.references)
 			anyv_tcp_recall(tcp);
 	}
 	anyv_tcp_await_recalls();
+	anyv_relay_close_proxies();
 	anyv_sockets_unlock();
 	anyv_sockets_finish();
 }
@@ -193,8 +212,8 @@ ALIAS(_Exit, _exit);
 
 __attribute__((destructor)) static void finish_at_exit(void)
 {
-	/* libc would flush its streams when our sockets have gone. This only flushes, as exit() does:
-	 * without the locks that a blocked thread may hold. */
+	/* libc would flush its streams when our sockets have gone. This only flushes, as exit()
+	 * does: without the locks that a blocked thread may hold. */
 	if (anyv_sockets_are_live())
 		fcloseall();
 	finish();

@@ -1,5 +1,6 @@
 /* Interposers that make, name, connect and configure sockets. */
 #include "preload/sockets/interpose.h"
+#include "preload/sockets/relay.h"
 #include "preload/sockets/tcp.h"
 #include "ulp/rds/rds.h"
 #include "ulp/sdp/socket.h"
@@ -66,7 +67,7 @@ INTERPOSE(int, connect, (int fd, __CONST_SOCKADDR_ARG argument, socklen_t length
 	if (!is_tcp)
 		SERVE(fd, int, anyv_fd_connect(fd, as_inet(address, length, &copy), length));
 	else if (address && length >= sizeof(sa_family_t) && address->sa_family == AF_UNSPEC)
-		anyv_tcp_hand_back(fd);
+		anyv_hand_to_kernel(fd);
 	result = NEXT(connect)(fd, argument, length);
 	if (is_tcp && (!result || errno == EINPROGRESS || errno == EINTR))
 		anyv_tcp_connected(fd, address, length);
@@ -76,12 +77,18 @@ INTERPOSE(int, connect, (int fd, __CONST_SOCKADDR_ARG argument, socklen_t length
 INTERPOSE(int, listen, (int fd, int backlog))
 {
 	SERVE(fd, int, anyv_fd_listen(fd, backlog));
-	return NEXT(listen)(fd, backlog);
+	if (!NEXT(listen)(fd, backlog))
+		return 0;
+	return errno == EINVAL && anyv_is_proxy(fd) ? 0 : -1;
 }
 
-static int accepted(int fd)
+/* `fd` is what libc has accepted. */
+static int accepted(int fd, int listener, struct sockaddr *address, socklen_t *length, int flags)
 {
 	int protocol = 0, saved_errno = errno;
+
+	if (fd < 0 && errno == EINVAL && anyv_is_proxy(listener))
+		return anyv_proxy_accept(listener, address, length, flags);
 
 	if (fd >= 0 &&
 	    !getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &(socklen_t){ sizeof(protocol) }) &&
@@ -94,13 +101,14 @@ static int accepted(int fd)
 INTERPOSE(int, accept4, (int fd, __SOCKADDR_ARG address, socklen_t *length, int flags))
 {
 	SERVE(fd, int, anyv_fd_accept(fd, address.__sockaddr__, length, flags));
-	return accepted(NEXT(accept4)(fd, address, length, flags));
+	return accepted(NEXT(accept4)(fd, address, length, flags), fd, address.__sockaddr__, length,
+			flags);
 }
 
 INTERPOSE(int, accept, (int fd, __SOCKADDR_ARG address, socklen_t *length))
 {
 	SERVE(fd, int, anyv_fd_accept(fd, address.__sockaddr__, length, 0));
-	return accepted(NEXT(accept)(fd, address, length));
+	return accepted(NEXT(accept)(fd, address, length), fd, address.__sockaddr__, length, 0);
 }
 
 INTERPOSE(int, shutdown, (int fd, int how))
@@ -109,22 +117,37 @@ INTERPOSE(int, shutdown, (int fd, int how))
 	return NEXT(shutdown)(fd, how);
 }
 
+static int get_name(int (*call)(int, __SOCKADDR_ARG, socklen_t *), int fd, bool peer,
+		    struct sockaddr *address, socklen_t *length)
+{
+	socklen_t room = length ? *length : 0;
+
+	SERVE(fd, int, anyv_fd_name(fd, peer, address, length));
+	if (call(fd, address, length))
+		return -1;
+	if (room < sizeof(sa_family_t) || address->sa_family != AF_UNIX || !anyv_is_proxy(fd))
+		return 0;
+	*length = room;
+	return anyv_proxy_name(fd, peer, address, length);
+}
+
 INTERPOSE(int, getsockname, (int fd, __SOCKADDR_ARG address, socklen_t *length))
 {
-	SERVE(fd, int, anyv_fd_name(fd, false, address.__sockaddr__, length));
-	return NEXT(getsockname)(fd, address, length);
+	return get_name(NEXT(getsockname), fd, false, address.__sockaddr__, length);
 }
 
 INTERPOSE(int, getpeername, (int fd, __SOCKADDR_ARG address, socklen_t *length))
 {
-	SERVE(fd, int, anyv_fd_name(fd, true, address.__sockaddr__, length));
-	return NEXT(getpeername)(fd, address, length);
+	return get_name(NEXT(getpeername), fd, true, address.__sockaddr__, length);
 }
 
 INTERPOSE(int, setsockopt, (int fd, int level, int name, const void *value, socklen_t length))
 {
 	SERVE(fd, int, anyv_fd_set_option(fd, level, name, value, length));
-	return NEXT(setsockopt)(fd, level, name, value, length);
+	if (!NEXT(setsockopt)(fd, level, name, value, length))
+		return 0;
+	/* TCP's options only tune, and a proxy has nothing to tune. */
+	return errno == EOPNOTSUPP && level == IPPROTO_TCP && anyv_is_proxy(fd) ? 0 : -1;
 }
 
 INTERPOSE(int, getsockopt, (int fd, int level, int name, void *value, socklen_t *length))
@@ -154,7 +177,7 @@ INTERPOSE(int, fcntl, (int fd, int command, ...))
 	argument = va_arg(rest, long);
 	va_end(rest);
 	if (command == F_SETFL && argument & O_ASYNC && anyv_serves(fd))
-		anyv_tcp_hand_back(fd);
+		anyv_hand_to_kernel(fd);
 	if (command == F_SETFL || command == F_DUPFD || command == F_DUPFD_CLOEXEC)
 		SERVE_IF(anyv_tracks(fd), int, anyv_fd_fcntl(fd, command, argument));
 	return NEXT(fcntl)(fd, command, argument);

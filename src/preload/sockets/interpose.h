@@ -15,6 +15,10 @@ static inline bool anyv_tracks(int fd)
 	return anyv_fd_is_ours(fd) && !anyv_caller.inside;
 }
 
+/* Makes a socket work without this library, and in other processes. The result is where its next
+ * byte is to be read: `fd`, or a file of unread bytes. */
+int anyv_hand_to_kernel(int fd);
+
 /* Returns from the interposer, unless the socket has gone back to the kernel meanwhile. */
 #define SERVE_IF(condition, type, call) \
 	do { \

@@ -386,13 +386,6 @@ static uint64_t timeout_of(int fd, int name)
 	return (uint64_t)time.tv_sec * ANYV_SECOND + (uint32_t)time.tv_usec * ANYV_US;
 }
 
-static struct anyv_tcp *find(int fd)
-{
-	struct anyv_socket *socket = anyv_fd_find(fd);
-
-	return socket && socket->ops == &anyv_tcp_ops ? anyv_tcp_of(socket) : NULL;
-}
-
 /* Another descriptor of a socket that an exec has left with unread bytes. */
 static struct anyv_tcp *find_by_unread(int unread)
 {
@@ -442,7 +435,7 @@ bool anyv_tcp_is(int fd)
 	bool is;
 
 	anyv_sockets_lock();
-	is = find(fd);
+	is = anyv_as_tcp(anyv_fd_find(fd));
 	anyv_sockets_unlock();
 	return is;
 }
@@ -452,24 +445,9 @@ void anyv_tcp_connected(int fd, const struct sockaddr *address, socklen_t length
 	struct anyv_tcp *tcp;
 
 	anyv_sockets_lock();
-	tcp = find(fd);
+	tcp = anyv_as_tcp(anyv_fd_find(fd));
 	if (tcp && tcp->phase == ANYV_TCP_FRESH)
 		anyv_tcp_offer(tcp, address, length);
 	anyv_sockets_attend();
 	anyv_sockets_unlock();
-}
-
-int anyv_tcp_hand_back(int fd)
-{
-	struct anyv_tcp *tcp;
-
-	anyv_sockets_lock();
-	if ((tcp = find(fd))) {
-		tcp->shared = true;
-		hand_back(tcp);
-	}
-	if ((tcp = find(fd)) && anyv_unread_size(&tcp->unread))
-		fd = tcp->unread.fd;
-	anyv_sockets_unlock();
-	return fd;
 }

@@ -64,6 +64,14 @@ static inline struct anyv_tcp *anyv_tcp_of(struct anyv_socket *socket)
 	return ANYV_CONTAINER(socket, struct anyv_tcp, socket);
 }
 
+extern const struct anyv_socket_ops anyv_tcp_ops;
+
+/* NULL unless it is one. */
+static inline struct anyv_tcp *anyv_as_tcp(struct anyv_socket *socket)
+{
+	return socket && socket->ops == &anyv_tcp_ops ? anyv_tcp_of(socket) : NULL;
+}
+
 static inline bool anyv_tcp_knows_offset(const struct anyv_tcp *tcp)
 {
 	return tcp->greeted == sizeof(tcp->greeting);
@@ -87,15 +95,10 @@ static inline uint64_t anyv_tcp_prefix(const struct anyv_tcp *tcp)
 
 /* tcp.c: the program's calls. These take the lock themselves. */
 
-extern const struct anyv_socket_ops anyv_tcp_ops;
-
 /* Each leaves the descriptor to the kernel if anything fails. `unread` is a file or -1. */
 void anyv_tcp_adopt(int fd, enum anyv_tcp_phase phase, int unread);
 void anyv_tcp_connected(int fd, const struct sockaddr *address, socklen_t length);
 bool anyv_tcp_is(int fd);
-/* Returns the connection to the kernel. The result is where its next byte is to be read: `fd`, or
- * the file of unread bytes. */
-int anyv_tcp_hand_back(int fd);
 
 /* tcp_move.c: to SDP and back. With the lock. */
 

@@ -576,9 +576,9 @@ void anyv_tcp_await_recalls(void)
 	anyv_explain("a TCP connection had to leave SDP, and its peer did not answer for %llu s",
 		     RECALL_PATIENCE / ANYV_SECOND);
 	anyv_list_for_each (node, &anyv_sockets) {
-		struct anyv_socket *socket = anyv_socket_of(node);
+		struct anyv_tcp *tcp = anyv_as_tcp(anyv_socket_of(node));
 
-		if (socket->ops == &anyv_tcp_ops && anyv_tcp_of(socket)->recalling)
-			reset(anyv_tcp_of(socket), "its peer does not answer");
+		if (tcp && tcp->recalling)
+			reset(tcp, "its peer does not answer");
 	}
 }

@@ -1,8 +1,8 @@
 #include "preload/sockets/unread.h"
 
 #include "base/lock.h"
+#include "preload/sockets/descriptors.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -124,44 +124,38 @@ void anyv_unread_close(struct anyv_unread *unread)
 	unread->fd = -1;
 }
 
-static int next_descriptor(DIR *directory)
-{
-	for (struct dirent *entry; (entry = readdir(directory));)
-		if (entry->d_name[0] != '.')
-			return (int)strtol(entry->d_name, NULL, 10);
-	return -1;
-}
+struct search {
+	void (*found)(int socket, int file);
+	int file;
+	ino_t inode;
+};
 
-static void match(int file, ino_t inode, void (*found)(int socket, int file))
+static void check_socket(int fd, void *context)
 {
-	DIR *directory = opendir("/proc/self/fd");
+	const struct search *search = context;
 	struct stat status;
 
-	if (!directory)
+	if (fstat(fd, &status) || !S_ISSOCK(status.st_mode) || status.st_ino != search->inode)
 		return;
-	for (int fd; (fd = next_descriptor(directory)) >= 0;) {
-		if (fstat(fd, &status) || !S_ISSOCK(status.st_mode) || status.st_ino != inode)
-			continue;
-		guard(file, true);
-		found(fd, file);
-	}
-	closedir(directory);
+	guard(search->file, true);
+	search->found(fd, search->file);
+}
+
+static void check_file(int fd, void *context)
+{
+	struct search *search = context;
+	char path[32], target[64] = "";
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+	if (fd < LOWEST_FD || readlink(path, target, sizeof(target) - 1) < 0 ||
+	    strncmp(target, LINK, strlen(LINK)) != 0)
+		return;
+	search->file = fd;
+	search->inode = strtoull(target + strlen(LINK), NULL, 10);
+	anyv_each_descriptor(check_socket, search);
 }
 
 void anyv_unread_find(void (*found)(int socket, int file))
 {
-	DIR *directory = opendir("/proc/self/fd");
-
-	if (!directory)
-		return;
-	for (int fd; (fd = next_descriptor(directory)) >= 0;) {
-		char name[16], target[64] = "";
-
-		snprintf(name, sizeof(name), "%d", fd);
-		if (fd >= LOWEST_FD &&
-		    readlinkat(dirfd(directory), name, target, sizeof(target) - 1) > 0 &&
-		    !strncmp(target, LINK, strlen(LINK)))
-			match(fd, strtoull(target + strlen(LINK), NULL, 10), found);
-	}
-	closedir(directory);
+	anyv_each_descriptor(check_file, &(struct search){ .found = found });
 }

@@ -53,8 +53,12 @@ static int block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit,
 		wait.deadline = ANYV_MIN(wait.deadline, anyv_now() + limit);
 	anyv_wait_for(socket);
 	result = anyv_wait(&wait);
+	if (cancellable && socket->substituted)
+		return -EBADF;
 	if (result == -ETIME)
-		return !io || wait.deadline != io->deadline ? 0 : socket->family == AF_RDS ? -ETIMEDOUT : -EAGAIN;
+		return !io || wait.deadline != io->deadline ? 0
+		       : socket->family == AF_RDS	    ? -ETIMEDOUT
+							    : -EAGAIN;
 	return io ? result : 0;
 }
 
@@ -104,6 +108,10 @@ int anyv_fd_bind(int fd, const struct sockaddr *address, socklen_t length)
 {
 	if (!address || length < sizeof(address->sa_family))
 		return length ? -EINVAL : -EFAULT;
+	/* What the program has just closed may still hold the port. */
+	anyv_sockets_lock();
+	anyv_sockets_serve(true);
+	anyv_sockets_unlock();
 	SIMPLE_CALL(fd, bind, address, length)
 	return result;
 }

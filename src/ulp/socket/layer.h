@@ -110,6 +110,9 @@ void anyv_fd_forget(int fd);
 void anyv_socket_put(struct anyv_socket *socket);
 /* Leaves its descriptors to the kernel and closes it, at once unless a call is in progress. */
 void anyv_socket_release(struct anyv_socket *socket);
+/* Makes its descriptors copies of the kernel's `fd`. The socket lives on for its references, and
+ * the calls that wait on it give -EBADF. */
+void anyv_socket_substitute(struct anyv_socket *socket, int fd);
 void anyv_table_after_fork(void);
 
 /* options.c */

@@ -97,7 +97,7 @@ struct anyv_socket {
 
 	/* The layer's; a protocol may read them. */
 	int fd; /* one of its descriptors, or -1 */
-	bool nonblocking;
+	bool nonblocking, substituted;
 	bool released; /* it goes back to the kernel when its calls have returned */
 	struct linger linger;
 	uint64_t receive_timeout, send_timeout; /* in nanoseconds; 0 for none */

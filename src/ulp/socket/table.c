@@ -147,7 +147,8 @@ void anyv_socket_put(struct anyv_socket *socket)
 		return;
 	if (!socket->descriptors) {
 		finish(socket, false);
-		close(fd);
+		if (fd >= 0)
+			close(fd);
 	} else if (socket->released) {
 		anyv_socket_release(socket);
 	}
@@ -162,6 +163,19 @@ void anyv_socket_release(struct anyv_socket *socket)
 	anyv_socket_changed(socket, ANYV_POLL_ALL);
 	replace(socket, NULL);
 	finish(socket, false);
+}
+
+void anyv_socket_substitute(struct anyv_socket *socket, int fd)
+{
+	for (int ours = 0; (ours = next_of(socket, ours)) >= 0; ours++)
+		dup3(fd, ours, fcntl(ours, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+	anyv_epoll_drop(socket, true);
+	anyv_socket_changed(socket, ANYV_POLL_ALL);
+	replace(socket, NULL);
+	anyv_list_remove(&anyv_sockets, &socket->node);
+	socket->descriptors = 0;
+	socket->fd = -1;
+	socket->substituted = true;
 }
 
 /* What a forked child has in place of a socket that is its parent's. */

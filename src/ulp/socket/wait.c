@@ -175,8 +175,9 @@ static int block(const struct anyv_wait *wait, struct pollfd *fds, nfds_t count)
 	/* Only a wait with no time limit is restarted. */
 	if (!timed)
 		time.tv_sec = INT32_MAX;
-	result = !wait->restarts || timed ? sem_clockwait(&anyv_caller.semaphore, CLOCK_MONOTONIC, &time)
-		       : sem_wait(&anyv_caller.semaphore);
+	result = !wait->restarts || timed
+			 ? sem_clockwait(&anyv_caller.semaphore, CLOCK_MONOTONIC, &time)
+			 : sem_wait(&anyv_caller.semaphore);
 	return !result ? 0 : errno == ETIMEDOUT ? -ETIME : -errno;
 }
 

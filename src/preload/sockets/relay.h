@@ -1,0 +1,17 @@
+/* AF_INET_SDP sockets that other processes share. Such a socket has no kernel connection to go back
+ * to. Its descriptors become one end of a Unix socket pair, its proxy, and the process that has the
+ * QP relays between that and the other end. */
+#pragma once
+
+#include "ulp/socket/layer.h"
+
+/* With the lock. Does nothing unless it is an SDP socket that is connected or listens. */
+void anyv_relay_start(struct anyv_socket *socket);
+/* With the lock, at exit: closes this process's proxies, so that their relays can end. */
+void anyv_relay_close_proxies(void);
+
+/* These work in any process, since a proxy's name holds its addresses. */
+bool anyv_is_proxy(int fd);
+/* Both have libc's convention. */
+int anyv_proxy_name(int fd, bool peer, struct sockaddr *address, socklen_t *length);
+int anyv_proxy_accept(int fd, struct sockaddr *address, socklen_t *length, int flags);

@@ -1,0 +1,14 @@
+# Ordinary socket programs, built as a user's would be, and run in the sandbox under --sockets.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/programs)
+add_compile_options(-fno-sanitize=all -O1 -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2)
+add_link_options(-fno-sanitize=all)
+
+add_executable(socket_twins twins.c pairs.c)
+add_executable(socket_cases cases.c waiting.c processes.c pairs.c)
+target_link_libraries(socket_cases pthread)
+
+foreach(name twins cases redis iperf3 nginx qperf shell idle)
+	add_test(NAME sockets.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox
+		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/programs.sh ${name})
+	set_tests_properties(sockets.${name} PROPERTIES PROCESSORS 2)
+endforeach()

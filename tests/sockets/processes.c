@@ -1,0 +1,301 @@
+/* Cases of fork, exec, exit and death. */
+#include "pairs.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+enum { SOME = 50000 };
+
+/* Starts a process that connects and runs `client`. Returns the accepted end. */
+static int with_client(enum kind kind, void (*client)(int fd), pid_t *pid)
+{
+	struct sockaddr_in address;
+	int told[2], listener, fd;
+
+	CHECK(!pipe(told));
+	*pid = fork();
+	if (!*pid) {
+		CHECK(read(told[0], &address, sizeof(address)) == sizeof(address));
+		fd = open_socket(kind);
+		CHECK(!connect(fd, &address, sizeof(address)));
+		client(fd);
+		exit(0);
+	}
+	listener = open_listener(kind, &address);
+	CHECK(write(told[1], &address, sizeof(address)) == sizeof(address));
+	fd = accept_one(kind, listener);
+	CHECK(!close(listener));
+	return fd;
+}
+
+static void echo_for_a_while(int fd)
+{
+	for (char byte = 1; byte;)
+		CHECK(read(fd, &byte, 1) == 1 && write(fd, &byte, 1) == 1);
+}
+
+/* With a peer in echo_for_a_while(). */
+static void talk_until_on_sdp(enum kind kind, int fd)
+{
+	uint64_t deadline = now_ms() + PATIENCE_MS, before;
+	char byte = 1;
+
+	while (byte) {
+		before = kernel_bytes(fd);
+		CHECK(write(fd, &byte, 1) == 1 && read(fd, &byte, 1) == 1 && now_ms() < deadline);
+		byte = kind != KERNEL && kernel_bytes(fd) != before;
+	}
+	CHECK(write(fd, &byte, 1) == 1 && read(fd, &byte, 1) == 1);
+}
+
+static void send_then_check_the_echo(int fd)
+{
+	echo_for_a_while(fd);
+	put(fd, 0, SOME);
+	CHECK(!shutdown(fd, SHUT_WR));
+	expect(fd, 0, SOME);
+	expect_end(fd);
+}
+
+static void echo_the_rest(int fd)
+{
+	char bytes[4096];
+
+	for (ssize_t got; (got = read(fd, bytes, sizeof(bytes)));)
+		CHECK(got > 0 && write(fd, bytes, (size_t)got) == got);
+}
+
+/* The server echoes a little, and leaves the rest unread for a successor. */
+static int begin_serving(enum kind kind, pid_t *client)
+{
+	int fd = with_client(kind, send_then_check_the_echo, client);
+
+	talk_until_on_sdp(kind, fd);
+	expect(fd, 0, 10);
+	put(fd, 0, 10);
+	return fd;
+}
+
+static void child_serves_from_the_start(enum kind kind)
+{
+	pid_t client, child;
+	int fd = with_client(kind, send_then_check_the_echo, &client);
+
+	if (!(child = fork())) {
+		talk_until_on_sdp(kind, fd);
+		echo_the_rest(fd);
+		exit(0);
+	}
+	CHECK(!close(fd));
+	await_child(child);
+	await_child(client);
+}
+
+static void child_takes_over(enum kind kind)
+{
+	pid_t client, child;
+	int fd = begin_serving(kind, &client);
+
+	if (!(child = fork())) {
+		echo_the_rest(fd);
+		_exit(0);
+	}
+	CHECK(!close(fd));
+	await_child(child);
+	await_child(client);
+}
+
+static void parent_and_child_take_turns(enum kind kind)
+{
+	pid_t client, child;
+	int fd = begin_serving(kind, &client);
+
+	if (!(child = fork())) {
+		expect(fd, 10, 1000);
+		put(fd, 10, 1000);
+		exit(0);
+	}
+	await_child(child);
+	echo_the_rest(fd);
+	CHECK(!close(fd));
+	await_child(client);
+}
+
+static void program_takes_over(enum kind kind)
+{
+	pid_t client, child;
+	int fd = begin_serving(kind, &client);
+
+	if (!(child = fork())) {
+		CHECK(dup2(fd, STDIN_FILENO) >= 0 && dup2(fd, STDOUT_FILENO) >= 0);
+		closefrom(STDERR_FILENO + 1);
+		execlp("cat", "cat", (char *)NULL);
+		_exit(1);
+	}
+	CHECK(!close(fd));
+	await_child(child);
+	await_child(client);
+}
+
+/* head reads with read(), and sed with stdio. */
+static void spawned_program_takes_over(enum kind kind)
+{
+	char *argv[] = { "sh", "-c", "head -c 100; sed -z ''", NULL };
+	posix_spawn_file_actions_t actions;
+	pid_t client, child;
+	int fd = begin_serving(kind, &client);
+
+	CHECK(!fcntl(fd, F_SETFD, FD_CLOEXEC) && !posix_spawn_file_actions_init(&actions));
+	CHECK(!posix_spawn_file_actions_adddup2(&actions, fd, STDIN_FILENO));
+	CHECK(!posix_spawn_file_actions_adddup2(&actions, fd, STDOUT_FILENO));
+	CHECK(!posix_spawnp(&child, "sh", &actions, NULL, argv, environ) && !close(fd));
+	await_child(child);
+	await_child(client);
+}
+
+/* Both directions are full, and the peer's program is not reading. */
+static void fork_with_full_buffers(enum kind kind)
+{
+	static char block[1 << 16];
+	size_t queued[2] = { 0 };
+	int ends[2];
+	pid_t child;
+
+	open_sdp_pair(kind, ends);
+	for (int side = 0; side < 2; side++) {
+		for (ssize_t sent = 0; sent >= 0;) {
+			queued[side] += (size_t)sent;
+			fill(block, queued[side], sizeof(block));
+			sent = send(ends[side], block, sizeof(block), MSG_DONTWAIT);
+		}
+	}
+	if (!(child = fork()))
+		_exit(0);
+	await_child(child);
+	for (int side = 0; side < 2; side++) {
+		expect(ends[!side], 0, queued[side]);
+		put(ends[side], 5, 5);
+		expect(ends[!side], 5, 5);
+	}
+}
+
+static void workers_share_a_listener(enum kind kind)
+{
+	struct sockaddr_in address, name;
+	int listener = open_listener(kind, &address), fd;
+	pid_t workers[2];
+
+	for (int i = 0; i < 2; i++) {
+		if ((workers[i] = fork()))
+			continue;
+		fd = accept_one(kind, listener);
+		CHECK(!getsockname(fd, &name, &(socklen_t){ sizeof(name) }));
+		CHECK(name.sin_family == AF_INET && name.sin_port == address.sin_port);
+		echo_for_a_while(fd);
+		exit(0);
+	}
+	for (int i = 0; i < 2; i++) {
+		fd = open_socket(kind);
+		CHECK(!connect(fd, &address, sizeof(address)));
+		talk_until_on_sdp(kind, fd);
+		expect_end(fd);
+	}
+	await_child(workers[0]);
+	await_child(workers[1]);
+}
+
+static void pass_to_another_process(enum kind kind)
+{
+	union {
+		struct cmsghdr header;
+		char room[CMSG_SPACE(sizeof(int))];
+	} control = { .header = { CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS } };
+	struct msghdr message = { .msg_iov = &(struct iovec){ &(char){ 0 }, 1 },
+				  .msg_iovlen = 1,
+				  .msg_control = &control,
+				  .msg_controllen = sizeof(control) };
+	int ends[2], channel[2], passed;
+
+	open_sdp_pair(kind, ends);
+	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+	memcpy(CMSG_DATA(&control.header), &ends[1], sizeof(int));
+	CHECK(sendmsg(channel[0], &message, 0) == 1 && !close(ends[1]));
+	CHECK(recvmsg(channel[1], &message, 0) == 1);
+	memcpy(&passed, CMSG_DATA(&control.header), sizeof(int));
+	put(ends[0], 0, 100);
+	expect(passed, 0, 100);
+}
+
+static void write_and_exit(int fd)
+{
+	echo_for_a_while(fd);
+	put(fd, 0, 20 * SOME);
+	_exit(0);
+}
+
+static void exit_delivers_what_was_written(enum kind kind)
+{
+	pid_t client;
+	int fd = with_client(kind, write_and_exit, &client);
+
+	talk_until_on_sdp(kind, fd);
+	if (kind == MOVED)
+		await_child(client);
+	expect(fd, 0, 20 * SOME);
+	expect_end(fd);
+}
+
+static void write_and_die(int fd)
+{
+	echo_for_a_while(fd);
+	put(fd, 0, 100);
+	raise(SIGKILL);
+}
+
+static void death_is_an_end(enum kind kind)
+{
+	pid_t client;
+	int fd = with_client(kind, write_and_die, &client);
+
+	talk_until_on_sdp(kind, fd);
+	CHECK(waitpid(client, NULL, 0) == client);
+	expect(fd, 0, 100);
+	expect_end(fd);
+}
+
+static void flood_and_die(int fd)
+{
+	static char block[1 << 16];
+
+	echo_for_a_while(fd);
+	while (send(fd, block, sizeof(block), MSG_DONTWAIT) > 0)
+		continue;
+	raise(SIGKILL);
+}
+
+static void death_with_bytes_queued_is_a_reset(enum kind kind)
+{
+	ssize_t got;
+	pid_t client;
+	int fd;
+
+	if (kind == KERNEL) /* which loses none */
+		return;
+	fd = with_client(kind, flood_and_die, &client);
+	talk_until_on_sdp(kind, fd);
+	CHECK(waitpid(client, NULL, 0) == client);
+	while ((got = recv(fd, NULL, 1 << 20, MSG_TRUNC)) > 0)
+		continue;
+	FAILS(got, ECONNRESET);
+}
+
+const struct test_case process_cases[] = {
+	CASE(child_serves_from_the_start),	  CASE(child_takes_over),
+	CASE(parent_and_child_take_turns),	  CASE(program_takes_over),
+	CASE(spawned_program_takes_over),	  CASE(fork_with_full_buffers),
+	CASE(workers_share_a_listener),		  CASE(pass_to_another_process),
+	CASE(exit_delivers_what_was_written),	  TCP_CASE(death_is_an_end),
+	CASE(death_with_bytes_queued_is_a_reset), { 0 },
+};

@@ -1,0 +1,121 @@
+#!/bin/bash
+# programs.sh CASE: unmodified socket programs under --sockets.
+# shellcheck source=tests/clients/checks.sh
+source ./checks.sh
+export ANYVERBS_SOCKETS=yes PATH=$PATH:/usr/sbin
+
+# over_sdp COUNTER LEAST: the living processes have moved at least that much.
+over_sdp() {
+	local count
+	count=$(anyverbs ps --json | jq "[.processes[].meters.sdp.$1 // 0] | add // 0")
+	((count >= $2)) || fail_with_output "sdp.$1 is $count; expected at least $2"
+}
+
+case_twins() {
+	run socket_twins moved 1 12
+	run socket_twins native 1 8
+}
+
+case_cases() {
+	run socket_cases
+}
+
+case_redis() {
+	serve redis-server --bind $host --port "$port" --save ''
+	run redis-benchmark -h $host -p "$port" -t set,get -n 2000 -c 8 -d 1000 --csv
+	expect client '^"GET","[0-9]'
+	over_sdp bytes_received 1800000
+	over_sdp bytes_sent 1800000
+	equal "$(redis-cli -h $host -p "$port" set plain yes)" OK
+	# BGSAVE forks, with this connection open.
+	anyverbs run -- redis-cli -h $host -p "$port" >client <<<$'get plain\nbgsave\nget plain'
+	equal "$(xargs <client)" 'yes Background saving started yes'
+	reject server 'anyverbs\[[0-9]+\]: '
+}
+
+case_iperf3() {
+	serve iperf3 --server --bind $host --port "$port"
+	run iperf3 --client $host --port "$port" --bytes 128M --parallel 2
+	expect client receiver
+	over_sdp bytes_received 100000000
+	wait_until_idle "$server"
+	run iperf3 --client $host --port "$port" --bytes 64M --reverse --zerocopy
+	over_sdp bytes_sent 50000000
+	wait_until_idle "$server"
+	run_client iperf3 --client $host --port "$port" --bytes 8M
+}
+
+case_nginx() {
+	local url=http://$host:$port
+	mkdir site
+	head -c 8000000 /dev/urandom >site/large
+	echo hello >site/small
+	cat >nginx.conf <<-EOF
+		daemon off;
+		worker_processes 2;
+		pid nginx.pid;
+		events {}
+		http {
+			access_log off;
+			sendfile on;
+			client_max_body_size 0;
+			$(printf '%s_temp_path temp;' client_body proxy fastcgi uwsgi scgi)
+			server {
+				listen $host:$port;
+				root site;
+				dav_methods PUT;
+				location /proxied/ { proxy_pass $url/; }
+			}
+		}
+	EOF
+	serve nginx -p "$scratch" -c nginx.conf -e stderr
+	# Its workers would outlive a SIGKILL.
+	trap 'kill "$server"; wait "$server" || true' EXIT
+	run curl -fsS --noproxy '*' --retry 5 --retry-connrefused -o got "$url/large"
+	cmp got site/large
+	over_sdp bytes_sent 4000000
+	run curl -fsS --noproxy '*' -T site/large "$url/copy"
+	cmp site/copy site/large
+	over_sdp bytes_received 1000000
+	run curl -fsS --noproxy '*' -o got "$url/proxied/large" "$url/small" "$url/small"
+	cmp got site/large
+	equal "$(xargs <client)" 'hello hello'
+	curl -fsS --noproxy '*' "$url/large" | cmp - site/large
+	reject server 'anyverbs\[[0-9]+\]: |\[(error|alert|crit)\]'
+}
+
+case_qperf() {
+	serve qperf --listen_port "$port"
+	run qperf --listen_port "$port" $host --time 1 sdp_lat sdp_bw
+	expect client 'latency += +[0-9.]+ [num]?s'
+	expect client 'bw += +[0-9.]+ [KMG]B/sec'
+}
+
+# The shell forks and executes around one connection.
+case_shell() {
+	serve redis-server --bind $host --port "$port" --save ''
+	# shellcheck disable=SC2016 # for the inner shell
+	run bash -ec 'exec 3<>"/dev/tcp/$0/$1"
+		for word in one two; do printf "ECHO $word\r\n" >&3; read -ru 3; read -ru 3; echo "$REPLY"; done
+		printf "PING\r\nQUIT\r\n" >&3; cat <&3' $host "$port"
+	equal "$(tr -d '\r' <client | xargs)" 'one two +PONG +OK'
+}
+
+wake_ups() {
+	cat "/proc/$1/task/"*/status | awk '/ctxt_switches/ { sum += $2 } END { print sum }'
+}
+
+# Counts wake-ups, not time: a process that is never scheduled uses no CPU.
+case_idle() {
+	local before deadline=$((SECONDS + 30))
+	serve socket_cases --idle
+	over_sdp connections 4
+	until [[ ${before-} == "$(wake_ups "$server")" ]]; do
+		((SECONDS < deadline)) || fail "an idle process keeps waking up"
+		before=$(wake_ups "$server")
+		sleep 0.7
+	done
+	! grep -q '^State:.R' /proc/"$server"/task/*/status || fail "an idle process is running"
+}
+
+"case_$1"

@@ -1,0 +1,236 @@
+/* Cases of blocking, time-outs, signals, threads and epoll. */
+#include "pairs.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/time.h>
+
+static int ends[2];
+
+static void time_outs(enum kind kind)
+{
+	static char block[1 << 20];
+	const struct timeval brief = { .tv_usec = 20000 };
+	struct timeval left = brief;
+	uint64_t start;
+	ssize_t sent;
+	fd_set set;
+
+	open_sdp_pair(kind, ends);
+	CHECK(!setsockopt(ends[0], SOL_SOCKET, SO_RCVTIMEO, &brief, sizeof(brief)));
+	CHECK(!setsockopt(ends[0], SOL_SOCKET, SO_SNDTIMEO, &brief, sizeof(brief)));
+	FD_ZERO(&set);
+	FD_SET(ends[0], &set);
+	start = now_ms();
+	FAILS(read(ends[0], block, 1), EAGAIN);
+	CHECK(!select(ends[0] + 1, &set, NULL, NULL, &left));
+	CHECK(now_ms() - start >= 35 && !left.tv_usec && !FD_ISSET(ends[0], &set));
+	for (int i = 0; (sent = write(ends[0], block, sizeof(block))) > 0; i++)
+		CHECK(i < 100);
+	FAILS(sent, EAGAIN);
+}
+
+static volatile sig_atomic_t alarms;
+
+static void on_alarm(int number)
+{
+	(void)number;
+	alarms++;
+}
+
+static void signal_repeatedly(int flags)
+{
+	const struct timeval period = { .tv_usec = 10000 };
+
+	CHECK(!sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm, .sa_flags = flags },
+			 NULL));
+	CHECK(!setitimer(ITIMER_REAL, &(struct itimerval){ period, period }, NULL));
+}
+
+static void *write_after_alarms(void *unused)
+{
+	sigset_t all;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_BLOCK, &all, NULL);
+	for (int enough = alarms + 3; alarms < enough;)
+		usleep(1000);
+	put(ends[1], 0, 1);
+	return unused;
+}
+
+static void signals(enum kind kind)
+{
+	struct pollfd polled = { .events = POLLIN };
+	sigset_t alarm_only, none;
+	pthread_t thread;
+	char byte;
+
+	open_sdp_pair(kind, ends);
+	polled.fd = ends[0];
+	signal_repeatedly(0);
+	FAILS(read(ends[0], &byte, 1), EINTR);
+	signal_repeatedly(SA_RESTART);
+	FAILS(poll(&polled, 1, -1), EINTR);
+	CHECK(!pthread_create(&thread, NULL, write_after_alarms, NULL));
+	CHECK(read(ends[0], &byte, 1) == 1 && !pthread_join(thread, NULL));
+
+	sigemptyset(&none);
+	sigemptyset(&alarm_only);
+	sigaddset(&alarm_only, SIGALRM);
+	CHECK(!sigprocmask(SIG_BLOCK, &alarm_only, NULL));
+	FAILS(ppoll(&polled, 1, NULL, &none), EINTR);
+}
+
+static void *read_for_ever(void *unused)
+{
+	expect_end(ends[0]);
+	return unused;
+}
+
+static void threads_that_block(enum kind kind)
+{
+	pthread_t thread;
+	void *result;
+
+	open_sdp_pair(kind, ends);
+	CHECK(!pthread_create(&thread, NULL, read_for_ever, NULL));
+	usleep(5000);
+	CHECK(!pthread_cancel(thread) && !pthread_join(thread, &result) &&
+	      result == PTHREAD_CANCELED);
+	CHECK(!pthread_create(&thread, NULL, read_for_ever, NULL));
+	usleep(5000);
+	CHECK(!shutdown(ends[0], SHUT_RD) && !pthread_join(thread, NULL) && !close(ends[0]));
+	expect_end(ends[1]);
+}
+
+enum { PAIRS = 6, ROUNDS = 150 };
+
+static void *converse(void *fd)
+{
+	for (unsigned i = 0; i < ROUNDS; i++) {
+		put(*(int *)fd, i, 1 + i * 37);
+		expect(*(int *)fd, i, 1 + i * 37);
+	}
+	return NULL;
+}
+
+static void many_threads(enum kind kind)
+{
+	pthread_t threads[2 * PAIRS];
+	int fds[2 * PAIRS];
+
+	for (int i = 0; i < 2 * PAIRS; i++) {
+		if (i % 2 == 0)
+			open_pair(kind, &fds[i]);
+		CHECK(!pthread_create(&threads[i], NULL, converse, &fds[i]));
+	}
+	for (int i = 0; i < 2 * PAIRS; i++)
+		CHECK(!pthread_join(threads[i], NULL));
+}
+
+static void last_thread_ends_the_process(enum kind kind)
+{
+	open_sdp_pair(kind, ends);
+	pthread_exit(NULL);
+}
+
+static void add(int epoll, int operation, int fd, uint32_t events)
+{
+	CHECK(!epoll_ctl(epoll, operation, fd, &(struct epoll_event){ events, { .fd = fd } }));
+}
+
+static uint32_t next_event(int epoll, int fd, int timeout)
+{
+	struct epoll_event event = { .data.fd = fd };
+
+	CHECK(epoll_wait(epoll, &event, 1, timeout) >= 0 && event.data.fd == fd);
+	return event.events;
+}
+
+static void epoll_modes(enum kind kind)
+{
+	static char block[1 << 16];
+	int epoll = epoll_create1(0);
+	size_t queued = 0;
+
+	open_sdp_pair(kind, ends);
+	add(epoll, EPOLL_CTL_ADD, ends[1], EPOLLIN | EPOLLET);
+	FAILS(epoll_ctl(epoll, EPOLL_CTL_ADD, ends[1], &(struct epoll_event){ 0 }), EEXIST);
+	FAILS(epoll_ctl(epoll, EPOLL_CTL_DEL, ends[0], NULL), ENOENT);
+	for (int i = 0; i < 2; i++) {
+		put(ends[0], 0, 1);
+		CHECK(next_event(epoll, ends[1], PATIENCE_MS) == EPOLLIN);
+		CHECK(!next_event(epoll, ends[1], 5));
+	}
+	for (int i = 0; i < 2; i++) {
+		add(epoll, EPOLL_CTL_MOD, ends[1], EPOLLIN | EPOLLONESHOT);
+		CHECK(next_event(epoll, ends[1], 0) == EPOLLIN);
+		put(ends[0], 0, 1);
+		CHECK(!next_event(epoll, ends[1], 5));
+	}
+	add(epoll, EPOLL_CTL_MOD, ends[1], EPOLLOUT | EPOLLET);
+	CHECK(next_event(epoll, ends[1], 0) == EPOLLOUT);
+	for (ssize_t sent; (sent = send(ends[1], block, sizeof(block), MSG_DONTWAIT)) > 0;)
+		queued += (size_t)sent;
+	CHECK(recv(ends[0], NULL, queued, MSG_WAITALL | MSG_TRUNC) == (ssize_t)queued);
+	CHECK(next_event(epoll, ends[1], PATIENCE_MS) == EPOLLOUT);
+	add(epoll, EPOLL_CTL_MOD, ends[1], EPOLLOUT);
+	CHECK(!close(ends[1]) && !next_event(epoll, 0, 0));
+}
+
+static void epoll_is_fair(enum kind kind)
+{
+	int epoll = epoll_create1(0), pipe_ends[2];
+	uint64_t deadline = now_ms() + PATIENCE_MS;
+	bool seen[3] = { false };
+
+	open_sdp_pair(kind, ends);
+	CHECK(!pipe(pipe_ends));
+	add(epoll, EPOLL_CTL_ADD, ends[0], EPOLLOUT);
+	add(epoll, EPOLL_CTL_ADD, ends[1], EPOLLOUT);
+	add(epoll, EPOLL_CTL_ADD, pipe_ends[1], EPOLLOUT);
+	while (!seen[0] || !seen[1] || !seen[2]) {
+		struct epoll_event event;
+
+		CHECK(epoll_wait(epoll, &event, 1, -1) == 1 && now_ms() < deadline);
+		seen[event.data.fd == ends[0] ? 0 : event.data.fd == ends[1] ? 1 : 2] = true;
+	}
+}
+
+static void *await_input(void *epoll)
+{
+	CHECK(next_event(*(int *)epoll, ends[1], PATIENCE_MS) == EPOLLIN);
+	return NULL;
+}
+
+static void epoll_from_outside(enum kind kind)
+{
+	int inner = epoll_create1(0), outer = epoll_create1(0), waited_on = epoll_create1(0);
+	pthread_t thread;
+
+	open_sdp_pair(kind, ends);
+	CHECK(!pthread_create(&thread, NULL, await_input, &waited_on));
+	usleep(5000);
+	add(waited_on, EPOLL_CTL_ADD, ends[1], EPOLLIN);
+	add(outer, EPOLL_CTL_ADD, inner, EPOLLIN);
+	add(inner, EPOLL_CTL_ADD, ends[1], EPOLLIN);
+	CHECK(!next_event(outer, inner, 0));
+	put(ends[0], 0, 1);
+	CHECK(next_event(outer, inner, PATIENCE_MS) == EPOLLIN && await_events(inner, POLLIN));
+	CHECK(next_event(inner, ends[1], 0) == EPOLLIN && !pthread_join(thread, NULL));
+}
+
+const struct test_case waiting_cases[] = {
+	CASE(time_outs),
+	CASE(signals),
+	CASE(threads_that_block),
+	CASE(many_threads),
+	CASE(last_thread_ends_the_process),
+	CASE(epoll_modes),
+	CASE(epoll_is_fair),
+	CASE(epoll_from_outside),
+	{ 0 },
+};
