@@ -1,0 +1,451 @@
+/* rds_calls HOST                   serves
+ * rds_calls HOST PEER [GROUP...]   runs groups of cases against a server; PEER "thread" is its own
+ *
+ * Linux passes the groups "messages" and "rdma" too. Over Soft-RoCE it has neither RDS_GET_MR nor
+ * atomics, and the other groups depend on anyverbs. */
+#include "server.h"
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <sys/wait.h>
+#include <time.h>
+
+#include <cmocka.h>
+
+#define assert_fails(call, error) (assert_int_equal(call, -1), assert_int_equal(errno, error))
+
+static const char *host, *peer;
+static struct name server;
+static int fd;
+static char sent[MiB + 1], got[MiB];
+
+static int open_socket(void **state)
+{
+	(void)state;
+	fd = bound_socket(host, 0, MiB);
+	return 0;
+}
+
+static int close_socket(void **state)
+{
+	(void)state;
+	return close(fd);
+}
+
+static void say(const char *text)
+{
+	assert_int_equal(sendto(fd, text, strlen(text), 0, &server.any, server.size), strlen(text));
+}
+
+static void hear(const char *text)
+{
+	assert_int_equal(recv(fd, got, sizeof(got), 0), strlen(text));
+	assert_memory_equal(got, text, strlen(text));
+}
+
+static int number_of(int socket, int level, int option)
+{
+	int value = 0;
+
+	assert_int_equal(getsockopt(socket, level, option, &value, &(socklen_t){ sizeof(int) }), 0);
+	return value;
+}
+
+static short events_now(short wanted)
+{
+	struct pollfd wait = { fd, wanted, 0 };
+
+	assert_in_range(poll(&wait, 1, 0), 0, 1);
+	return wait.revents;
+}
+
+/* Receives a message or a notification with one control message. Returns the message's size. */
+static ssize_t hear_control(int level, int type, void *value, size_t size)
+{
+	union control control;
+	struct iovec data = { got, sizeof(got) };
+	struct msghdr message = { NULL, 0, &data, 1, &control, CMSG_SPACE(size), 0 };
+	ssize_t result = recvmsg(fd, &message, 0);
+
+	assert_return_code(result, errno);
+	assert_int_equal(message.msg_controllen, CMSG_SPACE(size));
+	assert_int_equal(control.header.cmsg_level, level);
+	assert_int_equal(control.header.cmsg_type, type);
+	memcpy(value, CMSG_DATA(&control.header), size);
+	return result;
+}
+
+static void bad_calls_are_refused(void **state)
+{
+	struct name any = name_of("0.0.0.0", 5), own = { .size = sizeof(own.six) };
+	struct name reserved = name_of(host, 1), free_port = name_of(host, 0);
+	int other = socket(AF_RDS, SOCK_SEQPACKET, 0);
+
+	(void)state;
+	assert_fails(socket(AF_RDS, SOCK_DGRAM, 0), ESOCKTNOSUPPORT);
+	assert_int_equal(number_of(other, SOL_RDS, SO_RDS_TRANSPORT), RDS_TRANS_NONE);
+	assert_fails(sendto(other, "x", 1, 0, &server.any, server.size), ENOTCONN);
+	assert_fails(bind(other, &any.any, any.size), EINVAL);
+	assert_fails(bind(other, &reserved.any, reserved.size), EINVAL);
+	assert_int_equal(getsockname(fd, &own.any, &own.size), 0);
+	set_number(other, SOL_RDS, SO_RDS_TRANSPORT, RDS_TRANS_IB);
+	assert_fails(bind(other, &own.any, own.size), EADDRINUSE);
+	assert_fails(bind(fd, &free_port.any, free_port.size), EINVAL);
+	assert_fails(connect(fd, &any.any, any.size), EDESTADDRREQ);
+	assert_fails(listen(fd, 1), EOPNOTSUPP);
+	assert_fails(send(fd, "x", 1, 0), ENOTCONN);
+	assert_fails(sendto(fd, "x", 1, MSG_OOB, &server.any, server.size), EOPNOTSUPP);
+	assert_fails(sendto(fd, sent, MiB + 1, 0, &server.any, server.size), EMSGSIZE);
+	assert_fails(send_with(fd, &server, "x", 99, "", 1, 0), EINVAL);
+	assert_fails(recv(fd, got, 1, MSG_DONTWAIT), EAGAIN);
+	assert_int_equal(number_of(fd, SOL_SOCKET, SO_SNDBUF), 2 * MiB);
+	close(other);
+}
+
+static void messages_keep_their_bounds(void **state)
+{
+	static const size_t sizes[] = { 0, 1, 4096, 4097, 65536, MiB };
+
+	(void)state;
+	assert_int_equal(connect(fd, &server.any, server.size), 0);
+	for (size_t i = 0; i < sizeof(sizes) / sizeof(*sizes); i++) {
+		struct name from = { .size = sizeof(from.six) };
+
+		fill(sent, sizes[i], i);
+		assert_int_equal(send(fd, sent, sizes[i], 0), sizes[i]);
+		assert_int_equal(recvfrom(fd, got, MiB, 0, &from.any, &from.size), sizes[i]);
+		assert_memory_equal(got, sent, sizes[i]);
+		assert_int_equal(from.size, server.size);
+		assert_memory_equal(&from.any, &server.any, server.size);
+	}
+}
+
+static void a_message_can_be_peeked_at_and_cut(void **state)
+{
+	struct msghdr message = { .msg_iov = &(struct iovec){ got, 3 }, .msg_iovlen = 1 };
+
+	(void)state;
+	say("a long one");
+	say("next");
+	assert_int_equal(recv(fd, got, 1, MSG_PEEK | MSG_TRUNC), 10);
+	assert_int_equal(events_now(POLLIN | POLLOUT), POLLIN | POLLOUT);
+	assert_int_equal(recvmsg(fd, &message, 0), 3);
+	assert_int_equal(message.msg_flags, MSG_TRUNC);
+	hear("next");
+}
+
+static void port_0_answers_and_an_unbound_one_drops(void **state)
+{
+	struct name ping = name_of(peer, 0), nobody = name_of(peer, 3999);
+	struct name from = { .size = sizeof(from.six) };
+
+	(void)state;
+	assert_int_equal(sendto(fd, "lost", 4, 0, &nobody.any, nobody.size), 4);
+	assert_int_equal(sendto(fd, "", 0, 0, &ping.any, ping.size), 0);
+	assert_int_equal(recvfrom(fd, got, MiB, 0, &from.any, &from.size), 0);
+	assert_memory_equal(&from.any, &ping.any, ping.size);
+}
+
+/* Fills the sink until it is congested, and has the server empty it. */
+static void congest_and_drain(void)
+{
+	struct name sink = name_of(peer, SINK_PORT);
+	unsigned count = 0;
+	char command[32];
+	int other;
+
+	for (;; count++) {
+		memcpy(sent, &count, sizeof(count));
+		if (sendto(fd, sent, 4000, MSG_DONTWAIT, &sink.any, sink.size) < 0)
+			break;
+		say("still served");
+		hear("still served");
+		assert_in_range(count, 0, 1000);
+	}
+	assert_int_equal(errno, ENOBUFS);
+	assert_in_range(count, SINK_BUFFER / 4000 + 1, 1000);
+	snprintf(command, sizeof(command), DRAIN "%u", count);
+	other = bound_socket(host, 0, MiB);
+	assert_return_code(sendto(other, command, strlen(command), 0, &server.any, server.size), 0);
+	assert_int_equal(recv(other, got, sizeof(got), 0), strlen(command));
+	close(other);
+}
+
+static void the_end_of_congestion_is_notified(void **state)
+{
+	uint64_t ports;
+
+	(void)state;
+	set_number(fd, SOL_RDS, RDS_CONG_MONITOR, 1);
+	congest_and_drain();
+	assert_int_equal(hear_control(SOL_RDS, RDS_CMSG_CONG_UPDATE, &ports, sizeof(ports)), 0);
+	assert_true(ports & RDS_CONG_MONITOR_MASK(SINK_PORT));
+}
+
+static void the_end_of_congestion_wakes_poll(void **state)
+{
+	struct pollfd wait = { fd, POLLIN, 0 };
+
+	(void)state;
+	congest_and_drain();
+	assert_int_equal(poll(&wait, 1, PATIENCE_MS), 1);
+	assert_fails(recv(fd, got, 1, MSG_DONTWAIT), EAGAIN);
+}
+
+static uint64_t borrow(const char *command)
+{
+	uint64_t cookie;
+
+	say(command);
+	assert_int_equal(hear_control(SOL_RDS, RDS_CMSG_RDMA_DEST, &cookie, sizeof(cookie)),
+			 strlen(LEND));
+	return cookie;
+}
+
+/* Moves `size` bytes of `sent`, in two pieces. The token is the size. */
+static ssize_t transfer(uint64_t cookie, size_t offset, size_t size, uint64_t flags,
+			const char *text)
+{
+	struct rds_iovec pieces[] = { { (uintptr_t)sent, size / 3 },
+				      { (uintptr_t)sent + size / 3, size - size / 3 } };
+	struct rds_rdma_args args = { cookie, { offset, size }, (uintptr_t)pieces, 2, flags, size };
+
+	return send_with(fd, &server, text, RDS_CMSG_RDMA_ARGS, &args, sizeof(args), 0);
+}
+
+static void hear_status(uint64_t token, int status)
+{
+	struct pollfd wait = { fd, POLLIN, 0 };
+	struct rds_rdma_notify notice;
+
+	assert_int_equal(poll(&wait, 1, PATIENCE_MS), 1);
+	assert_int_equal(hear_control(SOL_RDS, RDS_CMSG_RDMA_STATUS, &notice, sizeof(notice)), 0);
+	assert_int_equal(notice.user_token, token);
+	assert_int_equal(notice.status, status);
+}
+
+static void a_write_lands_before_its_message(void **state)
+{
+	static char expected[LENT_SIZE];
+	uint64_t cookie = borrow(LEND);
+
+	(void)state;
+	fill(expected, LENT_SIZE, 1);
+	fill(expected + 77, 200000, 2);
+	fill(sent, 200000, 2);
+	assert_int_equal(transfer(cookie, 77, 200000, RDS_RDMA_READWRITE, SHOW), strlen(SHOW));
+	assert_int_equal(recv(fd, got, sizeof(got), 0), LENT_SIZE);
+	assert_memory_equal(got, expected, LENT_SIZE);
+}
+
+static void a_read_is_notified(void **state)
+{
+	uint64_t cookie = borrow(LEND);
+
+	(void)state;
+	memset(sent, 0, LENT_SIZE);
+	assert_int_equal(transfer(cookie, 0, LENT_SIZE, RDS_RDMA_NOTIFY_ME, IGNORE),
+			 strlen(IGNORE));
+	hear_status(LENT_SIZE, RDS_RDMA_SUCCESS);
+	fill(got, LENT_SIZE, 1);
+	assert_memory_equal(sent, got, LENT_SIZE);
+}
+
+static void bad_rdma_arguments_are_refused(void **state)
+{
+	struct rds_iovec local = { (uintptr_t)sent, 100 };
+	struct rds_rdma_args args = { 1, { 0, 99 }, (uintptr_t)&local, 1, 0, 0 };
+	struct rds_free_mr_args unknown = { .cookie = 12345 };
+
+	(void)state;
+	assert_fails(send_with(fd, &server, "", RDS_CMSG_RDMA_ARGS, &args, sizeof(args), 0),
+		     EINVAL);
+	assert_fails(send_with(fd, &server, "", RDS_CMSG_RDMA_ARGS, &args, 8, 0), EINVAL);
+	assert_fails(send_with(fd, &server, "", RDS_CMSG_RDMA_DEST, &unknown.cookie, 8, 0), EINVAL);
+	assert_fails(setsockopt(fd, SOL_RDS, RDS_FREE_MR, &unknown, sizeof(unknown)), EINVAL);
+}
+
+static void a_failed_operation_takes_only_its_message(void **state)
+{
+	uint64_t cookie = borrow(LEND_ONCE);
+
+	(void)state;
+	set_number(fd, SOL_RDS, RDS_RECVERR, 1);
+	assert_int_equal(transfer(cookie, LENT_SIZE - 50, 51, 0, "too far"), 7);
+	hear_status(51, RDS_RDMA_REMOTE_ERROR);
+	assert_int_equal(transfer(cookie, 0, 52, 0, "once"), 4);
+	hear("once");
+	assert_int_equal(transfer(cookie, 0, 53, RDS_RDMA_READWRITE, "twice"), 5);
+	say("after");
+	hear_status(53, RDS_RDMA_REMOTE_ERROR);
+	hear("after");
+}
+
+static void atomics_return_the_old_value(void **state)
+{
+	uint64_t old, first;
+	struct rds_atomic_args args = { .cookie = borrow(LEND),
+					.local_addr = (uintptr_t)&old,
+					.fadd.add = 5,
+					.flags = RDS_RDMA_NOTIFY_ME | RDS_RDMA_SILENT };
+
+	(void)state;
+	fill(&first, sizeof(first), 1);
+	assert_int_equal(send_with(fd, &server, "", RDS_CMSG_ATOMIC_FADD, &args, sizeof(args), 0),
+			 0);
+	hear_status(0, RDS_RDMA_SUCCESS);
+	assert_int_equal(old, first);
+	args.cswp.compare = first + 5;
+	args.cswp.swap = 0x0707070707070707;
+	assert_int_equal(send_with(fd, &server, "", RDS_CMSG_ATOMIC_CSWP, &args, sizeof(args), 0),
+			 0);
+	hear_status(0, RDS_RDMA_SUCCESS);
+	assert_int_equal(old, first + 5);
+	say(SHOW);
+	assert_int_equal(recv(fd, got, 8, 0), 8);
+	assert_memory_equal(got, &args.cswp.swap, 8);
+	assert_fails(
+		send_with(fd, &server, "", RDS_CMSG_MASKED_ATOMIC_FADD, &args, sizeof(args), 0),
+		EOPNOTSUPP);
+}
+
+static void a_region_is_offered_until_it_is_freed(void **state)
+{
+	struct rds_free_mr_args region = { 0 };
+	struct rds_get_mr_args args = { { (uintptr_t)sent, 100 }, (uintptr_t)&region.cookie, 0 };
+
+	(void)state;
+	assert_int_equal(setsockopt(fd, SOL_RDS, RDS_GET_MR, &args, sizeof(args)), 0);
+	assert_int_equal(send_with(fd, &server, "mine", RDS_CMSG_RDMA_DEST, &region, 8, 0), 4);
+	hear("mine");
+	assert_int_equal(setsockopt(fd, SOL_RDS, RDS_FREE_MR, &region, sizeof(region)), 0);
+	assert_fails(send_with(fd, &server, "mine", RDS_CMSG_RDMA_DEST, &region, 8, 0), EINVAL);
+}
+
+static void rdma_through_a_gateway_is_refused(void **state)
+{
+	(void)state;
+	assert_fails(transfer(1, 0, 100, 0, "x"), EOPNOTSUPP);
+}
+
+/* The server's address has no RDS yet. */
+static void cancelling_makes_room(void **state)
+{
+	struct name other = name_of(peer, SINK_PORT);
+
+	(void)state;
+	assert_int_equal(sendto(fd, sent, MiB, 0, &server.any, server.size), MiB);
+	assert_fails(sendto(fd, "x", 1, MSG_DONTWAIT, &server.any, server.size), EAGAIN);
+	assert_int_equal(setsockopt(fd, SOL_RDS, RDS_CANCEL_SENT_TO, &other, other.size), 0);
+	assert_int_equal(events_now(POLLOUT), 0);
+	assert_int_equal(setsockopt(fd, SOL_RDS, RDS_CANCEL_SENT_TO, &server, server.size), 0);
+	assert_int_equal(events_now(POLLOUT), POLLOUT);
+	if (transfer(1, 0, 100, RDS_RDMA_NOTIFY_ME, QUIT) < 0) {
+		assert_int_equal(errno, EOPNOTSUPP);
+		return;
+	}
+	assert_int_equal(setsockopt(fd, SOL_RDS, RDS_CANCEL_SENT_TO, &server, server.size), 0);
+	hear_status(100, RDS_RDMA_CANCELED);
+}
+
+static void arrivals_are_stamped(void **state)
+{
+	struct timeval stamp;
+
+	(void)state;
+	set_number(fd, SOL_SOCKET, SO_TIMESTAMP, 1);
+	say("when");
+	assert_int_equal(hear_control(SOL_SOCKET, SCM_TIMESTAMP, &stamp, sizeof(stamp)), 4);
+	assert_in_range(time(NULL) - stamp.tv_sec + 1, 0, 60);
+}
+
+static void a_port_has_one_process(void **state)
+{
+	struct name own = { .size = sizeof(own.six) }, childs = name_of(host, 80);
+	int other = socket(AF_RDS, SOCK_SEQPACKET, 0), status;
+	pid_t child;
+
+	(void)state;
+	assert_int_equal(getsockname(fd, &own.any, &own.size), 0);
+	if (!(child = fork())) {
+		if (bind(other, &own.any, own.size) && errno == EADDRINUSE &&
+		    !bind(other, &childs.any, childs.size))
+			sendto(other, "mine", 4, 0, &own.any, own.size);
+		pause();
+	}
+	hear("mine");
+	assert_fails(bind(other, &childs.any, childs.size), EADDRINUSE);
+	kill(child, SIGKILL);
+	assert_int_equal(waitpid(child, &status, 0), child);
+	assert_int_equal(bind(other, &childs.any, childs.size), 0);
+	close(other);
+}
+
+static void the_last_words_of_a_process_arrive(void **state)
+{
+	struct name own = { .size = sizeof(own.six) };
+	int status;
+
+	(void)state;
+	assert_int_equal(getsockname(fd, &own.any, &own.size), 0);
+	if (!fork())
+		exit(sendto(bound_socket(host, 0, MiB), sent, MiB, 0, &own.any, own.size) != MiB);
+	assert_return_code(wait(&status), errno);
+	assert_int_equal(status, 0);
+	assert_int_equal(recv(fd, got, MiB, 0), MiB);
+}
+
+#define CASE(function) cmocka_unit_test_setup_teardown(function, open_socket, close_socket)
+#define GROUP(name, ...) \
+	if (!strcmp(wanted, name)) { \
+		const struct CMUnitTest cases[] = { __VA_ARGS__ }; \
+		return cmocka_run_group_tests_name(name, cases, 0, 0); \
+	}
+
+static int run_group(const char *wanted)
+{
+	GROUP("messages", CASE(bad_calls_are_refused), CASE(messages_keep_their_bounds),
+	      CASE(a_message_can_be_peeked_at_and_cut),
+	      CASE(port_0_answers_and_an_unbound_one_drops), CASE(arrivals_are_stamped),
+	      CASE(the_end_of_congestion_is_notified), CASE(the_end_of_congestion_wakes_poll))
+	GROUP("rdma", CASE(a_write_lands_before_its_message), CASE(a_read_is_notified),
+	      CASE(bad_rdma_arguments_are_refused))
+	GROUP("regions", CASE(a_region_is_offered_until_it_is_freed))
+	GROUP("atomics", CASE(atomics_return_the_old_value))
+	GROUP("errors", CASE(a_failed_operation_takes_only_its_message))
+	GROUP("processes", CASE(a_port_has_one_process), CASE(the_last_words_of_a_process_arrive))
+	GROUP("relayed", CASE(rdma_through_a_gateway_is_refused))
+	GROUP("absent", CASE(cancelling_makes_room))
+	errx(2, "no group is called %s", wanted);
+}
+
+int main(int argc, char **argv)
+{
+	bool threaded = argc > 2 && !strcmp(argv[2], "thread");
+	int sockets[2], failures = 0;
+	pthread_t thread;
+
+	if (argc < 2)
+		return 2;
+	host = argv[1];
+	peer = threaded ? host : argv[2];
+	if (threaded || !peer) {
+		sockets[0] = bound_socket(host, SERVER_PORT, MiB);
+		sockets[1] = bound_socket(host, SINK_PORT, SINK_BUFFER);
+		announce("bound");
+		if (!peer)
+			return serve(sockets) != NULL;
+		pthread_create(&thread, NULL, serve, sockets);
+	}
+	server = name_of(peer, SERVER_PORT);
+	for (int i = 3; i < argc; i++)
+		failures += run_group(argv[i]);
+	if (threaded) {
+		open_socket(NULL);
+		say(QUIT);
+		pthread_join(thread, NULL);
+	}
+	return failures != 0;
+}

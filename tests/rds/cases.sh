@@ -1,0 +1,139 @@
+#!/bin/bash
+# two-hosts cases.sh BUILD CASE. SEEDS="1 2 ..." picks the seeds of the reconnection cases.
+set -euo pipefail
+here=$(dirname "$(realpath "$0")")
+# shellcheck source=scripts/pair.sh
+source "$here/../../scripts/pair.sh"
+# shellcheck source=tests/rds/programs.sh
+source "$here/programs.sh"
+build=$(realpath "$1")
+unset "${!ANYVERBS_@}"
+cd "$SCRATCH"
+
+calls=$build/tests/rds_calls flow=$build/tests/rds_flow
+run=("$build/bin/anyverbs" run --sockets)
+near=("${run[@]}" --fabric left --)
+left=(ip netns exec left "${run[@]}" --fabric left --net wire0 --)
+right=(ip netns exec right "${run[@]}" --fabric right --net wire0 --)
+L=198.51.100.1 R=198.51.100.2
+everything=(messages rdma regions atomics errors)
+
+# A program that only holds a port, and so can be the gateway.
+idle() {
+	start "${@:2}" "$flow" "$1" $((5000 + logs))
+}
+
+calls_local() {
+	"${near[@]}" "$calls" 127.0.0.1 thread "${everything[@]}"
+	start "${near[@]}" "$calls" 127.0.0.1
+	"${near[@]}" "$calls" 127.0.0.1 127.0.0.1 "${everything[@]}" processes
+	"${near[@]}" "$calls" 127.0.0.2 127.0.0.1 messages
+	expect_meter left "$started" congestions -ge 4
+}
+
+calls_wire() {
+	"${left[@]}" "$calls" $L $R absent
+	start "${right[@]}" "$calls" $R
+	"${left[@]}" "$calls" $L $R "${everything[@]}" processes
+	start "${right[@]}" "$calls" fd00::2
+	"${left[@]}" "$calls" fd00::1 fd00::2 "${everything[@]}"
+}
+
+calls_relayed() {
+	idle $L "${left[@]}"
+	local gateway=$started
+	"${left[@]}" "$calls" $L 198.51.100.9 absent
+	idle $R "${right[@]}"
+	start "${right[@]}" "$calls" $R
+	"${left[@]}" "$calls" $L $R messages relayed
+	expect_meter left "$gateway" relayed_messages -ge 20
+}
+
+reconnect() {
+	for seed in ${SEEDS:-$RANDOM}; do
+		start "${near[@]}" "$flow" -s "$seed" -n 2000 -b 10 127.0.0.1 4000
+		"${near[@]}" "$flow" -s "$seed" -n 2000 -b 10 127.0.0.1 4000 127.0.0.1
+		expect_meter left "$started" connections -ge 3
+		start "${right[@]}" "$flow" -s "$seed" -n 1000 -b 6 $R 4000
+		"${left[@]}" "$flow" -s "$seed" -n 1000 -b 6 $L 4000 $R
+		expect_meter right "$started" connections -ge 3
+		expect_meter right "$started" retransmissions -ge 1
+		expect_meter right "$started" violations -eq 0
+		stop_all
+	done
+}
+
+# Three pairs talk while the gateways of both hosts are killed, and their likely successors.
+killed_gateways() {
+	local port pid victims callers
+	for seed in ${SEEDS:-$RANDOM}; do
+		echo "seed $seed"
+		victims=() callers=()
+		for _ in 1 2 3; do
+			idle $L "${left[@]}"
+			victims+=(-k "$started")
+			idle $R "${right[@]}"
+			victims+=(-k "$started")
+		done
+		for port in 4000 4010 4020; do
+			start "${right[@]}" "$flow" -s $((seed + port)) -n 600 $R $port
+		done
+		for port in 4020 4010 4000; do
+			[[ $port == 4000 ]] && local kills=("${victims[@]}") || local kills=()
+			"${left[@]}" "$flow" -s $((seed + port)) -n 600 "${kills[@]}" $L $port $R &
+			callers+=($!)
+		done
+		for pid in "${callers[@]}"; do
+			wait "$pid"
+		done
+		stop_all
+	done
+}
+
+# A process that is stopped behind a gateway becomes congested, and later gets all it was sent.
+stopped_process() {
+	idle $R "${right[@]}"
+	local gateway=$started caller
+	start "${right[@]}" "$flow" -n 300 $R 4000
+	kill -STOP "$started"
+	"${left[@]}" "$flow" -n 300 $L 4000 $R &
+	caller=$!
+	until (expect_meter right "$gateway" congestions -ge 1) &>/dev/null; do
+		kill -0 $caller
+	done
+	kill -CONT "$started"
+	wait $caller
+}
+
+# The rogue is a third host. An honest one keeps its one connection all the while.
+rogue() {
+	ip -n left address add 198.51.100.3/24 dev wire0
+	start "${right[@]}" "$calls" $R
+	local victim=$started
+	idle $L "${left[@]}"
+	"${left[@]}" "$calls" $L $R messages
+	"${left[@]}" "$build/tests/rds_rogue" 198.51.100.3 $R
+	"${left[@]}" "$calls" $L $R messages
+	expect_meter left "$started" connections -eq 3 # with the victim, and with each client
+	expect_meter right "$victim" violations -eq 8
+	expect_meter right "$victim" duplicates -eq 1
+}
+
+qperf_tests() {
+	local test
+	"${near[@]}" qperf >qperf.log 2>&1 &
+	until [[ $(ss -Hltn) ]]; do sleep 0.01; done
+	for test in rds_lat rds_bw; do
+		# qperf announces a TCP port before it listens there, and its client may be quicker.
+		for _ in {1..20}; do
+			"${near[@]}" qperf 127.0.0.1 -t 1 -vs $test >$test.log 2>&1 && break
+			grep -q "connect failed: Connection refused" $test.log || fail "$test failed"
+		done
+		cat $test.log
+	done
+	grep -qE "^ +latency += +[0-9]" rds_lat.log || fail "rds_lat gave no result"
+	grep -qE "^ +bw += +[1-9]" rds_bw.log || fail "rds_bw gave no result"
+	! grep errors rds_*.log || fail "qperf saw errors"
+}
+
+"$2"
