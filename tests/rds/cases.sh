@@ -8,7 +8,7 @@ source "$here/../../scripts/pair.sh"
 source "$here/programs.sh"
 build=$(realpath "$1")
 unset "${!ANYVERBS_@}"
-cd "$SCRATCH"
+cd "${SCRATCH:?}"
 
 calls=$build/tests/rds_calls flow=$build/tests/rds_flow
 run=("$build/bin/anyverbs" run --sockets)
@@ -65,10 +65,10 @@ reconnect() {
 
 # Three pairs talk while the gateways of both hosts are killed, and their likely successors.
 killed_gateways() {
-	local port pid victims callers
+	local port pid victims callers kills
 	for seed in ${SEEDS:-$RANDOM}; do
 		echo "seed $seed"
-		victims=() callers=()
+		victims=() callers=() kills=()
 		for _ in 1 2 3; do
 			idle $L "${left[@]}"
 			victims+=(-k "$started")
@@ -79,7 +79,7 @@ killed_gateways() {
 			start "${right[@]}" "$flow" -s $((seed + port)) -n 600 $R $port
 		done
 		for port in 4020 4010 4000; do
-			[[ $port == 4000 ]] && local kills=("${victims[@]}") || local kills=()
+			[[ $port != 4000 ]] || kills=("${victims[@]}")
 			"${left[@]}" "$flow" -s $((seed + port)) -n 600 "${kills[@]}" $L $port $R &
 			callers+=($!)
 		done

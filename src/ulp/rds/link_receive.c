@@ -62,7 +62,7 @@ static void take_fragment(struct anyv_rds_link *link, struct anyv_buffer *buffer
 
 	if (rule) {
 		anyv_rds_link_violated(link, rule);
-	} else if (!offset && !(link->incoming = start_message(link))) {
+	} else if (!link->incoming && !(link->incoming = start_message(link))) {
 		anyv_rds_link_disown(link, -ENOMEM, false);
 	} else {
 		if (link->incoming->envelope.length)
