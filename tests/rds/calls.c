@@ -397,6 +397,34 @@ static void the_last_words_of_a_process_arrive(void **state)
 	assert_int_equal(recv(fd, got, MiB, 0), MiB);
 }
 
+/* All of it is sent before the receiver can say that it is congested. */
+static void a_flood_is_held_back_and_not_lost(void **state)
+{
+	enum { COUNT = 80 };
+	struct name childs = name_of(host, 81);
+	int status;
+	pid_t child;
+
+	(void)state;
+	if (!(child = fork())) {
+		int sink = bound_socket(host, 81, MiB);
+
+		raise(SIGSTOP);
+		usleep(200000); /* too short a nap only makes the flood smaller */
+		for (int i = 0; i < COUNT; i++)
+			if (recv(sink, got, MiB, 0) != MiB || got[0] != i)
+				_exit(1);
+		_exit(0);
+	}
+	assert_int_equal(waitpid(child, &status, WUNTRACED), child);
+	set_number(fd, SOL_SOCKET, SO_SNDBUF, COUNT * MiB);
+	for (sent[0] = 0; sent[0] < COUNT; sent[0]++)
+		assert_int_equal(sendto(fd, sent, MiB, 0, &childs.any, childs.size), MiB);
+	kill(child, SIGCONT);
+	assert_int_equal(waitpid(child, &status, 0), child);
+	assert_int_equal(status, 0);
+}
+
 #define CASE(function) cmocka_unit_test_setup_teardown(function, open_socket, close_socket)
 #define GROUP(name, ...) \
 	if (!strcmp(wanted, name)) { \
@@ -416,6 +444,7 @@ static int run_group(const char *wanted)
 	GROUP("atomics", CASE(atomics_return_the_old_value))
 	GROUP("errors", CASE(a_failed_operation_takes_only_its_message))
 	GROUP("processes", CASE(a_port_has_one_process), CASE(the_last_words_of_a_process_arrive))
+	GROUP("flood", CASE(a_flood_is_held_back_and_not_lost))
 	GROUP("relayed", CASE(rdma_through_a_gateway_is_refused))
 	GROUP("absent", CASE(cancelling_makes_room))
 	errx(2, "no group is called %s", wanted);

@@ -26,7 +26,7 @@ idle() {
 calls_local() {
 	"${near[@]}" "$calls" 127.0.0.1 thread "${everything[@]}"
 	start "${near[@]}" "$calls" 127.0.0.1
-	"${near[@]}" "$calls" 127.0.0.1 127.0.0.1 "${everything[@]}" processes
+	"${near[@]}" "$calls" 127.0.0.1 127.0.0.1 "${everything[@]}" processes flood
 	"${near[@]}" "$calls" 127.0.0.2 127.0.0.1 messages
 	expect_meter left "$started" congestions -ge 4
 }
@@ -90,19 +90,26 @@ killed_gateways() {
 	done
 }
 
-# A process that is stopped behind a gateway becomes congested, and later gets all it was sent.
+# A process that is stopped behind a gateway becomes congested, and later gets all that it was sent,
+# even if the gateway has died meanwhile.
 stopped_process() {
-	idle $R "${right[@]}"
-	local gateway=$started caller
-	start "${right[@]}" "$flow" -n 300 $R 4000
-	kill -STOP "$started"
-	"${left[@]}" "$flow" -n 300 $L 4000 $R &
-	caller=$!
-	until (expect_meter right "$gateway" congestions -ge 1) &>/dev/null; do
-		kill -0 $caller
+	local gateway caller signal
+	for signal in CONT KILL; do
+		idle $R "${right[@]}"
+		gateway=$started
+		start "${right[@]}" "$flow" -n 100 $R 4000
+		kill -STOP "$started"
+		"${left[@]}" "$flow" -n 100 $L 4000 $R &
+		caller=$!
+		until (expect_meter right "$gateway" congestions -ge 1) &>/dev/null; do
+			kill -0 $caller
+			sleep 0.02
+		done
+		kill -$signal "$gateway"
+		kill -CONT "$started"
+		wait $caller
+		stop_all
 	done
-	kill -CONT "$started"
-	wait $caller
 }
 
 # The rogue is a third host. An honest one keeps its one connection all the while.
