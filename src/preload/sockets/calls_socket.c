@@ -1,4 +1,5 @@
 /* Interposers that make, name, connect and configure sockets. */
+#include "base/settings.h"
 #include "preload/sockets/interpose.h"
 #include "preload/sockets/relay.h"
 #include "preload/sockets/tcp.h"
@@ -19,6 +20,21 @@ static void adopt(int fd, enum anyv_tcp_phase phase)
 		anyv_tcp_adopt(fd, phase, -1);
 }
 
+/* The libraries read their settings on first use. By then nginx's workers have no environment. */
+static void read_settings(void)
+{
+	static atomic_bool done;
+	struct ibv_device **devices;
+	int saved_errno = errno;
+
+	if (atomic_exchange(&done, true))
+		return;
+	anyv_settings();
+	if ((devices = ibv_get_device_list(NULL)))
+		ibv_free_device_list(devices);
+	errno = saved_errno;
+}
+
 INTERPOSE(int, socket, (int family, int type, int protocol))
 {
 	bool is_stream = (type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) == SOCK_STREAM;
@@ -32,8 +48,10 @@ INTERPOSE(int, socket, (int family, int type, int protocol))
 				       type, protocol));
 	fd = NEXT(socket)(family, type, protocol);
 	if ((family == AF_INET || family == AF_INET6) && is_stream &&
-	    (!protocol || protocol == IPPROTO_TCP))
-		adopt(fd, ANYV_TCP_FRESH);
+	    (!protocol || protocol == IPPROTO_TCP)) {
+read_settings();
+adopt(fd, ANYV_TCP_FRESH);
+}
 	return fd;
 }
 
@@ -49,11 +67,27 @@ static const struct sockaddr *as_inet(const struct sockaddr *address, socklen_t 
 	return (struct sockaddr *)copy;
 }
 
+/* qperf gives AF_INET_SDP whatever address it has, so an unused socket takes that family. */
+static const struct sockaddr *fit(int fd, const struct sockaddr *address, socklen_t length,
+				  struct sockaddr_storage *copy)
+{
+	struct anyv_socket *socket;
+
+	address = as_inet(address, length, copy);
+	if (!address || length < sizeof(struct sockaddr_in6) || address->sa_family != AF_INET6 ||
+	    anyv_fd_enter(fd, &socket))
+		return address;
+	if (socket->family == AF_INET && socket->ops->inherit && socket->ops->inherit(socket))
+		socket->family = AF_INET6;
+	anyv_fd_leave(socket);
+	return address;
+}
+
 INTERPOSE(int, bind, (int fd, __CONST_SOCKADDR_ARG address, socklen_t length))
 {
 	struct sockaddr_storage copy;
 
-	SERVE(fd, int, anyv_fd_bind(fd, as_inet(address.__sockaddr__, length, &copy), length));
+	SERVE(fd, int, anyv_fd_bind(fd, fit(fd, address.__sockaddr__, length, &copy), length));
 	return NEXT(bind)(fd, address, length);
 }
 
@@ -65,7 +99,7 @@ INTERPOSE(int, connect, (int fd, __CONST_SOCKADDR_ARG argument, socklen_t length
 	int result;
 
 	if (!is_tcp)
-		SERVE(fd, int, anyv_fd_connect(fd, as_inet(address, length, &copy), length));
+		SERVE(fd, int, anyv_fd_connect(fd, fit(fd, address, length, &copy), length));
 	else if (address && length >= sizeof(sa_family_t) && address->sa_family == AF_UNSPEC)
 		anyv_hand_to_kernel(fd);
 	result = NEXT(connect)(fd, argument, length);
