@@ -31,7 +31,7 @@ static inline uint32_t anyv_arena_offset(const void *block)
 static inline void anyv_arena_bar(enum anyv_bar reason, bool raised)
 {
 	if (raised)
-		atomic_fetch_or(&anyv_arena->barred, reason);
+		atomic_fetch_or(&anyv_arena->barred, (uint8_t)reason);
 	else
-		atomic_fetch_and(&anyv_arena->barred, ~(unsigned)reason);
+		atomic_fetch_and(&anyv_arena->barred, (uint8_t)~reason);
 }

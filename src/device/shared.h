@@ -100,7 +100,7 @@ enum anyv_bar {
 };
 
 struct anyv_arena {
-	atomic_uint barred; /* peers must do nothing without the owner */
+	atomic_uchar barred; /* peers must do nothing without the owner */
 	uint32_t key_inverse;
 	/* Nonzero, and new each time, while the library thread waits for a doorbell. */
 	ANYV_OWN_LINE atomic_uint asleep;
