@@ -48,7 +48,8 @@ static void check_behind(const uint32_t *words, size_t count, const uint8_t *bod
 	for (size_t i = 0; i < count; i++)
 		end = anyv_xdr_put(end, words[i]);
 	memcpy(end, body, size);
-	(words[1] == ANYV_RPC_CALL ? check_call : check_reply)(message, (uint32_t)(4 * count + size));
+	(words[1] == ANYV_RPC_CALL ? check_call : check_reply)(message,
+							       (uint32_t)(4 * count + size));
 	free(message);
 }
 

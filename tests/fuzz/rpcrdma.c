@@ -45,7 +45,8 @@ static void check_encoding(uint32_t size)
 	uint8_t *bytes = malloc(size), *second = malloc(size);
 
 	REQUIRE(anyv_rpc_header_encode(&header, bytes) == bytes + size);
-	REQUIRE(!anyv_rpc_header_decode(&again, &(struct anyv_xdr){ .data = bytes, .length = size }));
+	REQUIRE(!anyv_rpc_header_decode(&again,
+					&(struct anyv_xdr){ .data = bytes, .length = size }));
 	REQUIRE(anyv_rpc_header_encode(&again, second) == second + size);
 	REQUIRE(!memcmp(bytes, second, size));
 	free(bytes);

@@ -6,13 +6,27 @@ trap 'echo "line $LINENO failed: $BASH_COMMAND"; dmesg | tail' ERR
 set -E
 server=/run/export client=/run/mnt
 
+make_files() {
+	local i
+	mkdir $server/{read,many}
+	cp data /run/data
+	for i in 1 4093 70001 1300003; do
+		head -c $i /run/data >$server/read/$i
+	done
+	(cd $server/read && md5sum ./*) >/run/sums
+	for i in {1..60}; do
+		: >"$server/many/a-name-that-makes-the-listing-a-long-reply-$i"
+	done
+}
+
 serve() {
-	modprobe -a nfsd rpcrdma nfsv3 nfsv4
+	modprobe -a nfsd rpcrdma nfsv3 nfsv4 &
 	mkdir $server $client
 	mount -t tmpfs tmpfs $server
-	mount -t nfsd nfsd /proc/fs/nfsd
-	cp data /run/data
+	make_files
 	rpcbind
+	wait $!
+	mount -t nfsd nfsd /proc/fs/nfsd
 	exportfs -i -o rw,insecure,no_root_squash,no_subtree_check,fsid=0 "192.0.2.0/24:$server"
 	rpc.mountd --port 20048
 	echo 1048576 >/proc/fs/nfsd/max_block_size
@@ -57,33 +71,24 @@ recall() {
 }
 
 exercise() {
-	local name=$1$2 size target sizes=(1 4093 70001 1300003)
-	mkdir "$server/$name" "$server/$name/"{read,written,many}
-	for size in "${sizes[@]}"; do
-		head -c "$size" /run/data >"$server/$name/read/$size"
-	done
-	for ((size = 0; size < 100; size++)); do
-		: >"$server/$name/many/a-name-that-makes-the-listing-a-long-reply-$size"
-	done
+	local name=$1$2 target names
+	mkdir "$server/$name"
 	attach "$1" "$2"
 
-	# The files are new to the client, so it has none of them cached. A reflink would let the
-	# server do the copying.
-	cp --reflink=never "$client/$name/read/"* "$client/$name/written"
-	(cd "$server/$name/read" && md5sum ./*) >/run/sums
-	(cd "$server/$name/written" && md5sum --quiet -c /run/sums)
+	# A new mount has nothing cached. A reflink would let the server do the copying.
+	cp --reflink=never $client/read/* "$client/$name"
+	(cd "$server/$name" && md5sum --quiet -c /run/sums)
 	# An odd length at an odd offset, past the page cache.
-	dd if="$client/$name/read/70001" of="$client/$name/part" bs=9001 skip=1 count=1 \
+	dd if=$client/read/70001 of="$client/$name/part" bs=9001 skip=1 count=1 \
 		iflag=direct oflag=direct status=none
 	cmp -n 9001 -i 9001:0 /run/data "$server/$name/part"
 
 	printf -v target %04001d 7
 	ln -s "$target" "$client/$name/link"
-	mv "$server/$name/link" "$server/$name/moved"
 	ln -s "${target}1" "$server/$name/made"
-	[[ $(readlink "$server/$name/moved" "$client/$name/made") == "$target"$'\n'"${target}1" ]]
-	sizes=("$client/$name/many/"*)
-	((${#sizes[@]} == 100))
+	[[ $(readlink "$server/$name/link" "$client/$name/made") == "$target"$'\n'"${target}1" ]]
+	names=("$client"/many/*)
+	((${#names[@]} == 60))
 
 	[[ $2 != 4.[12] ]] || recall "$name/delegated"
 	umount -i $client

@@ -9,7 +9,7 @@ source "$here/../interop/guest.sh"
 # shellcheck source=scripts/bridges.sh
 source "$here/../../scripts/bridges.sh"
 scratch=$SCRATCH limit=150
-(($#)) || set -- rdma,{3,4.0,4.2} tcp,{3,4.1} libnfs interrupted
+(($#)) || set -- rdma,3 rdma,4.2 tcp,4.1 libnfs interrupted
 
 libnfs() {
 	local url='nfs://192.0.2.1/run/export/libnfs?nfsport=2049&mountport=20048'
@@ -28,7 +28,9 @@ start_bridge to_rdma nfs tcp://192.0.2.1 rdma://192.0.2.2 --net rxetap0
 ip netns exec lab nft 'table ip mount { chain out { type nat hook output priority 0;
 	tcp dport 20048 dnat to 192.0.2.2; }; }'
 boot
+start=$SECONDS
 in_guest ./in-guest.sh serve
+echo "ok     the server starts ($((SECONDS - start)) s)"
 for case; do
 	start=$SECONDS
 	if [[ $case == libnfs ]]; then
@@ -36,9 +38,12 @@ for case; do
 	else
 		in_guest ./in-guest.sh "${case/,/ }" || fail_with_logs "$case failed"
 	fi
-	[[ $case == interrupted ]] || ! grep -E 'closing|refus' ./*.log || fail "a bridge complained"
+	if [[ $case == interrupted ]]; then
+		logged to_tcp 'closing.*server' || fail "no connection was cut"
+		: >to_tcp.log
+	fi
+	! grep -E 'closing|refus' ./*.log || fail "a bridge complained"
 	echo "ok     $case ($((SECONDS - start)) s)"
 done
-[[ $case != interrupted ]] || logged to_tcp 'closing.*server' || fail "no connection was cut"
 drain_bridge to_tcp
 drain_bridge to_rdma

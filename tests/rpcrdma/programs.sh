@@ -9,7 +9,7 @@ source "$here/../../scripts/pair.sh"
 source "$here/../../scripts/bridges.sh"
 # shellcheck source=tests/rpcrdma/ganesha.sh
 source "$here/ganesha.sh"
-build=$(realpath "$1") scratch=$SCRATCH
+build=$(realpath "$1") scratch=${SCRATCH:?}
 unset "${!ANYVERBS_@}"
 export LC_ALL=C
 trap stop_daemons EXIT
