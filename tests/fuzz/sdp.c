@@ -197,8 +197,12 @@ int anyv_queue_send(struct anyv_queue *queue, const struct ibv_send_wr *chain)
 
 int anyv_queue_reap(struct anyv_queue *queue)
 {
-	if (queue->stream && queue->stream->advert.reading)
+	bool reading = queue->stream && queue->stream->advert.reading;
+
+	if (reading && (honest || next() % 2))
 		deliver(queue);
+	else if (reading)
+		clock_ns += ANYV_SECOND; /* a forger may hold a READ back for ever */
 	return call_back_sends(queue);
 }
 

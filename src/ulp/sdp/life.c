@@ -120,7 +120,9 @@ void anyv_sdp_abort(struct anyv_sdp *stream, int error)
 {
 	struct anyv_sdp_message message = { .type = ANYV_SDP_ABORT };
 
-	if (!anyv_sdp_emit(stream, ANYV_SDP_CONTROL_CREDITS, &message, NULL) && !stream->broken)
+	if (anyv_sdp_emit(stream, ANYV_SDP_CONTROL_CREDITS, &message, NULL))
+		start_seconds(stream, &stream->deadline, ANYV_SDP_CLOSE_SECONDS);
+	else if (!stream->broken)
 		anyv_conn_close(&stream->conn, -ECONNRESET);
 	anyv_sdp_break(stream, error);
 }

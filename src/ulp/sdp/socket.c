@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
@@ -301,6 +302,31 @@ static bool inherit_socket(struct anyv_socket *socket)
 	return anyv_sdp(socket)->phase == ANYV_SDP_IDLE && !anyv_sdp(socket)->port;
 }
 
+static void zero_meters(void)
+{
+	for (size_t i = 0; i < ANYV_SDP_METERS; i++)
+		anyv_sdp_meters[i] = 0;
+}
+
+static void publish_meters(void)
+{
+	static const char *const labels[ANYV_SDP_METERS] = {
+		[ANYV_SDP_CONNECTIONS] = "connections",
+		[ANYV_SDP_BYTES_SENT] = "bytes_sent",
+		[ANYV_SDP_BYTES_RECEIVED] = "bytes_received",
+		[ANYV_SDP_BYTES_LENT] = "zcopy_bytes_sent",
+		[ANYV_SDP_BYTES_PULLED] = "zcopy_bytes_received",
+		[ANYV_SDP_CREDIT_UPDATES] = "credit_updates",
+		[ANYV_SDP_VIOLATIONS] = "protocol_errors",
+	};
+	static struct anyv_meters meters = {
+		.name = "sdp", .labels = labels, .values = anyv_sdp_meters, .count = ANYV_SDP_METERS
+	};
+
+	anyv_meters_publish(&meters);
+	pthread_atfork(NULL, NULL, zero_meters);
+}
+
 int anyv_sdp_socket(int family, int type, int protocol, struct anyv_socket **socket)
 {
 	static const struct anyv_socket_ops ops = {
@@ -319,18 +345,7 @@ int anyv_sdp_socket(int family, int type, int protocol, struct anyv_socket **soc
 		.close = close_socket,
 		.inherit = inherit_socket,
 	};
-	static const char *const labels[ANYV_SDP_METERS] = {
-		[ANYV_SDP_CONNECTIONS] = "connections",
-		[ANYV_SDP_BYTES_SENT] = "bytes_sent",
-		[ANYV_SDP_BYTES_RECEIVED] = "bytes_received",
-		[ANYV_SDP_BYTES_LENT] = "zcopy_bytes_sent",
-		[ANYV_SDP_BYTES_PULLED] = "zcopy_bytes_received",
-		[ANYV_SDP_CREDIT_UPDATES] = "credit_updates",
-		[ANYV_SDP_VIOLATIONS] = "protocol_errors",
-	};
-	static struct anyv_meters meters = {
-		.name = "sdp", .labels = labels, .values = anyv_sdp_meters, .count = ANYV_SDP_METERS
-	};
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct anyv_sdp *stream;
 
 	if (type != SOCK_STREAM)
@@ -340,7 +355,7 @@ int anyv_sdp_socket(int family, int type, int protocol, struct anyv_socket **soc
 	stream = calloc(1, sizeof(*stream));
 	if (!stream)
 		return -ENOMEM;
-	anyv_meters_publish(&meters);
+	pthread_once(&once, publish_meters);
 	anyv_socket_init(&stream->socket, &ops, family, type);
 	anyv_sdp_default_options(stream);
 	stream->port_handler.event = on_port_event;

@@ -9,6 +9,9 @@
  * itself; another's is asked to. */
 #define SINK_PATIENCE (2 * ANYV_MS)
 #define SOURCE_PATIENCE (20 * ANYV_MS)
+/* Longer than a QP's retries. Only a peer that lies about its credits can hold a READ back so long.
+ */
+#define READ_PATIENCE (5 * ANYV_SECOND)
 
 enum {
 	LONGEST_LOAN = 4 << 20,
@@ -180,7 +183,7 @@ const char *anyv_sdp_take_advert(struct anyv_sdp *stream, const struct anyv_sdp_
 	return NULL;
 }
 
-/* A READ needs nothing of the peer's program, and the transport's retries bound the wait. */
+/* A READ needs nothing of the peer's program, so even a non-blocking call waits for it. */
 static bool read_into(struct anyv_sdp *stream, void *place, uint32_t length)
 {
 	struct anyv_sdp_advert *advert = &stream->advert;
@@ -192,15 +195,19 @@ static bool read_into(struct anyv_sdp *stream, void *place, uint32_t length)
 				    .opcode = IBV_WR_RDMA_READ,
 				    .send_flags = IBV_SEND_SIGNALED,
 				    .wr.rdma = { advert->address, advert->key } };
+	uint64_t deadline = anyv_now() + READ_PATIENCE;
 
 	if (!region)
 		return false;
 	advert->reading = true;
 	if (anyv_queue_send(stream->conn.queue, &read))
 		anyv_conn_close(&stream->conn, -ECONNRESET);
-	while (advert->reading && anyv_sdp_is_live(stream))
-		if (!anyv_queue_reap(stream->conn.queue))
-			sched_yield();
+	anyv_queue_reap(stream->conn.queue);
+	while (advert->reading && anyv_sdp_is_live(stream)) {
+		sched_yield();
+		if (!anyv_queue_reap(stream->conn.queue) && anyv_now() > deadline)
+			anyv_conn_close(&stream->conn, -ETIMEDOUT);
+	}
 	ibv_dereg_mr(region);
 	return !advert->reading && !advert->read_failed;
 }
