@@ -2,6 +2,8 @@
 # Single measurements. Each runs one pinned pair and leaves one number in $value.
 # shellcheck source=scripts/pair.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/pair.sh"
+# shellcheck source=scripts/bridges.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/bridges.sh"
 
 # begin BUILD
 begin() {
@@ -12,7 +14,7 @@ begin() {
 	((${#cpus[@]} >= 2)) || fail "two spinning processes need two CPUs, and there is only ${cpus[*]}"
 	namespaces=()
 	claim_port
-	trap 'stop_server; kill "${namespaces[@]}" 2>/dev/null || true; rm -rf "$scratch"' EXIT
+	trap 'stop_daemons; stop_server; kill "${namespaces[@]}" 2>/dev/null || true; rm -rf "$scratch"' EXIT
 	trap 'exit 1' INT TERM
 }
 
