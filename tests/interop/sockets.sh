@@ -65,6 +65,7 @@ engine_on_rxe() {
 	judge engine "$status" ''
 }
 
+limit=150 # the stress test is slow in an emulator on a busy machine
 make_lab
 boot
 start=$SECONDS
