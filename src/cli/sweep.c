@@ -223,7 +223,10 @@ static enum verdict try_target(const struct anyv_target *target, uint64_t limit,
 	verdict = judge(out);
 	fclose(out);
 	if (verdict < MISSED) {
-		printf("%-6s %s #%u: %s\n", verdict_names[verdict], kind->name, target->nth, why);
+		printf("%-6s %s #%u", verdict_names[verdict], kind->name, target->nth);
+		if (clean.subject_count > 1)
+			printf(" in process %u", target->process);
+		printf(": %s\n", why);
 		print_command(arguments, rule);
 	}
 	return verdict;

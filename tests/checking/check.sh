@@ -38,6 +38,7 @@ findings() {
 	twins changed error send-buffer-changed ibv_create_qp_ex
 	twins changed_batch error send-buffer-changed ibv_create_qp_ex
 	twins changed_after_arrival warning send-buffer-changed ibv_create_qp_ex
+	twins changed_flag warning send-buffer-changed ibv_create_qp_ex
 	twins unmapped_send error memory-unmapped ibv_reg_mr
 	twins unmapped_receive warning memory-unmapped ibv_reg_mr
 	twins unmapped_read error memory-unmapped ibv_reg_mr

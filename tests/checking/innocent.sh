@@ -33,7 +33,7 @@ perftest() {
 ucx() {
 	export UCX_NET_DEVICES=anyv0:1 UCX_TLS=rc_verbs,ud_verbs
 	serve ucx_perftest -p "$port"
-	connect ucx_perftest -p "$port" "$host" -t tag_bw -s 65536 -n 50 -w 5
+	connect ucx_perftest -p "$port" "$host" -t ucp_put_bw -s 65536 -n 50 -w 5
 	expect client '^Final: +50 '
 }
 

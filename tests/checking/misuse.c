@@ -73,6 +73,14 @@ static void changed(void)
 	}
 }
 
+static void changed_flag(void)
+{
+	must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+	if (faulty)
+		++byte(rig.source)[SIZE - 1];
+	must(!await());
+}
+
 static void changed_batch(void)
 {
 	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(rig.near);
@@ -303,6 +311,7 @@ static const struct {
 	void (*run)(void);
 } cases[] = {
 	CASE(changed),
+	CASE(changed_flag),
 	CASE(changed_batch),
 	CASE(changed_after_arrival),
 	CASE(unmapped_send),

@@ -35,10 +35,24 @@ one_process() {
 pair() {
 	local script='checking_sloppy careful; checking_sloppy brittle; echo "second $?"'
 	sweep 1 -- sh -c "$script"
-	expect client '^crash  ibv_create_cq #1: checking_sloppy \(process 2\) died of SIGSEGV$'
+	expect client '^crash  ibv_create_cq #1 in process 2: checking_sloppy \(process 2\) died of SIGSEGV$'
 	expect client '^10 runs: 1 crashed, 0 hung, 0 leaked, 9 fine$'
 	ulimit -c 0
 	equal "$(ASAN_OPTIONS=handle_segv=0 eval "$(command_after crash)" 2>/dev/null)" 'second 139'
+}
+
+# A stock server and its client. The script ends a server that nobody has reached.
+rdma_pair() {
+	cat >pair <<'END'
+source ./pair.sh
+start_server rdma_server
+rdma_client -s 127.0.0.1 || stop_server
+wait
+END
+	anyverbs sweep -- bash pair >"$scratch/client" 2>&1 || true
+	expect client '^Failing each of [0-9]+ set-up calls in 2 processes'
+	expect client '^[0-9]+ runs: 0 crashed, 0 hung, '
+	reject client 'never reached'
 }
 
 refusals() {

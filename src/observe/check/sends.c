@@ -4,6 +4,9 @@
 #include <inttypes.h>
 #include <isa-l/crc.h>
 
+/* The last word of a longer WRITE is where programs put a flag or a sequence number. */
+#define FLAG_SIZE 8
+
 static bool reads_buffer(const struct ibv_send_wr *wr)
 {
 	switch (wr->opcode) {
@@ -27,33 +30,40 @@ static bool uses_buffer(const struct ibv_send_wr *wr)
 }
 
 /* False if some of the memory cannot be read. */
-static bool sum_up(const struct anyv_request *request, uint32_t *checksum)
+static bool sum_up(const struct anyv_request *request, struct anyv_checksum *checksum)
 {
-	*checksum = 0;
+	*checksum = (struct anyv_checksum){ 0 };
 	for (unsigned i = 0; i < request->count; i++) {
 		const struct anyv_piece *piece = &request->pieces[i];
+		const unsigned char *bytes = anyv_pointer(piece->start);
+		uint64_t body = piece->length;
 
 		if (!piece->length)
 			continue;
 		if (!piece->region || !anyv_piece_is_mapped(piece))
 			return false;
-		*checksum = crc32_gzip_refl(*checksum, anyv_pointer(piece->start), piece->length);
+		if (request->is_write && i + 1 == request->count && body > FLAG_SIZE)
+			body -= FLAG_SIZE;
+		checksum->body = crc32_gzip_refl(checksum->body, bytes, body);
+		checksum->flag = crc32_gzip_refl(0, bytes + body, piece->length - body);
 	}
 	return true;
 }
 
 /* Only a change while the request was held is certainly a fault. Afterwards, the peer's answer may
- * have told the program that the data has arrived. */
+ * have told the program that the data has arrived. Benchmarks that stream one buffer
+ * change its flag on purpose. */
 static void compare(struct anyv_request *request)
 {
-	uint32_t checksum;
+	struct anyv_checksum now;
 
-	if (!request->has_checksum || !sum_up(request, &checksum) || checksum == request->checksum)
+	if (!request->has_checksum || !sum_up(request, &now) ||
+	    (now.body == request->checksum.body && now.flag == request->checksum.flag))
 		return;
 	request->has_checksum = false;
 	anyv_report(
 		&(struct anyv_finding){
-			request->held,
+			request->held && now.body != request->checksum.body,
 			"send-buffer-changed",
 			"leave the buffer alone until a completion at or after this request is polled, or post it with IBV_SEND_INLINE",
 			{ { "posted", request->posted },
@@ -78,6 +88,7 @@ void anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr)
 					   uses_buffer(wr) ? wr->num_sge : 0);
 	if (request) {
 		request->held = true;
+		request->is_write = wr->opcode == IBV_WR_RDMA_WRITE;
 		request->signalled =
 			shadow->queues.signals_all || (wr->send_flags & IBV_SEND_SIGNALED);
 		shadow->queues.signalled_count += request->signalled;

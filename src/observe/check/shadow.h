@@ -66,8 +66,10 @@ struct anyv_request {
 	uint64_t wr_id;
 	const struct anyv_stack *posted;
 	const struct anyv_stack *deregistered, *registered; /* if it has lost a region */
-	bool is_send, signalled, held, has_checksum;
-	uint32_t checksum;
+	bool is_send, is_write, signalled, held, has_checksum;
+	struct anyv_checksum {
+		uint32_t body, flag;
+	} checksum;
 	unsigned count;
 	struct anyv_piece pieces[];
 };
