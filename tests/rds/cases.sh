@@ -20,7 +20,7 @@ everything=(messages rdma regions atomics errors)
 
 # A program that only holds a port, and so can be the gateway.
 idle() {
-	start "${@:2}" "$flow" "$1" $((5000 + logs))
+	start "${@:2}" "$flow" -n 0 "$1" $((5000 + logs))
 }
 
 calls_local() {
@@ -95,8 +95,11 @@ killed_gateways() {
 stopped_process() {
 	local gateway caller signal
 	for signal in CONT KILL; do
-		idle $R "${right[@]}"
+		start "${right[@]}" "$flow" -n 0 $R 4900
 		gateway=$started
+		# Connect first: a stopped process may be handed the request, which then has to be repeated.
+		idle $L "${left[@]}"
+		"${left[@]}" "$flow" -n 0 $L 4900 $R
 		start "${right[@]}" "$flow" -n 100 $R 4000
 		kill -STOP "$started"
 		"${left[@]}" "$flow" -n 100 $L 4000 $R &
@@ -129,7 +132,10 @@ rogue() {
 qperf_tests() {
 	local test
 	"${near[@]}" qperf >qperf.log 2>&1 &
-	until [[ $(ss -Hltn) ]]; do sleep 0.01; done
+	until [[ $(ss -Hltn) ]]; do
+		kill -0 $!
+		sleep 0.01
+	done
 	for test in rds_lat rds_bw; do
 		# qperf announces a TCP port before it listens there, and its client may be quicker.
 		for _ in {1..20}; do
