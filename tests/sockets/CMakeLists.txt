@@ -7,8 +7,12 @@ add_executable(socket_twins twins.c pairs.c)
 add_executable(socket_cases cases.c waiting.c processes.c pairs.c)
 target_link_libraries(socket_cases pthread)
 
-foreach(name twins cases redis iperf3 nginx qperf shell idle)
+foreach(name twins cases broken redis iperf3 nginx qperf shell idle)
 	add_test(NAME sockets.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox
 		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/programs.sh ${name})
 	set_tests_properties(sockets.${name} PROPERTIES PROCESSORS 2)
 endforeach()
+
+add_test(NAME sockets.wire COMMAND ${PROJECT_SOURCE_DIR}/tests/network/two-hosts
+	${CMAKE_CURRENT_SOURCE_DIR}/wire.sh ${PROJECT_BINARY_DIR})
+set_tests_properties(sockets.wire PROPERTIES TIMEOUT 200 PROCESSORS 2)

@@ -302,6 +302,27 @@ static void idle(void)
 	expect_end(ends[0]);
 }
 
+/* Under a rule that fails a send. No byte may be skipped, and the stream must not seem to end. */
+static int lose_the_queue_pair(void)
+{
+	char got[1000], want[sizeof(got)];
+	uint64_t position = 0;
+	ssize_t length = 1;
+	int ends[2];
+
+	open_sdp_pair(MOVED, ends);
+	for (unsigned round = 0; length > 0; round++) {
+		CHECK(round < 1000);
+		fill(want, position, sizeof(want));
+		send(ends[0], want, sizeof(want), MSG_NOSIGNAL);
+		length = recv(ends[1], got, sizeof(got), MSG_WAITALL);
+		CHECK(length <= 0 || !memcmp(got, want, (size_t)length));
+		position += sizeof(got);
+	}
+	FAILS(length, ECONNRESET);
+	return 0;
+}
+
 int main(int argc, char **argv)
 {
 	const struct test_case *const lists[] = { stream_cases, waiting_cases, process_cases };
@@ -309,6 +330,8 @@ int main(int argc, char **argv)
 
 	if (argc == 2 && !strcmp(argv[1], "--idle"))
 		idle();
+	if (argc == 2 && !strcmp(argv[1], "--broken"))
+		return lose_the_queue_pair();
 	for (int list = 0; list < 3; list++) {
 		for (const struct test_case *test = lists[list]; test->name; test++) {
 			bool wanted = argc == 1;

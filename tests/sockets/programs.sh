@@ -20,6 +20,10 @@ case_cases() {
 	run socket_cases
 }
 
+case_broken() {
+	run_client anyverbs run --fault completion=send,nth=100 -- socket_cases --broken
+}
+
 case_redis() {
 	serve redis-server --bind $host --port "$port" --save ''
 	run redis-benchmark -h $host -p "$port" -t set,get -n 2000 -c 8 -d 1000 --csv

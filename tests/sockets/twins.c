@@ -222,9 +222,12 @@ static void open_twin(struct twin *twin, enum kind its_kind, bool settled)
 }
 
 /* One side closes. The other gets all that was sent; then the end, or a reset for unread bytes. */
-static void end(struct twin twins[2], unsigned closer)
+static void end(struct twin twins[2], unsigned closer, bool forked)
 {
 	struct view view = converge(twins, -1);
+	/* After a half-close, a reset is a matter of timing. After a fork, the bytes may be
+	 * another's. */
+	bool may_reset = !forked && !((view.polled[0] | view.polled[1]) & POLLRDHUP);
 	long results[2][2];
 
 	over_sdp += twins[1].sent[0] + twins[1].sent[1];
@@ -236,8 +239,7 @@ static void end(struct twin twins[2], unsigned closer)
 
 		CHECK(!close(twins[i].ends[closer]));
 		await_events(fd, POLLRDHUP);
-		/* After a half-close, whether a reset follows is a matter of timing. */
-		if (view.readable[closer] && !((view.polled[0] | view.polled[1]) & POLLRDHUP))
+		if (view.readable[closer] && may_reset)
 			await_events(fd, 0);
 		if (left)
 			expect(fd, twins[i].sent[closer] - left, left);
@@ -245,7 +247,7 @@ static void end(struct twin twins[2], unsigned closer)
 		results[i][1] = outcome(read(fd, twins[i].bytes, 1));
 		CHECK(!close(fd) && !close(twins[i].levels) && !close(twins[i].edges));
 	}
-	if (!view.readable[closer] || !((view.polled[0] | view.polled[1]) & POLLRDHUP))
+	if (!view.readable[closer] || may_reset)
 		CHECK(results[0][0] == results[1][0] && results[0][1] == results[1][1]);
 }
 
@@ -286,7 +288,7 @@ static void run(unsigned seed)
 		view = converge(twins, step.call < 40 && want > 0 ? !step.side : -1);
 	}
 	snprintf(context, sizeof(context), "%s, seed %u, at the end", kind_names[kind], seed);
-	end(twins, draw(2));
+	end(twins, draw(2), fork_at < STEPS);
 }
 
 int main(int argc, char **argv)

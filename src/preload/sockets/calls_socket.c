@@ -49,9 +49,9 @@ INTERPOSE(int, socket, (int family, int type, int protocol))
 	fd = NEXT(socket)(family, type, protocol);
 	if ((family == AF_INET || family == AF_INET6) && is_stream &&
 	    (!protocol || protocol == IPPROTO_TCP)) {
-read_settings();
-adopt(fd, ANYV_TCP_FRESH);
-}
+		read_settings();
+		adopt(fd, ANYV_TCP_FRESH);
+	}
 	return fd;
 }
 

@@ -10,6 +10,9 @@
 
 /* With any other flag, a send needs the kernel. */
 #define SDP_SEND_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_EOR | MSG_DONTROUTE)
+/* Beyond the allowance, waits for handshakes get a tenth of a process's time. */
+#define WAIT_ALLOWANCE (200 * ANYV_MS)
+#define WAIT_PRICE 10
 #define ENDINGS (POLLRDHUP | POLLHUP | POLLERR)
 
 enum { MOST_PIECES = 64 };
@@ -103,16 +106,19 @@ static int take_error(struct anyv_tcp *tcp)
 }
 
 /* A peer on this machine answers in well under a millisecond. Without this wait, a short reply
- * would always go through the kernel. */
+ * would always go through the kernel. It holds up an event loop, so it is rationed. */
 static void await_handshake(struct anyv_tcp *tcp)
 {
+	static uint64_t paid_until;
+
 	while (!tcp->writes_moved &&
 	       (tcp->phase == ANYV_TCP_DIALLING || tcp->phase == ANYV_TCP_JOINED)) {
 		uint64_t now = anyv_now();
 
-		if (now >= tcp->patience_ends)
+		if (now >= tcp->patience_ends || paid_until > now + WAIT_ALLOWANCE * WAIT_PRICE)
 			return;
 		anyv_socket_block(&tcp->socket, NULL, tcp->patience_ends - now);
+		paid_until = ANYV_MAX(paid_until, now) + (anyv_now() - now) * WAIT_PRICE;
 	}
 }
 
@@ -124,6 +130,7 @@ static ssize_t tcp_send(struct anyv_socket *socket, struct anyv_io *io)
 	if (anyv_unlikely(io->flags & ~SDP_SEND_FLAGS || io->message->msg_controllen))
 		hand_back(tcp);
 	if (anyv_unlikely(!is_steady(tcp) && !writes_to_sdp(tcp))) {
+		tcp->has_spoken = true;
 		anyv_tcp_use(tcp);
 		await_handshake(tcp);
 	}

@@ -45,7 +45,7 @@ struct anyv_tcp {
 	unsigned greeted;		   /* how much of it has come */
 	uint64_t offset;		   /* the peer's N */
 	bool writes_moved, sdp_write_ended, sdp_read_ended;
-	bool read_shut, write_shut, wants_room;
+	bool read_shut, write_shut, wants_room, has_spoken;
 	bool recalling; /* it waits for the peer to answer its recall */
 	bool broken;	/* SDP has failed; the kernel is yet to say whether the peer lives */
 	bool closed, lingers, shared, peer_is_local, hung_up, overdue;

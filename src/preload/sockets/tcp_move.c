@@ -187,14 +187,31 @@ static bool has_heard_from_peer(const struct anyv_tcp *tcp)
 	return anyv_load(&tcp->counts->consumed) || anyv_tcp_kernel_readable(tcp);
 }
 
+/* On this machine a free port shows that nobody listens, for far less than a dial costs. */
+static bool port_is_free(const union address *client, socklen_t length)
+{
+	struct anyv_socket *probe;
+	bool is_free;
+
+	if (anyv_sockets_start() || anyv_sdp_socket(client->any.sa_family, SOCK_STREAM, 0, &probe))
+		return false;
+	is_free = !probe->ops->bind(probe, &client->any, length);
+	probe->ops->close(probe);
+	return is_free;
+}
+
 /* A client listens before its connect() returns, so a refusal after its first byte is final. */
 static void dial(struct anyv_tcp *tcp)
 {
+	bool final = has_heard_from_peer(tcp);
 	union address own, client;
 	socklen_t length = name_of(tcp->socket.fd, true, &client);
 	int result = length && name_of(tcp->socket.fd, false, &own) ? 0 : -ENOTCONN;
 
-	tcp->dials = has_heard_from_peer(tcp) ? MOST_DIALS : tcp->dials + 1;
+	tcp->dials = final ? MOST_DIALS : tcp->dials + 1;
+	tcp->peer_is_local = !result && is_local(&own, &client);
+	if (final && tcp->peer_is_local && port_is_free(&client, length))
+		result = -ECONNREFUSED;
 	if (!result)
 		result = open_sdp(tcp, host_of(&own), &own);
 	if (!result)
@@ -204,7 +221,6 @@ static void dial(struct anyv_tcp *tcp)
 		return;
 	}
 	tcp->phase = ANYV_TCP_DIALLING;
-	tcp->peer_is_local = is_local(&own, &client);
 	tcp->next_dial = anyv_now() + (ANYV_MS << 3 * (tcp->dials - 1));
 	if (tcp->peer_is_local)
 		tcp->patience_ends = anyv_now() + LOCAL_DIAL_PATIENCE;
@@ -212,10 +228,11 @@ static void dial(struct anyv_tcp *tcp)
 	anyv_sockets_kick();
 }
 
+/* One that the server has not written to waits for the client's first byte. */
 static bool may_dial(const struct anyv_tcp *tcp)
 {
 	return tcp->phase == ANYV_TCP_ACCEPTED && anyv_load(&tcp->counts->holders) == 1 &&
-	       (anyv_now() >= tcp->next_dial || has_heard_from_peer(tcp));
+	       (has_heard_from_peer(tcp) || (tcp->has_spoken && anyv_now() >= tcp->next_dial));
 }
 
 static bool greet(struct anyv_tcp *tcp, const void *bytes, size_t length)
