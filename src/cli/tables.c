@@ -154,7 +154,7 @@ static json_t *process_rows(const struct view *view)
 	size_t i;
 
 	json_array_foreach (view->processes, i, process) {
-		char name[MAX_LINE];
+		char name[MAX_LINE] = "";
 		json_t *row;
 
 		make_printable(word(process, "name"), name);

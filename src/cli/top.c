@@ -103,7 +103,8 @@ static int draw(const json_t *lines, int first)
 	first = ANYV_MAX(ANYV_MIN(first, count - room), 0);
 	erase();
 	for (int row = 0; row < room && first + row < count; row++) {
-		const char *line = json_string_value(json_array_get(lines, (size_t)(first + row)));
+		const char *line =
+			json_string_value(json_array_get(lines, (size_t)first + (size_t)row));
 
 		mvaddnstr(row, 0, line, COLS);
 		if (!strncmp(line + strspn(line, " "), "PID ", strlen("PID ")))

@@ -1,7 +1,6 @@
 #include "link/tap/recorder.h"
 
 #include "base/checksum.h"
-#include "base/hash.h"
 #include "base/timer.h"
 #include "fabric/table.h"
 #include "link/roce/codec.h"
@@ -35,9 +34,7 @@ int anyv_recorder_open(void)
 	if (file < 0)
 		return anyv_fail(-file, "%s", why);
 	fstat(file, &status);
-	file_id = anyv_hash(ANYV_HASH_START, (uint64_t[]){ status.st_dev, status.st_ino },
-			    2 * sizeof(uint64_t)) |
-		  1;
+	file_id = ((uint64_t)status.st_dev << 40 ^ status.st_ino) << 1 | 1;
 	for (unsigned i = 0; anyv_endpoint_is_open() && i < anyv_endpoint.address_count; i++)
 		anyv_capture_claim(file, &anyv_endpoint.addresses[i], sizeof(union ibv_gid));
 	return 0;
