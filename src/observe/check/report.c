@@ -110,9 +110,10 @@ static int compare_words(const void *a, const void *b)
 
 static bool is_new(const struct anyv_finding *finding)
 {
-	const void *parts[] = { finding->name, finding->advice, finding->clues[0].stack };
-	const void *key =
-		anyv_pointer(anyv_hash(ANYV_HASH_START + finding->is_error, parts, sizeof(parts)));
+	char identity[64];
+	int length = snprintf(identity, sizeof(identity), "%d %s %p", finding->is_error,
+			      finding->name, (const void *)finding->clues[0].stack);
+	const void *key = anyv_pointer(anyv_hash(ANYV_HASH_START, identity, (size_t)length));
 
 	if (tfind(key, &reported, compare_words))
 		return false;
