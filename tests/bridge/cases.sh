@@ -194,6 +194,18 @@ case_drain() {
 		! logged $name closing || fail_with_logs "the bridge complained"
 		start_$name
 	done
+
+	# A second signal does not wait.
+	start_daemon writer "$writer" "$target" "$file" 8 0
+	await "the writer to log in" is_stopped writer
+	kill -STOP "${daemon[far]}"
+	await "the bridge to stop" is_stopped far
+	kill -CONT "${daemon[writer]}"
+	await "8 requests in flight" meter_is near in_flight 8
+	kill -TERM "${daemon[near]}"
+	await "draining" logged near draining
+	! stop_daemon near INT || fail "the bridge left requests unanswered, and reported success"
+	expect near 'stopping at once'
 }
 
 # refused REGEX ARGUMENT...

@@ -41,6 +41,15 @@ extern const struct anyv_bridge_protocol anyv_bridge_nfs, anyv_bridge_iser, anyv
 
 enum { ANYV_ADDRESS_TEXT = 64 };
 
+/* Embed it in your own request and set `done`, which may be NULL. */
+struct anyv_post {
+	/* Runs only if the whole chain succeeded and the session is not closed. */
+	void (*done)(struct anyv_post *post);
+
+	struct anyv_request request;
+	struct anyv_session *session;
+};
+
 enum anyv_session_state {
 	ANYV_SESSION_OPEN,
 	ANYV_SESSION_DRAINING, /* takes no new requests, and ends once those begun have finished */
@@ -62,7 +71,8 @@ struct anyv_session {
 	uint32_t in_flight, posts;
 	bool explained;
 	struct anyv_task settle;
-	struct anyv_alarm patience;
+	struct anyv_alarm patience, probe_due;
+	struct anyv_post probe;
 	struct anyv_node node;
 	char client[ANYV_ADDRESS_TEXT];
 };
@@ -75,15 +85,6 @@ void anyv_session_read(struct anyv_session *session, void *to, size_t length,
 
 /* Queues an output (see stream.h). Those of one batch of callbacks leave in one system call. */
 void anyv_session_write(struct anyv_session *session, struct anyv_output *output);
-
-/* Embed it in your own request and set `done`, which may be NULL. */
-struct anyv_post {
-	/* Runs only if the whole chain succeeded and the session is not closed. */
-	void (*done)(struct anyv_post *post);
-
-	struct anyv_request request;
-	struct anyv_session *session;
-};
 
 /* Posts a chain of sends, reads and writes, whose wr_ids are 0, and signals the last. A failure
  * closes the session. An orderly end waits for all that was posted this way. `post` must stay until

@@ -8,7 +8,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PATIENCE_SECONDS = 10 };
+static const uint64_t second_ns = 1000000000;
+
+enum { PATIENCE_SECONDS = 10, PROBE_SECONDS = 10 };
 
 #define session_of(pointer, member) ANYV_CONTAINER(pointer, struct anyv_session, member)
 
@@ -90,7 +92,7 @@ static void wind_down(struct anyv_session *session, enum anyv_session_state stat
 		return;
 	if (session->state == ANYV_SESSION_OPEN)
 		anyv_alarm_start(session->conn.reactor, &session->patience,
-				 PATIENCE_SECONDS * 1000000000ULL);
+				 PATIENCE_SECONDS * second_ns);
 	session->state = state;
 	consider_settling(session);
 }
@@ -213,6 +215,24 @@ void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
 				  strerror(-error));
 }
 
+static void schedule_probe(struct anyv_post *probe)
+{
+	struct anyv_session *session = session_of(probe, probe);
+
+	anyv_alarm_start(session->conn.reactor, &session->probe_due, PROBE_SECONDS * second_ns);
+}
+
+/* RDMA has no keepalive, so a host that has vanished shows only when something is sent to it. An
+ * empty WRITE needs no key and no receive. */
+static void send_probe(struct anyv_alarm *alarm)
+{
+	struct anyv_session *session = session_of(alarm, probe_due);
+
+	if (session->state == ANYV_SESSION_OPEN)
+		anyv_session_post(session, &session->probe,
+				  &(struct ibv_send_wr){ .opcode = IBV_WR_RDMA_WRITE });
+}
+
 static void on_filled(struct anyv_stream *stream)
 {
 	struct anyv_session *session = session_of(stream, stream);
@@ -279,6 +299,9 @@ static int prepare(struct anyv_conn *conn, struct rdma_conn_param *param)
 		anyv_session_fail(session, "cannot set it up: %s", strerror(-error));
 		return error;
 	}
+	/* Where the client allows no retry, one lost probe would end a sound connection. */
+	if (!session->request || session->request->retry_count)
+		session->probe.done = schedule_probe;
 	if (!bridge->serves_rdma)
 		return 0;
 	error = anyv_stream_dial(&session->stream, &bridge->server);
@@ -298,6 +321,8 @@ static void established(struct anyv_conn *conn, const struct rdma_conn_param *pe
 	/* A peer that finds no receive would wait 655 ms by default. This is 0.32 ms. */
 	ibv_modify_qp(conn->id->qp, &(struct ibv_qp_attr){ .min_rnr_timer = 10 },
 		      IBV_QP_MIN_RNR_TIMER);
+	if (session->probe.done)
+		schedule_probe(&session->probe);
 	if (!session->bridge->serves_rdma)
 		session->bridge->role->start(session, peer);
 }
@@ -327,6 +352,7 @@ static void on_conn_closed(struct anyv_conn *conn, int error)
 	meter(session->bridge, ANYV_BRIDGE_IN_FLIGHT, -(int64_t)session->in_flight);
 	anyv_task_cancel(conn->reactor, &session->settle);
 	anyv_alarm_stop(conn->reactor, &session->patience);
+	anyv_alarm_stop(conn->reactor, &session->probe_due);
 	anyv_stream_close(&session->stream);
 }
 
@@ -355,6 +381,7 @@ static struct anyv_session *create(struct anyv_bridge *bridge, const struct sock
 	session->stream.ops = &stream_ops;
 	session->settle.run = settle;
 	session->patience.ring = lose_patience;
+	session->probe_due.ring = send_probe;
 	anyv_list_append(&bridge->sessions, &session->node);
 	bridge->session_count++;
 	meter(bridge, ANYV_BRIDGE_CONNECTIONS, 1);
