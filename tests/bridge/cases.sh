@@ -3,7 +3,7 @@
 # tests/network/isolated, so every port is its own.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
-build=$1 scratch=$SCRATCH
+build=$1 scratch=${SCRATCH:?}
 # shellcheck source=scripts/pair.sh
 source "$here/../../scripts/pair.sh"
 # shellcheck source=scripts/bridges.sh

@@ -148,9 +148,9 @@ static const char *rdma_peer(const struct anyv_session *session)
 
 static bool succeeded(struct anyv_session *session, const struct ibv_wc *wc, const char *what)
 {
-	if (wc->status == IBV_WC_WR_FLUSH_ERR)
+	if (wc->status == IBV_WC_WR_FLUSH_ERR || (wc->status && session->farewell))
 		shut(session); /* the connection's last call has the cause */
-	else if (wc->status != IBV_WC_SUCCESS && session->state != ANYV_SESSION_CLOSED)
+	else if (wc->status != IBV_WC_SUCCESS)
 		anyv_session_fail(session, "%s the %s failed: %s", what, rdma_peer(session),
 				  ibv_wc_status_str(wc->status));
 	return session->state != ANYV_SESSION_CLOSED;
