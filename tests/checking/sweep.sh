@@ -3,6 +3,9 @@
 # shellcheck source=tests/clients/checks.sh
 source ./checks.sh
 
+# A sanitized build would turn the signal into a report and an abort.
+export ASAN_OPTIONS=handle_segv=0
+
 # sweep STATUS ARGUMENT...
 sweep() {
 	local status=0
@@ -27,7 +30,7 @@ one_process() {
 	eval "set -- $(command_after crash)"
 	equal "$5|$9|${10}" "call=ibv_create_cq,nth=1,errno=ENOMEM|it's \$odd|"$'line\nbreak'
 	ulimit -c 0
-	ASAN_OPTIONS=handle_segv=0 "$@" 2>/dev/null || status=$?
+	"$@" 2>/dev/null || status=$?
 	equal "$status" 139
 }
 
@@ -38,7 +41,7 @@ pair() {
 	expect client '^crash  ibv_create_cq #1 in process 2: checking_sloppy \(process 2\) died of SIGSEGV$'
 	expect client '^10 runs: 1 crashed, 0 hung, 0 leaked, 9 fine$'
 	ulimit -c 0
-	equal "$(ASAN_OPTIONS=handle_segv=0 eval "$(command_after crash)" 2>/dev/null)" 'second 139'
+	equal "$(eval "$(command_after crash)" 2>/dev/null)" 'second 139'
 }
 
 # A stock server and its client. The script ends a server that nobody has reached.

@@ -86,6 +86,7 @@ struct ibv_xrcd *anyv_rdma_xrcd(struct rdma_cm_id *id)
 
 struct ibv_context **rdma_get_devices(int *num_devices)
 {
+	// NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it loses the list in the call record
 	ANYV_WATCH(rdma_get_devices, num_devices);
 	struct ibv_context **list = calloc(ANYV_MAX_DEVICES + 1, sizeof(void *));
 	int count = 0;
@@ -109,6 +110,7 @@ struct ibv_context **rdma_get_devices(int *num_devices)
 
 void rdma_free_devices(struct ibv_context **list)
 {
+	// NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it loses the list in the call record
 	ANYV_WATCH_VOID(rdma_free_devices, list);
 	free(list);
 }

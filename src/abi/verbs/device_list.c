@@ -9,6 +9,7 @@
 
 struct ibv_device **(ibv_get_device_list)(int *num_devices)
 {
+	// NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it loses the list in the call record
 	ANYV_WATCH(ibv_get_device_list, num_devices);
 	const struct anyv_settings *settings = anyv_settings();
 
@@ -38,6 +39,7 @@ struct ibv_device **(ibv_get_device_list)(int *num_devices)
 
 void ibv_free_device_list(struct ibv_device **list)
 {
+	// NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it loses the list in the call record
 	ANYV_WATCH_VOID(ibv_free_device_list, list);
 	free(list);
 }
