@@ -108,6 +108,7 @@ static void add_table(struct view *view, json_t *(*make_rows)(const struct view 
 	json_array_foreach (rows, i, row) {
 		char line[MAX_COLUMNS * MAX_LINE], text[MAX_LINE], *end = line;
 
+		*end = '\0';
 		json_array_foreach (row, column, cell) {
 			make_printable(json_string_value(cell), text);
 			end += sprintf(end, "%s%*s",

@@ -115,6 +115,13 @@ events() {
 }
 
 injection() {
+	serve "${pingpong[@]}" -n 100000000
+	anyverbs run -- "${pingpong[@]}" -n 100000000 "$host" >client 2>&1 &
+	eventually holds '[.processes[].sends] | min > 0'
+	anyverbs fault "call=ibv_post_send,pid=$!"
+	eventually grep "Couldn't post send" client
+	stop_server
+
 	serve stdbuf -oL ibv_asyncwatch
 	fails 'no process .* matches' anyverbs fault event=port-down,process=another
 	equal "$(anyverbs fault event=port-down,process=ibv_asyncwatch)" 'Injected into 1 process'
@@ -139,13 +146,14 @@ check_capture() {
 	local name
 	eventually grep DISCONNECT server
 	stop_server
-	tshark -o ip.check_checksum:TRUE -r run.pcap -T fields -e _ws.col.Protocol -e _ws.col.Info -e _ws.expert >client 2>/dev/null
+	tshark -o ip.check_checksum:TRUE -r run.pcap -T fields -e _ws.col.Protocol -e _ws.col.Info -e infiniband.bth.psn -e _ws.expert >client 2>/dev/null
 	for name in 'CM: '{ConnectRequest,ConnectReply,ReadyToUse,DisconnectRequest} \
 		'RC RDMA '{'Read Request','Read Response '{First,Middle,Last},'Write '{First,Middle,Last}}; do
 		expect client "^RRoCE	$name"
 	done
 	reject client 'malformed|bad checksum'
-	equal "$(grep -c 'CM: ConnectReply' client) $(grep -c 'CM: ReadyToUse' client)" '1 1'
+	# A slow peer may be asked again, but then with another PSN.
+	equal "$(grep 'CM: Connect' client | sort | uniq -d)" ''
 	equal "$(wrong_icrcs)" 0
 }
 
@@ -180,10 +188,10 @@ ps() {
 	equal "$(anyverbs ps --json | jq -c .processes)" '[]'
 	[[ ! -e fabric ]] || fail "ps made the fabric"
 
-	serve "${pingpong[@]}" -s 100 -r 7 -n 1000000
-	anyverbs run --fault packet=drop,nth=21+ -- "${pingpong[@]}" -s 100 -r 7 -n 1000000 "$host" >client 2>&1 &
+	serve "${pingpong[@]}" -s 100 -r 7 -n 100000000
+	anyverbs run -- "${pingpong[@]}" -s 100 -r 7 -n 100000000 "$host" >client 2>&1 &
 	client_pid=$!
-	eventually holds '[.processes[].retransmits] | add > 0'
+	eventually holds '[.processes[].qps[] | select(.sends > 0 and .path == "copy" and .rq_size == 7)] | length == 2'
 	kill -STOP "$client_pid"
 	eventually holds ".processes[] | select(.pid == $client_pid) | .state == \"stopped\" and .name == \"ibv_rc_pingpong\""
 	anyverbs ps >client
