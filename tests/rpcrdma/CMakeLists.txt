@@ -15,11 +15,6 @@ foreach(name transport tirpc)
 endforeach()
 
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/rpc example)
-if(NOT TARGET nfs3)
-	add_executable(nfs3 ${PROJECT_SOURCE_DIR}/bench/nfs3.c)
-	target_link_libraries(nfs3 anyverbs-rpc -pthread)
-	set_target_properties(nfs3 PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
-endif()
 
 foreach(case example files killed_writes bad_ends)
 	add_test(NAME rpcrdma.${case} COMMAND ${PROJECT_SOURCE_DIR}/tests/network/isolated
