@@ -121,20 +121,13 @@ INTERPOSE(int, epoll_ctl, (int epoll, int operation, int fd, struct epoll_event 
 	return NEXT(epoll_ctl)(epoll, operation, fd, event);
 }
 
-DECLARE_NEXT(epoll_pwait)
-
-/* Overrides the layer's, which would come back here. */
-int anyv_kernel_epoll_pwait(int epoll, struct epoll_event *events, int most, int timeout,
-			    const sigset_t *mask)
-{
-	return NEXT(epoll_pwait)(epoll, events, most, timeout, mask);
-}
-
-int epoll_pwait(int epoll, struct epoll_event *events, int most, int timeout, const sigset_t *mask)
+INTERPOSE(int, epoll_pwait,
+	  (int epoll, struct epoll_event *events, int most, int timeout, const sigset_t *mask))
 {
 	if (anyv_caller.inside)
-		return anyv_kernel_epoll_pwait(epoll, events, most, timeout, mask);
-	return (int)anyv_fd_result(anyv_fd_epoll_wait(epoll, events, most, from_ms(timeout), mask));
+		return NEXT(epoll_pwait)(epoll, events, most, timeout, mask);
+	return (int)anyv_fd_result(anyv_epoll_wait_with(NEXT(epoll_pwait), epoll, events, most,
+							from_ms(timeout), mask));
 }
 
 int epoll_wait(int epoll, struct epoll_event *events, int most, int timeout)
@@ -148,6 +141,6 @@ INTERPOSE(int, epoll_pwait2,
 {
 	if (anyv_caller.inside || !is_valid(timeout))
 		return NEXT(epoll_pwait2)(epoll, events, most, timeout, mask);
-	return (int)anyv_fd_result(
-		anyv_fd_epoll_wait(epoll, events, most, from_timespec(timeout), mask));
+	return (int)anyv_fd_result(anyv_epoll_wait_with(NEXT(epoll_pwait), epoll, events, most,
+							from_timespec(timeout), mask));
 }

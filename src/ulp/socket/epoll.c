@@ -263,12 +263,13 @@ static int wait_on(struct set *set, struct epoll_event *events, int most, int64_
 }
 
 /* A set with none of our sockets, which may get one meanwhile. Returns -EAGAIN if it did. */
-static int wait_in_kernel(int epoll, struct epoll_event *events, int most, int64_t timeout_ns,
+static int wait_in_kernel(__typeof__(epoll_pwait) *kernel_wait, int epoll,
+			  struct epoll_event *events, int most, int64_t timeout_ns,
 			  const sigset_t *mask)
 {
 	uint64_t ms = ((uint64_t)timeout_ns + ANYV_MS - 1) / ANYV_MS;
-	int count = anyv_kernel_epoll_pwait(
-		epoll, events, most, timeout_ns < 0 ? -1 : (int)ANYV_MIN(ms, INT32_MAX), mask);
+	int count = kernel_wait(epoll, events, most,
+				timeout_ns < 0 ? -1 : (int)ANYV_MIN(ms, INT32_MAX), mask);
 
 	if (count <= 0)
 		return count ? -errno : 0;
@@ -276,20 +277,15 @@ static int wait_in_kernel(int epoll, struct epoll_event *events, int most, int64
 	return count ? count : -EAGAIN;
 }
 
-__attribute__((weak)) int anyv_kernel_epoll_pwait(int epoll, struct epoll_event *events, int most,
-						  int timeout_ms, const sigset_t *mask)
-{
-	return epoll_pwait(epoll, events, most, timeout_ms, mask);
-}
-
-int anyv_fd_epoll_wait(int epoll, struct epoll_event *events, int most, int64_t timeout_ns,
-		       const sigset_t *mask)
+int anyv_epoll_wait_with(__typeof__(epoll_pwait) *kernel_wait, int epoll,
+			 struct epoll_event *events, int most, int64_t timeout_ns,
+			 const sigset_t *mask)
 {
 	struct set *set;
 	int result;
 
 	if (!anyv_fd_is_ours(epoll)) {
-		result = wait_in_kernel(epoll, events, most, timeout_ns, mask);
+		result = wait_in_kernel(kernel_wait, epoll, events, most, timeout_ns, mask);
 		if (result != -EAGAIN)
 			return result;
 	}
@@ -307,4 +303,10 @@ int anyv_fd_epoll_wait(int epoll, struct epoll_event *events, int most, int64_t 
 	}
 	anyv_sockets_unlock();
 	return result;
+}
+
+int anyv_fd_epoll_wait(int epoll, struct epoll_event *events, int most, int64_t timeout_ns,
+		       const sigset_t *mask)
+{
+	return anyv_epoll_wait_with(epoll_pwait, epoll, events, most, timeout_ns, mask);
 }

@@ -132,9 +132,10 @@ static inline unsigned anyv_socket_events(struct anyv_socket *socket)
 
 /* Takes the socket out of every epoll set; with `to_kernel`, into the kernel's part of each. */
 void anyv_epoll_drop(struct anyv_socket *socket, bool to_kernel);
-/* epoll_pwait(). Weak, for an interposer to replace: it is called without the lock. */
-int anyv_kernel_epoll_pwait(int epoll, struct epoll_event *events, int most, int timeout_ms,
-			    const sigset_t *mask);
+/* anyv_fd_epoll_wait() for an interposer, which brings libc's function. Without the lock. */
+int anyv_epoll_wait_with(__typeof__(epoll_pwait) *kernel_wait, int epoll,
+			 struct epoll_event *events, int most, int64_t timeout_ns,
+			 const sigset_t *mask);
 
 /* Not FD_ISSET: a program's sets may be larger than FD_SETSIZE. */
 static inline bool anyv_set_has(const fd_set *set, int fd)
