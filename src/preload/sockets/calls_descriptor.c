@@ -76,7 +76,9 @@ INTERPOSE(int, dup2, (int fd, int copy))
 	return NEXT(dup2)(fd, copy);
 }
 
-/* libuv and others close this way, to avoid a cancellation point. */
+/* libuv and others close this way, to avoid a cancellation point. Like libc's, it reads six
+ * arguments however many it was given. */
+long syscall(long number, ...) __attribute__((no_sanitize("address")));
 INTERPOSE(long, syscall, (long number, ...))
 {
 	long arguments[6];
