@@ -79,6 +79,7 @@ static ssize_t hear_control(int level, int type, void *value, size_t size)
 
 static void bad_calls_are_refused(void **state)
 {
+	struct timeval brief = { .tv_usec = 10000 };
 	struct name any = name_of("0.0.0.0", 5), own = { .size = sizeof(own.six) };
 	struct name reserved = name_of(host, 1), free_port = name_of(host, 0);
 	int other = socket(AF_RDS, SOCK_SEQPACKET, 0);
@@ -100,6 +101,8 @@ static void bad_calls_are_refused(void **state)
 	assert_fails(sendto(fd, sent, MiB + 1, 0, &server.any, server.size), EMSGSIZE);
 	assert_fails(send_with(fd, &server, "x", 99, "", 1, 0), EINVAL);
 	assert_fails(recv(fd, got, 1, MSG_DONTWAIT), EAGAIN);
+	assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &brief, sizeof(brief)), 0);
+	assert_fails(recv(fd, got, 1, 0), ETIMEDOUT);
 	assert_int_equal(number_of(fd, SOL_SOCKET, SO_SNDBUF), 2 * MiB);
 	close(other);
 }
