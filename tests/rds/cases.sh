@@ -120,11 +120,11 @@ rogue() {
 	ip -n left address add 198.51.100.3/24 dev wire0
 	start "${right[@]}" "$calls" $R
 	local victim=$started
-	idle $L "${left[@]}"
-	"${left[@]}" "$calls" $L $R messages
+	start "${left[@]}" "$calls" $L
+	"${right[@]}" "$calls" $R $L messages
 	"${left[@]}" "$build/tests/rds_rogue" 198.51.100.3 $R
-	"${left[@]}" "$calls" $L $R messages
-	expect_meter left "$started" connections -eq 3 # with the victim, and with each client
+	"${right[@]}" "$calls" $R $L messages
+	expect_meter left "$started" connections -eq 1
 	expect_meter right "$victim" violations -eq 8
 	expect_meter right "$victim" duplicates -eq 1
 }
