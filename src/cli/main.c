@@ -8,11 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#pragma weak anyv_command_fault
-#pragma weak anyv_command_sweep
-#pragma weak anyv_command_ps
-#pragma weak anyv_command_top
-
 static const struct command {
 	const char *name, *usage, *summary;
 	void (*run)(char **arguments); /* NULL for a program in lib/anyverbs */
@@ -21,9 +16,9 @@ static const struct command {
 	  "Run PROGRAM and its children with the RDMA device anyv0", anyv_command_run },
 	{ "env", "[--dockerfile] [FLAG...]",
 	  "Print the variables that do the same: eval \"$(anyverbs env)\"", anyv_command_env },
-	{ "fault", "[--fabric DIR] RULE...", "Inject faults into the programs that are running",
-	  anyv_command_fault },
-	{ "sweep", "[FLAG...] -- PROGRAM [ARGUMENT...]",
+	{ "fault", "[--fabric DIR] RULE... | --clear",
+	  "Inject faults into the programs that are running", anyv_command_fault },
+	{ "sweep", "[--timeout SECONDS] [FLAG...] -- PROGRAM [ARGUMENT...]",
 	  "Fail each set-up call in turn, and list the runs that crash, hang or leak",
 	  anyv_command_sweep },
 	{ "ps", "[--fabric DIR] [--json]", "List a fabric's processes, QPs and CQs",
