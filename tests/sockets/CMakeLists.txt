@@ -7,7 +7,12 @@ add_executable(socket_twins twins.c pairs.c)
 add_executable(socket_cases cases.c waiting.c processes.c pairs.c)
 target_link_libraries(socket_cases pthread)
 
-foreach(name twins cases broken redis iperf3 nginx qperf shell idle)
+set(names twins cases broken redis iperf3 qperf shell idle)
+# curl deadlocks in setlocale() whenever ASan's runtime is preloaded.
+if(NOT ANYV_SANITIZE)
+	list(APPEND names nginx)
+endif()
+foreach(name ${names})
 	add_test(NAME sockets.${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox
 		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/programs.sh ${name})
 	set_tests_properties(sockets.${name} PROPERTIES PROCESSORS 2)
