@@ -20,4 +20,4 @@ endforeach()
 
 add_test(NAME sockets.wire COMMAND ${PROJECT_SOURCE_DIR}/tests/network/two-hosts
 	${CMAKE_CURRENT_SOURCE_DIR}/wire.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(sockets.wire PROPERTIES TIMEOUT 200 PROCESSORS 2)
+set_tests_properties(sockets.wire PROPERTIES TIMEOUT 200)

@@ -49,7 +49,8 @@ struct anyv_tcp {
 	bool recalling; /* it waits for the peer to answer its recall */
 	bool broken;	/* SDP has failed; the kernel is yet to say whether the peer lives */
 	bool closed, lingers, shared, peer_is_local, hung_up, overdue;
-	int kernel_error; /* one that came before the bytes that precede it */
+	int kernel_error;	/* one that came before the bytes that precede it */
+	struct in6_addr server; /* the host that may dial */
 	unsigned dials;
 	uint64_t next_dial, patience_ends;
 
@@ -100,15 +101,26 @@ void anyv_tcp_adopt(int fd, enum anyv_tcp_phase phase, int unread);
 void anyv_tcp_connected(int fd, const struct sockaddr *address, socklen_t length);
 bool anyv_tcp_is(int fd);
 
+/* tcp_dial.c: finding the peer. With the lock. */
+
+void anyv_tcp_offer(struct anyv_tcp *tcp, const struct sockaddr *peer, socklen_t length);
+/* Before each use of a connection that is not on SDP both ways. */
+void anyv_tcp_use(struct anyv_tcp *tcp);
+void anyv_tcp_dial_if_due(struct anyv_tcp *tcp);
+/* True when `sdp` has just become a connected stream. */
+bool anyv_tcp_has_met(struct anyv_tcp *tcp);
+
 /* tcp_move.c: to SDP and back. With the lock. */
 
 void anyv_tcp_prepare(struct anyv_tcp *tcp);
 void anyv_tcp_watch_kernel(struct anyv_tcp *tcp);
-void anyv_tcp_offer(struct anyv_tcp *tcp, const struct sockaddr *peer, socklen_t length);
-/* Before each use of a connection that is not on SDP both ways. */
-void anyv_tcp_use(struct anyv_tcp *tcp);
+void anyv_tcp_drop_sdp(struct anyv_tcp *tcp);
+void anyv_tcp_set_sdp_option(struct anyv_tcp *tcp, int level, int name, int value);
+/* When it rings, the connection is `overdue`. */
+void anyv_tcp_start_alarm(struct anyv_tcp *tcp, uint64_t delay);
 /* Unless a call holds it, this may free it. */
 void anyv_tcp_advance(struct anyv_tcp *tcp);
+/* Leaves it to the kernel, if it is plain and nothing of ours is left to report. */
 void anyv_tcp_settle(struct anyv_tcp *tcp);
 void anyv_tcp_give_up(struct anyv_tcp *tcp);
 void anyv_tcp_close(struct anyv_socket *socket);

@@ -10,73 +10,19 @@
 #include <sys/mman.h>
 
 #define READY 'S'
-#define TAG_MARK "tcp/1"
-#define MOST_DIALS 4
-#define OFFER_TIME (5 * ANYV_SECOND) /* from the first byte; also bounds a dial */
-#define LOCAL_DIAL_PATIENCE (50 * ANYV_MS)
 #define VERDICT_TIME ANYV_SECOND
 #define RECALL_PATIENCE (10 * ANYV_SECOND)
 #define LINGER_CHECK (100 * ANYV_MS)
 #define LINGER_TIME (120 * ANYV_SECOND)
 
-union address {
-	struct sockaddr any;
-	struct sockaddr_in v4;
-	struct sockaddr_in6 v6;
-};
-
 static unsigned recalls;
 
-/* Returns its length, or 0 for another family. */
-static socklen_t unmap(union address *address)
-{
-	if (address->any.sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address->v6.sin6_addr)) {
-		struct sockaddr_in v4 = { .sin_family = AF_INET,
-					  .sin_port = address->v6.sin6_port,
-					  .sin_addr.s_addr = address->v6.sin6_addr.s6_addr32[3] };
-
-		*address = (union address){ .v4 = v4 };
-	}
-	return address->any.sa_family == AF_INET    ? sizeof(address->v4)
-	       : address->any.sa_family == AF_INET6 ? sizeof(address->v6)
-						    : 0;
-}
-
-static socklen_t name_of(int fd, bool peer, union address *address)
-{
-	socklen_t length = sizeof(*address);
-
-	*address = (union address){ .v6 = { 0 } };
-	if (peer ? getpeername(fd, &address->any, &length)
-		 : getsockname(fd, &address->any, &length))
-		return 0;
-	return unmap(address);
-}
-
-static struct in6_addr host_of(const union address *address)
-{
-	struct in6_addr host = { 0 };
-
-	if (address->any.sa_family == AF_INET6)
-		return address->v6.sin6_addr;
-	host.s6_addr32[3] = address->v4.sin_addr.s_addr;
-	return host;
-}
-
-static bool is_local(const union address *own, const union address *peer)
-{
-	struct in6_addr ours = host_of(own), theirs = host_of(peer);
-
-	return IN6_ARE_ADDR_EQUAL(&ours, &theirs) ||
-	       (peer->any.sa_family == AF_INET && theirs.s6_addr[12] == IN_LOOPBACKNET);
-}
-
-static void set_sdp_option(struct anyv_tcp *tcp, int level, int name, int value)
+void anyv_tcp_set_sdp_option(struct anyv_tcp *tcp, int level, int name, int value)
 {
 	tcp->sdp->ops->set_option(tcp->sdp, level, name, &value, sizeof(value));
 }
 
-static void drop_sdp(struct anyv_tcp *tcp)
+void anyv_tcp_drop_sdp(struct anyv_tcp *tcp)
 {
 	if (!tcp->sdp)
 		return;
@@ -85,36 +31,7 @@ static void drop_sdp(struct anyv_tcp *tcp)
 	tcp->sdp = NULL;
 }
 
-static void take_sdp(struct anyv_tcp *tcp, struct anyv_socket *sdp)
-{
-	drop_sdp(tcp);
-	tcp->sdp = sdp;
-	sdp->nonblocking = true;
-	anyv_list_append(&sdp->observers, &tcp->observer.node);
-	set_sdp_option(tcp, IPPROTO_TCP, TCP_NODELAY, 1);
-}
-
-/* The client's address and port name the SDP listener. The tag adds the server's, so that a dial
- * reaches this very connection or nothing. */
-static int open_sdp(struct anyv_tcp *tcp, struct in6_addr host, const union address *server)
-{
-	uint8_t tag[24] = { 0 };
-	struct anyv_socket *sdp;
-	int error = anyv_sockets_start();
-
-	if (!error)
-		error = anyv_sdp_socket(server->any.sa_family, SOCK_STREAM, 0, &sdp);
-	if (error)
-		return error;
-	memcpy(tag, &host, sizeof(host));
-	memcpy(tag + sizeof(host), &server->v4.sin_port, sizeof(in_port_t));
-	memcpy(tag + sizeof(host) + sizeof(in_port_t), TAG_MARK, sizeof(TAG_MARK));
-	anyv_sdp_set_tag(sdp, tag);
-	take_sdp(tcp, sdp);
-	return 0;
-}
-
-static void start_alarm(struct anyv_tcp *tcp, uint64_t delay)
+void anyv_tcp_start_alarm(struct anyv_tcp *tcp, uint64_t delay)
 {
 	tcp->overdue = false;
 	anyv_alarm_start(anyv_sockets_reactor(), &tcp->alarm, delay);
@@ -139,7 +56,7 @@ static void end_sdp(struct anyv_tcp *tcp)
 	recalls -= tcp->recalling;
 	tcp->recalling = tcp->broken = tcp->writes_moved = false;
 	tcp->phase = ANYV_TCP_PLAIN;
-	drop_sdp(tcp);
+	anyv_tcp_drop_sdp(tcp);
 	stop_alarm(tcp);
 }
 
@@ -159,80 +76,6 @@ static void reset(struct anyv_tcp *tcp, const char *why)
 	(void)!connect(tcp->socket.fd, &(struct sockaddr){ .sa_family = AF_UNSPEC },
 		       sizeof(struct sockaddr));
 	anyv_tcp_give_up(tcp);
-}
-
-void anyv_tcp_offer(struct anyv_tcp *tcp, const struct sockaddr *peer, socklen_t length)
-{
-	union address own, server = { .v6 = { 0 } };
-	socklen_t own_length = name_of(tcp->socket.fd, false, &own);
-	struct in6_addr host;
-
-	memcpy(&server, peer, ANYV_MIN(length, sizeof(server)));
-	if (!own_length || unmap(&server) != own_length) {
-		anyv_tcp_give_up(tcp);
-		return;
-	}
-	host = host_of(&server);
-	if (IN6_IS_ADDR_UNSPECIFIED(&host))
-		host = host_of(&own);
-	tcp->phase = ANYV_TCP_OFFERING;
-	tcp->peer_is_local = is_local(&own, &server);
-	if (open_sdp(tcp, host, &server) || tcp->sdp->ops->bind(tcp->sdp, &own.any, own_length) ||
-	    tcp->sdp->ops->listen(tcp->sdp, 1))
-		anyv_tcp_give_up(tcp);
-}
-
-static bool has_heard_from_peer(const struct anyv_tcp *tcp)
-{
-	return anyv_load(&tcp->counts->consumed) || anyv_tcp_kernel_readable(tcp);
-}
-
-/* On this machine a free port shows that nobody listens, for far less than a dial costs. */
-static bool port_is_free(const union address *client, socklen_t length)
-{
-	struct anyv_socket *probe;
-	bool is_free;
-
-	if (anyv_sockets_start() || anyv_sdp_socket(client->any.sa_family, SOCK_STREAM, 0, &probe))
-		return false;
-	is_free = !probe->ops->bind(probe, &client->any, length);
-	probe->ops->close(probe);
-	return is_free;
-}
-
-/* A client listens before its connect() returns, so a refusal after its first byte is final. */
-static void dial(struct anyv_tcp *tcp)
-{
-	bool final = has_heard_from_peer(tcp);
-	union address own, client;
-	socklen_t length = name_of(tcp->socket.fd, true, &client);
-	int result = length && name_of(tcp->socket.fd, false, &own) ? 0 : -ENOTCONN;
-
-	tcp->dials = final ? MOST_DIALS : tcp->dials + 1;
-	tcp->peer_is_local = !result && is_local(&own, &client);
-	if (final && tcp->peer_is_local && port_is_free(&client, length))
-		result = -ECONNREFUSED;
-	if (!result)
-		result = open_sdp(tcp, host_of(&own), &own);
-	if (!result)
-		result = tcp->sdp->ops->connect(tcp->sdp, &client.any, length);
-	if (result && result != -EINPROGRESS) {
-		anyv_tcp_give_up(tcp);
-		return;
-	}
-	tcp->phase = ANYV_TCP_DIALLING;
-	tcp->next_dial = anyv_now() + (ANYV_MS << 3 * (tcp->dials - 1));
-	if (tcp->peer_is_local)
-		tcp->patience_ends = anyv_now() + LOCAL_DIAL_PATIENCE;
-	start_alarm(tcp, OFFER_TIME);
-	anyv_sockets_kick();
-}
-
-/* One that the server has not written to waits for the client's first byte. */
-static bool may_dial(const struct anyv_tcp *tcp)
-{
-	return tcp->phase == ANYV_TCP_ACCEPTED && anyv_load(&tcp->counts->holders) == 1 &&
-	       (has_heard_from_peer(tcp) || (tcp->has_spoken && anyv_now() >= tcp->next_dial));
 }
 
 static bool greet(struct anyv_tcp *tcp, const void *bytes, size_t length)
@@ -258,8 +101,6 @@ static ssize_t read_sdp(struct anyv_tcp *tcp, void *to, size_t length, bool from
 static void join(struct anyv_tcp *tcp)
 {
 	tcp->phase = ANYV_TCP_JOINED;
-	if (tcp->peer_is_local && !tcp->patience_ends)
-		tcp->patience_ends = anyv_now() + LOCAL_DIAL_PATIENCE;
 	stop_alarm(tcp);
 	greet(tcp, &(uint8_t){ READY }, 1);
 	anyv_tcp_watch_kernel(tcp);
@@ -350,7 +191,7 @@ static void judge_failure(struct anyv_tcp *tcp, bool recalled)
 		if (tcp->overdue)
 			reset(tcp, "its SDP stream has failed");
 		else if (!tcp->alarm.node.linked)
-			start_alarm(tcp, VERDICT_TIME);
+			anyv_tcp_start_alarm(tcp, VERDICT_TIME);
 		return;
 	}
 	if (!tcp->sdp_read_ended && (recalled || anyv_sdp_starved(tcp->sdp) ||
@@ -379,8 +220,8 @@ static void advance_joined(struct anyv_tcp *tcp)
 	if (!ending && !tcp->broken) {
 		/* Across a network, only a probe finds that the peer's process has died. */
 		if (tcp->overdue && !(tcp->sdp->ops->poll(tcp->sdp) & POLLRDHUP)) {
-			set_sdp_option(tcp, IPPROTO_TCP, TCP_KEEPIDLE, 1);
-			set_sdp_option(tcp, SOL_SOCKET, SO_KEEPALIVE, 1);
+			anyv_tcp_set_sdp_option(tcp, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+			anyv_tcp_set_sdp_option(tcp, SOL_SOCKET, SO_KEEPALIVE, 1);
 		}
 		if (tcp->sdp_read_ended && tcp->sdp_write_ended)
 			anyv_tcp_give_up(tcp);
@@ -428,53 +269,24 @@ static void advance_closed(struct anyv_tcp *tcp)
 		/* The peer is stopped. An exit need not wait for it if it has everything. */
 		if (!anyv_socket_unsent(tcp->sdp))
 			stop_lingering(tcp);
-		start_alarm(tcp, tcp->lingers ? LINGER_CHECK : LINGER_TIME);
+		anyv_tcp_start_alarm(tcp, tcp->lingers ? LINGER_CHECK : LINGER_TIME);
 	}
 }
 
 void anyv_tcp_advance(struct anyv_tcp *tcp)
 {
-	struct anyv_socket *child;
-	unsigned events;
-
 	if (tcp->closed) {
 		advance_closed(tcp);
 		return;
 	}
-	if (tcp->phase == ANYV_TCP_OFFERING && !tcp->sdp->ops->accept(tcp->sdp, &child)) {
-		take_sdp(tcp, child);
+	if (anyv_tcp_has_met(tcp))
 		join(tcp);
-	} else if (tcp->phase == ANYV_TCP_DIALLING) {
-		events = anyv_socket_events(tcp->sdp);
-		if (events & (POLLERR | POLLHUP)) {
-			tcp->overdue = tcp->dials >= MOST_DIALS || tcp->sdp->error != ECONNREFUSED;
-			tcp->phase = ANYV_TCP_ACCEPTED;
-			drop_sdp(tcp);
-			anyv_socket_changed(&tcp->socket, 0);
-		} else if (events & POLLOUT) {
-			join(tcp);
-		}
-	}
 	if (tcp->phase == ANYV_TCP_JOINED)
 		advance_joined(tcp);
 	else if (tcp->overdue)
 		anyv_tcp_give_up(tcp);
-	else if (may_dial(tcp))
-		dial(tcp);
-}
-
-void anyv_tcp_use(struct anyv_tcp *tcp)
-{
-	anyv_tcp_watch_kernel(tcp);
-	if (tcp->phase == ANYV_TCP_FRESH) {
-		anyv_tcp_give_up(tcp);
-		return;
-	}
-	if (tcp->phase == ANYV_TCP_OFFERING && !tcp->alarm.node.linked && !tcp->overdue &&
-	    anyv_load(&tcp->counts->written) + anyv_load(&tcp->counts->consumed))
-		start_alarm(tcp, OFFER_TIME);
-	if (tcp->phase != ANYV_TCP_PLAIN)
-		anyv_tcp_advance(tcp);
+	else
+		anyv_tcp_dial_if_due(tcp);
 }
 
 static void defer(struct anyv_tcp *tcp)
@@ -513,7 +325,7 @@ static void kernel_changed(struct anyv_source *source, uint32_t events)
 	if (events & (POLLRDHUP | POLLHUP | POLLERR) && !tcp->hung_up) {
 		tcp->hung_up = true;
 		if (tcp->phase == ANYV_TCP_JOINED && !tcp->alarm.node.linked)
-			start_alarm(tcp, VERDICT_TIME);
+			anyv_tcp_start_alarm(tcp, VERDICT_TIME);
 	}
 	anyv_socket_changed(&tcp->socket, events);
 	defer(tcp);
@@ -565,7 +377,7 @@ void anyv_tcp_close(struct anyv_socket *socket)
 	anyv_sockets_linger(+1);
 	anyv_sdp_recall(tcp->sdp);
 	end_sdp_writes(tcp);
-	start_alarm(tcp, LINGER_CHECK);
+	anyv_tcp_start_alarm(tcp, LINGER_CHECK);
 	defer(tcp);
 }
 
