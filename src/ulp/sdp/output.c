@@ -64,6 +64,12 @@ void anyv_sdp_probe(struct anyv_sdp *stream)
 	anyv_queue_reap(stream->conn.queue);
 }
 
+/* The one for a Recall is kept back until that has used it, so an offer never shrinks. */
+static uint32_t offered_receives(const struct anyv_sdp *stream)
+{
+	return stream->in.posted - (stream->tagged && !stream->recalled);
+}
+
 static void stamp(struct anyv_sdp *stream, struct anyv_sdp_message *message, size_t unsent)
 {
 	struct anyv_sdp_output *out = &stream->out;
@@ -71,7 +77,7 @@ static void stamp(struct anyv_sdp *stream, struct anyv_sdp_message *message, siz
 	out->credits--;
 	message->sequence = ++out->sequence;
 	message->acknowledged = stream->in.sequence;
-	message->buffers = (uint16_t)(stream->in.posted - stream->tagged);
+	message->buffers = (uint16_t)offered_receives(stream);
 	stream->in.peer_credits = message->buffers;
 	if (out->until_urgent)
 		message->flags |= ANYV_SDP_URGENT_PENDING;
@@ -236,7 +242,7 @@ static void send_backlog(struct anyv_sdp *stream)
 static bool update_is_due(const struct anyv_sdp *stream)
 {
 	const struct anyv_sdp_input *in = &stream->in;
-	uint32_t offer = in->posted - stream->tagged;
+	uint32_t offer = offered_receives(stream);
 
 	if (offer <= in->peer_credits || (stream->finish_sent && stream->peer_finished))
 		return false;
