@@ -4,6 +4,7 @@
 #include "abi/verbs/calls.h"
 #include "base/settings.h"
 #include "device/receive.h"
+#include "device/spans.h"
 #include "observe/check/check.h"
 #include "observe/trace.h"
 
@@ -166,7 +167,8 @@ static bool has_overrun(struct ibv_cq *cq)
 
 __attribute__((constructor)) static void introduce(void)
 {
-	static const struct anyv_check_probes probes = { is_live, unfinished, has_overrun };
+	static const struct anyv_check_probes probes = { is_live, unfinished, has_overrun,
+							 anyv_memory_touch };
 
 	anyv_check_use_probes(&probes);
 	anyv_when_watched(watch_everything);

@@ -10,6 +10,7 @@ struct anyv_check_probes {
 	uint32_t (*unfinished)(
 		struct ibv_qp *qp); /* how many of the newest sends that were released */
 	bool (*has_overrun)(struct ibv_cq *cq);
+	bool (*can_access)(uint64_t address, uint64_t length, bool for_writing);
 };
 
 void anyv_check_use_probes(const struct anyv_check_probes *probes);
@@ -35,6 +36,9 @@ void anyv_check_send_refused(struct ibv_qp *qp);
 /* One request, just before it is posted to `queue`, a QP or an SRQ. */
 void anyv_check_receive(const void *queue, const struct ibv_recv_wr *wr);
 void anyv_check_receive_refused(const void *queue, uint64_t wr_id);
+
+/* The device has found that it cannot use these bytes of a region, and fails the access. */
+void anyv_check_memory_gone(uint32_t lkey, uint64_t address, uint64_t length, bool for_peer);
 
 void anyv_check_polling(struct ibv_cq *cq);
 void anyv_check_completion(struct ibv_cq *cq, const struct ibv_wc *wc);

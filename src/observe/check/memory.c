@@ -142,6 +142,41 @@ bool anyv_memory_verify(struct anyv_request *request)
 	return true;
 }
 
+static const struct anyv_piece *oldest_piece_at(const struct anyv_shadow *region, uint64_t address)
+{
+	anyv_list_for_each (node, &region->region.pieces) {
+		const struct anyv_piece *piece = ANYV_CONTAINER(node, struct anyv_piece, node);
+
+		if (address - piece->start < piece->length && danger_of(piece->request))
+			return piece;
+	}
+	return NULL;
+}
+
+void anyv_check_memory_gone(uint32_t lkey, uint64_t address, uint64_t length, bool for_peer)
+{
+	const struct anyv_shadow *region;
+	const struct anyv_piece *piece;
+
+	anyv_check_lock();
+	region = anyv_shadow_numbered(ANYV_OBJECT_MR, lkey);
+	piece = region && !for_peer ? oldest_piece_at(region, address) : NULL;
+	if (piece)
+		report_unmapped(piece, true);
+	else
+		anyv_report(
+			&(struct anyv_finding){
+				true,
+				"memory-unmapped",
+				"call ibv_dereg_mr before munmap, mprotect or free, once nothing uses the MR",
+				{ { "MR created", region ? region->created : NULL },
+				  anyv_clue_noticed() } },
+			"%s reached %" PRIu64 " bytes at %#" PRIx64
+			" of the MR with lkey %#x, which were unmapped or protected",
+			for_peer ? "a peer's request" : "a message", length, address, lkey);
+	anyv_check_unlock();
+}
+
 static void scan_region(struct anyv_shadow *region)
 {
 	if (is_mapped(region->region.address, region->region.length))

@@ -40,7 +40,7 @@ static bool sum_up(const struct anyv_request *request, struct anyv_checksum *che
 
 		if (!piece->length)
 			continue;
-		if (!piece->region || !anyv_piece_is_mapped(piece))
+		if (!piece->region || !anyv_probes->can_access(piece->start, piece->length, false))
 			return false;
 		if (request->is_write && i + 1 == request->count && body > FLAG_SIZE)
 			body -= FLAG_SIZE;
