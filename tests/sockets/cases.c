@@ -24,6 +24,7 @@ static void *send_bulk(void *fd)
 /* The writer is blocked in the kernel when the connection moves. */
 static void bulk_from_the_start(enum kind kind)
 {
+	uint64_t deadline = now_ms() + PATIENCE_MS, before;
 	pthread_t thread;
 	int ends[2];
 
@@ -32,9 +33,12 @@ static void bulk_from_the_start(enum kind kind)
 	await_events(ends[1], POLLIN);
 	expect(ends[1], 0, BULK);
 	expect_end(ends[1]);
-	put(ends[1], 7, 100000);
-	expect(ends[0], 7, 100000);
-	CHECK(kind == KERNEL || kernel_bytes(ends[0]) < 100000);
+	do {
+		CHECK(now_ms() < deadline);
+		before = kernel_bytes(ends[0]);
+		put(ends[1], 7, 50000);
+		expect(ends[0], 7, 50000);
+	} while (kind != KERNEL && kernel_bytes(ends[0]) != before);
 	CHECK(!pthread_join(thread, NULL));
 }
 
@@ -89,7 +93,7 @@ static void over_ipv6(enum kind kind)
 
 static void connect_without_blocking(enum kind kind)
 {
-	struct sockaddr_in address, name;
+	struct sockaddr_in address, name = { 0 };
 	int listener = open_listener(kind, &address), fd = open_socket(kind), error = -1;
 
 	CHECK(!fcntl(fd, F_SETFL, O_NONBLOCK) && !fcntl(listener, F_SETFL, O_NONBLOCK));

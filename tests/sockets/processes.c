@@ -183,7 +183,7 @@ static void fork_with_full_buffers(enum kind kind)
 
 static void workers_share_a_listener(enum kind kind)
 {
-	struct sockaddr_in address, name;
+	struct sockaddr_in address, name = { 0 };
 	int listener = open_listener(kind, &address), fd;
 	pid_t workers[2];
 
