@@ -34,6 +34,7 @@ case_redis() {
 	# BGSAVE forks, with this connection open.
 	anyverbs run -- redis-cli -h $host -p "$port" >client <<<$'get plain\nbgsave\nget plain'
 	equal "$(xargs <client)" 'yes Background saving started yes'
+	until [[ -e dump.rdb ]]; do sleep 0.02; done
 	reject server 'anyverbs\[[0-9]+\]: '
 }
 
