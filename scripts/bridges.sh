@@ -63,12 +63,16 @@ free_port() {
 	echo $candidate
 }
 
+has_started() {
+	kill -0 "${daemon[$1]}" 2>/dev/null || fail_with_logs "the bridge $1 did not start"
+	logged "$1" 'listening on'
+}
+
 # start_bridge NAME PROTOCOL LISTEN_URL TO_URL [FLAG...]: on the fabric $scratch/fabric.
 start_bridge() {
 	start_daemon "$1" "$build/bin/anyverbs" bridge "$2" --listen "$3" --to "$4" \
 		--fabric "$scratch/fabric" "${@:5}"
-	await "the bridge $1 to start" logged "$1" 'listening on|cannot| is "'
-	logged "$1" 'listening on' || fail_with_logs "the bridge $1 did not start"
+	await "the bridge $1 to start" has_started "$1"
 }
 
 # drain_bridge NAME: it must end well on SIGTERM.

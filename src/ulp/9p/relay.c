@@ -130,7 +130,7 @@ static void on_received(struct anyv_request *request, const struct ibv_wc *wc)
 
 	if (!anyv_session_received(&relay->session, wc))
 		return;
-	*inbound = (struct inbound){ .output = { &inbound->bytes, 1, on_written },
+	*inbound = (struct inbound){ .output = { &inbound->bytes, 1, .done = on_written },
 				     .bytes = { buffer->data, wc->byte_len },
 				     .buffer = buffer };
 	if (admit(relay, relay->serves_rdma, buffer->data, wc->byte_len))

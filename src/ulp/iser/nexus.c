@@ -124,7 +124,7 @@ void anyv_nexus_forward(struct anyv_nexus *nexus, struct anyv_buffer *buffer)
 	uint32_t length = anyv_pdu_length(pdu);
 
 	*arrival = (struct anyv_iser_arrival){
-		.output = { arrival->parts, ANYV_COUNT(arrival->parts), on_forwarded },
+		.output = { arrival->parts, ANYV_COUNT(arrival->parts), .done = on_forwarded },
 		.parts = { { pdu, anyv_pdu_header_size(pdu) + length }, anyv_pdu_padding(length) },
 		.buffer = buffer,
 	};

@@ -127,7 +127,9 @@ static inline uint32_t anyv_pdu_header_size(const struct anyv_pdu *pdu)
 
 static inline uint8_t *anyv_pdu_data(struct anyv_pdu *pdu)
 {
-	return (uint8_t *)pdu + anyv_pdu_header_size(pdu);
+	/* By way of an integer, or gcc takes the end of a message's `pdu` for the end of its
+	 * buffer. */
+	return anyv_pointer((uintptr_t)pdu + anyv_pdu_header_size(pdu));
 }
 
 /* How many bytes follow the basic header on TCP. */
