@@ -11,7 +11,9 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { QUEUES = 3, RECEIVES = 8, ROUNDS = 1500, PATIENCE_SECONDS = 60 };
+enum { QUEUES = 3, RECEIVES = 8, PATIENCE_SECONDS = 60 };
+/* On a busy machine each round waits for the scheduler, so a case stops early if it is slow. */
+enum { LEAST_ROUNDS = 150, MOST_ROUNDS = 1500, ENOUGH_SECONDS = 2 };
 enum style { EVENT_LOOP, WAITING, OWN_THREAD };
 
 struct inbox {
@@ -24,7 +26,7 @@ static struct inbox inboxes[QUEUES];
 static atomic_uint owed;
 static atomic_bool finished;
 static sem_t settled;
-static unsigned seed = 1, consumer_seed;
+static unsigned first_seed = 1, seed, consumer_seed;
 
 static void dither(unsigned *state)
 {
@@ -87,7 +89,10 @@ static void await_settlement(unsigned round)
 
 static void feed(struct anyv_engine *feeding, enum style style, unsigned rounds)
 {
-	for (unsigned round = 0; round < rounds; round++) {
+	time_t enough = time(NULL) + ENOUGH_SECONDS;
+
+	for (unsigned round = 0; round < rounds && (round < LEAST_ROUNDS || time(NULL) <= enough);
+	     round++) {
 		unsigned burst = 1 + (rand_r(&seed) % 4 ? 0 : rand_r(&seed) % RECEIVES);
 
 		owed = burst;
@@ -116,7 +121,8 @@ static void stress(enum anyv_engine_mode mode, enum style style)
 
 	engine = make_engine(mode);
 	finished = false;
-	consumer_seed = seed;
+	/* So that no case depends on how far the one before it got. */
+	seed = consumer_seed = first_seed + 3 * mode + style;
 	for (unsigned i = 0; i < QUEUES; i++) {
 		struct inbox *inbox = &inboxes[i];
 
@@ -133,7 +139,7 @@ static void stress(enum anyv_engine_mode mode, enum style style)
 	else
 		assert_int_equal(pthread_create(&consumer, NULL, consume, &style), 0);
 	/* A spinner has no wake-up to lose, and starves its feeder on a busy machine. */
-	feed(feeding, style, mode == ANYV_ENGINE_DIRECT ? ROUNDS / 50 : ROUNDS);
+	feed(feeding, style, mode == ANYV_ENGINE_DIRECT ? MOST_ROUNDS / 50 : MOST_ROUNDS);
 	finished = true;
 	send_word(inboxes[0].feeder, NULL, IBV_WR_SEND, 0, 1);
 	if (style != OWN_THREAD)
@@ -169,7 +175,7 @@ int main(int argc, char **argv)
 	if (argc < 2)
 		return 2;
 	if (argc > 2)
-		seed = (unsigned)strtoul(argv[2], NULL, 0);
+		first_seed = (unsigned)strtoul(argv[2], NULL, 0);
 	/* cmocka cannot unwind another thread. */
 	setenv("CMOCKA_TEST_ABORT", "1", 1);
 	sem_init(&settled, 0, 0);

@@ -62,10 +62,10 @@ engine_on_rxe() {
 	: >ours.log
 	cp "$build/tests/engine/engine_stress" .
 	in_guest ./engine_stress rxe0 >guest.log || status=$?
-	judge engine "$status" ''
+	judge engine "$status" 'PASSED +\] 7 test'
 }
 
-limit=150 # the stress test is slow in an emulator on a busy machine
+limit=150 # the stress test takes 60 s to declare a wake-up lost
 make_lab
 boot
 start=$SECONDS
