@@ -4,10 +4,14 @@
 set -euo pipefail
 
 scenario() {
-	memory_server 127.0.0.1 | {
-		read -r _ # it says when it listens
-		async_client 127.0.0.1
-	}
+	exec 3< <(exec memory_server 127.0.0.1)
+	server=$!
+	# If the client fails, the server must not go on waiting for it.
+	trap 'kill "$server" 2>/dev/null || true' EXIT
+	read -r _ <&3 # it says when it listens
+	async_client 127.0.0.1
+	wait "$server"
+	trap - EXIT
 }
 
 if [[ ${1-} == scenario ]]; then
@@ -21,8 +25,11 @@ anyverbs run --private --check -- "$0" scenario
 echo "== It survives a lossy network; keep the capture as an artifact"
 anyverbs run --private --fault packet=drop,rate=0.02 --seed 1 --pcap lossy.pcap -- "$0" scenario
 
-echo "== It reports a failed transfer, and still cleans up"
+echo "== It reports a failed transfer"
 if anyverbs run --private --fault completion=send,nth=5,status=RETRY_EXC_ERR -- "$0" scenario; then
 	echo "the failure went unnoticed" >&2
 	exit 1
 fi
+
+echo "== Whichever set-up call fails, it does not crash, hang or leak"
+anyverbs sweep --check -- "$0" scenario

@@ -1,5 +1,5 @@
-/* memory_server ADDRESS: lends 1 MiB to one client, such as async_client. It posts nothing: READs
- *and WRITEs need no help from their target.
+/* memory_server ADDRESS: lends 1 MiB to one client, such as async_client. It posts nothing:
+ * READs and WRITEs need no help from their target.
  *
  *	cc memory_server.c -o memory_server -lrdmacm -libverbs
  */

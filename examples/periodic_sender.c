@@ -1,6 +1,6 @@
 /* periodic_sender: a UD QP that sends a reading at each tick of a timer, and one that receives
- *them. The two would normally be in different programs, and exchange their addresses by other
- *means.
+ * them. The two would normally be in different programs, and exchange their addresses by other
+ * means.
  *
  *	cc periodic_sender.c -o periodic_sender -libverbs
  *	anyverbs run -- ./periodic_sender

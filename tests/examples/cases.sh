@@ -22,6 +22,7 @@ recipe() {
 	ANYVERBS_CHECK='' run_client ci.sh
 	equal "$(grep -c '^verified 64 blocks$' client)" 2
 	expect client 'block [0-9]+: transport retry counter exceeded'
+	expect client '^([0-9]{2}) runs: 0 crashed, 0 hung, 0 leaked, 0 misused verbs, \1 fine$'
 }
 
 "$@"
