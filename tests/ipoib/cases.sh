@@ -143,12 +143,15 @@ routes() {
 	ip -n right -batch - <<-END
 		link set lo up
 		address add 10.8.0.1/32 dev lo
+		address add 10.9.0.1/32 dev lo
 		address add fd08::1/128 dev lo
 		address add 10.7.0.99/24 dev ib0
 	END
 	ip -n left route add 10.8.0.0/16 via 10.7.0.2
 	ip -n left route add fd08::/64 via fd07::2
+	ip -n left route add 10.9.0.0/16 via inet6 fd07::2
 	pings 10.8.0.1
+	pings 10.9.0.1
 	pings fd08::1
 	pings 10.7.0.99
 	finish

@@ -80,11 +80,14 @@ static bool add_address(const struct anyv_ipoib_prefix *prefix)
 
 static int take_gateway(const struct nlattr *attribute, void *next_hop)
 {
-	const void *value = mnl_attr_get_payload(attribute);
+	uint16_t type = mnl_attr_get_type(attribute);
+	/* A gateway of the other family comes after that family's number. */
+	size_t skipped = type == RTA_VIA ? sizeof(struct rtvia) : 0;
+	const char *value = (const char *)mnl_attr_get_payload(attribute) + skipped;
 
-	if (mnl_attr_get_type(attribute) != RTA_GATEWAY)
+	if (type != RTA_GATEWAY && type != RTA_VIA)
 		return MNL_CB_OK;
-	if (mnl_attr_get_payload_len(attribute) == sizeof(in_addr_t))
+	if (mnl_attr_get_payload_len(attribute) - skipped == sizeof(in_addr_t))
 		*(struct in6_addr *)next_hop = anyv_ipoib_from_ipv4(value);
 	else
 		memcpy(next_hop, value, sizeof(struct in6_addr));
