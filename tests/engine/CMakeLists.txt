@@ -9,7 +9,7 @@ endforeach()
 add_test(NAME engine.stress.packets
 	COMMAND anyverbs run --private --memory ring -- $<TARGET_FILE:engine_stress> anyv0 2)
 
-foreach(case serves_rping calls_rping measures refuses)
+foreach(case serves_rping calls_rping measures interrupted refuses)
 	add_test(NAME ping.${case} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox
 		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/ping.sh ${case})
 endforeach()

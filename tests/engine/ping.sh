@@ -32,6 +32,21 @@ measures() {
 	equal "$(<server)" ''
 }
 
+is_writing() {
+	anyverbs ps --json | jq -e 'any(.processes[]; .sends > 100)' >/dev/null
+}
+
+# A client that always finds completions must still look for signals.
+interrupted() {
+	start_server anyverbs ping -s
+	anyverbs ping -c -a "$host" --test bw -C 100000 -S 4M --json >client &
+	until is_writing; do sleep 0.02; done
+	kill -TERM $!
+	wait $!
+	finish_server
+	equal "$(jq '.count < 100000' client)" true
+}
+
 refuses() {
 	refused 125 'either --server or --client' ping
 	refused 125 "needs the server's address" ping -c

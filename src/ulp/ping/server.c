@@ -156,7 +156,7 @@ int anyv_ping_server(const struct anyv_ping_options *options)
 	error = anyv_listener_open(&server.listener, RDMA_PS_TCP,
 				   (const struct sockaddr *)&options->address);
 	if (error)
-		anyv_tool_exit(ANYV_TOOL_FAILED, "cannot listen: %s", strerror(-error));
+		anyv_tool_log("cannot listen: %s", strerror(-error));
 	while (server.listener.id || server.peers.first) {
 		if (echo_writes())
 			anyv_ping_spin(reactor);
@@ -164,5 +164,5 @@ int anyv_ping_server(const struct anyv_ping_options *options)
 			anyv_reactor_turn(reactor);
 	}
 	anyv_reactor_destroy(reactor);
-	return server.failed ? ANYV_TOOL_FAILED : 0;
+	return error || server.failed ? ANYV_TOOL_FAILED : 0;
 }

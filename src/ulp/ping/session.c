@@ -1,5 +1,6 @@
 #include "ulp/ping/ping.h"
 
+#include "base/timer.h"
 #include "ulp/tool/tool.h"
 
 #include <ctype.h>
@@ -9,6 +10,7 @@
 #include <stdio.h>
 
 enum { RECEIVES = 2, MESSAGES = 8, SPINS_FOR_EACH_DISPATCH = 4096 };
+#define LONGEST_DEAFNESS (20 * ANYV_MS)
 
 void anyv_ping_finish(struct anyv_ping_session *session)
 {
@@ -174,12 +176,15 @@ void anyv_ping_write_round(struct anyv_ping_session *session, uint64_t round)
 
 void anyv_ping_spin(struct anyv_reactor *reactor)
 {
+	static uint64_t next_dispatch;
 	static unsigned spins;
+	/* A poll that serves large transfers takes long, and signals must not wait for many. */
+	bool overdue = anyv_reactor_poll(reactor) && anyv_now() > next_dispatch;
 
-	anyv_reactor_poll(reactor);
-	if (++spins % SPINS_FOR_EACH_DISPATCH == 0) {
+	if (overdue || ++spins % SPINS_FOR_EACH_DISPATCH == 0) {
 		anyv_reactor_dispatch(reactor, 0);
 		sched_yield();
+		next_dispatch = anyv_now() + LONGEST_DEAFNESS;
 	}
 }
 
