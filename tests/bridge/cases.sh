@@ -1,3 +1,8 @@
+		# diod does not always survive a connection that is reset in the middle of writes.
+		if [[ $server == diod && $victim != diod ]]; then
+			stop_daemon diod || true
+			start_diod 1000
+		fi
 #!/bin/bash
 # cases.sh BUILD CASE [ARGUMENT...]: bridges between real clients and servers. It runs under
 # tests/network/isolated, so every port is its own.
@@ -10,8 +15,6 @@ source "$here/../../scripts/pair.sh"
 source "$here/../../scripts/bridges.sh"
 unset "${!ANYVERBS_@}"
 export LC_ALL=C
-# libiscsi's iSER side counts on fresh memory being zero, which the sanitizer's is not.
-export ASAN_OPTIONS=malloc_fill_byte=0:max_malloc_fill_size=1000000
 anyverbs=$build/bin/anyverbs writer=$build/tests/bridge_writer
 run=("$anyverbs" run --fabric "$scratch/fabric" --)
 initiator=(-i "$iqn:client")
@@ -132,19 +135,26 @@ iser_tools() {
 	client "${run[@]}" "$writer" "$url" "$scratch/disk$2" 32
 }
 
-# Debian's iSER programs on anyv0, with each other and with the bridge.
-case_debian() {
+# libiscsi's iSER tools on anyv0, with tgtd's iser driver and with the bridge.
+case_libiscsi() {
 	start_tgtd 1000 "${run[@]}"
 	add_target iscsi 1 1G
 	add_target iser 2 1G
 	start_bridge far iser rdma://127.0.0.1:1001 tcp://127.0.0.1:1000
-	start_bridge near iser tcp://127.0.0.1:1002 rdma://127.0.0.1:1000
 	iser_tools 1000 2
 	iser_tools 1001 1
+	drain_quietly far
+}
+
+# TCP clients reach tgtd's iser driver on anyv0.
+case_tgtd() {
+	start_tgtd 1000 "${run[@]}"
+	add_target iser 2 1G
+	start_bridge near iser tcp://127.0.0.1:1002 rdma://127.0.0.1:1000
 	client iscsi-ls "${initiator[@]}" --show-luns iscsi://127.0.0.1:1002
 	expect client '^Lun:1 +Type:DIRECT_ACCESS'
 	client "$writer" "iscsi://127.0.0.1:1002/$iqn:2/1" "$scratch/disk2" 56
-	drain_quietly near far
+	drain_quietly near
 }
 
 # The writer looks for each acknowledged record in the server's file.
