@@ -96,7 +96,8 @@ static void end_line(struct line *line)
 	free(line->text);
 }
 
-static bool may_sleep(const struct anyv_call *call)
+/* Programs do come back to a CM channel that they have just destroyed. The answer is then moot. */
+__attribute__((no_sanitize_address)) static bool may_sleep(const struct anyv_call *call)
 {
 	const void *first = anyv_argument(call, 0);
 	int fd;

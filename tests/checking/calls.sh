@@ -58,4 +58,8 @@ trace() {
 	ANYVERBS_TRACE=1 refused call=ibv_open_device '\(device=anyv0\) = NULL ENOMEM \(injected\)$' ibv_devinfo
 }
 
+latecomer() {
+	anyverbs run --trace -- checking_latecomer
+}
+
 "$@"

@@ -34,7 +34,7 @@ rping_client=(rping -c -a "$host" -p "$port" -V -S 9000)
 pingpong=(ibv_rc_pingpong -g 0 -p "$port" -e)
 
 # pings COUNT LAUNCHER...: rping prints a ping once it has verified it. Its status says little: it
-# is 0 after some failures, and its event thread races its exit.
+# is 0 after some failures.
 pings() {
 	timeout 90 "${@:2}" -- "${rping_client[@]}" -v -C "$1" >verified 2>client || true
 	(($(grep -c '^ping data' verified) == $1)) || fail_with_output "pings are missing: ${*:2}"

@@ -1,6 +1,8 @@
 /* Channels, and the verbs calls that an event needs before the program sees it. */
 #include "abi/rdmacm/rdmacm.h"
 
+#include <unistd.h>
+
 struct rdma_event_channel *rdma_create_event_channel(void)
 {
 	ANYV_WATCH(rdma_create_event_channel);
@@ -97,6 +99,11 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
 		struct anyv_cm_event *next;
 		int error = anyv_cm_get_event(channel, &next);
 
+		/* rping and its many copies destroy the channel on their way out, while their event
+		 * thread is about to come back; and that thread calls exit(-1) on an error. The
+		 * pause lets the process end first. */
+		if (error == -EBADF)
+			sleep(1);
 		if (error)
 			return anyv_rdma_result(error);
 		if (prepare(next)) {
