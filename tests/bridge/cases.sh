@@ -1,8 +1,3 @@
-		# diod does not always survive a connection that is reset in the middle of writes.
-		if [[ $server == diod && $victim != diod ]]; then
-			stop_daemon diod || true
-			start_diod 1000
-		fi
 #!/bin/bash
 # cases.sh BUILD CASE [ARGUMENT...]: bridges between real clients and servers. It runs under
 # tests/network/isolated, so every port is its own.
@@ -166,6 +161,11 @@ case_kill() {
 		read -r acknowledged _ <"$scratch/client.log"
 		((acknowledged > 20 && acknowledged < 1000)) || fail_with_logs "it was not cut short"
 		stop_daemon "$victim" || true
+		# diod does not always survive a connection that is reset in the middle of writes.
+		if [[ $server == diod && $victim != diod ]]; then
+			stop_daemon diod || true
+			start_diod 1000
+		fi
 		case $victim in
 		near) start_near ;;
 		far)
