@@ -100,6 +100,7 @@ static int destroy_cq(struct anyv_object *object)
 		cq->parent_domain->users--;
 	anyv_list_remove(&anyv_cqs, &cq->node);
 	anyv_object_remove(object);
+	free(cq->purged);
 	free(cq->entries);
 	free(cq);
 	return 0;
@@ -180,6 +181,7 @@ int anyv_cq_resize(struct anyv_cq *cq, int entries)
 		return -ENOMEM;
 	anyv_link_drain();
 	anyv_lock(&cq->lock);
+	anyv_cq_finish_purges(cq);
 	count = anyv_load(&cq->count);
 	if (count <= (uint32_t)entries) {
 		struct anyv_cqe *old = cq->entries;
@@ -232,7 +234,7 @@ void anyv_cqs_recover(void)
 			continue;
 		anyv_store(&cq->shared->reserved, cq->from_peers);
 		if (atomic_compare_exchange_strong(&cq->shared->arming, &owed, ANYV_ARMED_ALL) ||
-		    anyv_load(&cq->count))
+		    anyv_cq_depth(cq))
 			anyv_cq_notify(cq, true);
 	}
 }

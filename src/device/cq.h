@@ -33,6 +33,7 @@ struct anyv_cq {
 	uint32_t from_peers;	      /* completions delivered for which a peer reserved room */
 	_Atomic uint64_t polls, arms; /* threads that race may lose a count */
 	struct anyv_shared_cq *shared;
+	uint32_t *purged; /* while purges are due: by QP, how many entries there were at its last */
 	struct anyv_channel *channel;
 	bool ignores_overrun, single_threaded;
 	bool may_owe_answer; /* an entry came in a packet, whose acknowledgement follows it */
@@ -109,6 +110,9 @@ int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only);
 /* Removes a QP's completions. */
 void anyv_cq_purge(struct anyv_cq *cq, uint32_t qpn);
 
+/* How many completions a poll would find, apart from those still in lanes. */
+uint32_t anyv_cq_depth(struct anyv_cq *cq);
+
 static inline bool anyv_arming_covers(uint32_t arming, bool solicited)
 {
 	return arming >= (solicited ? ANYV_ARMED_SOLICITED : ANYV_ARMED_ALL);
@@ -117,3 +121,9 @@ static inline bool anyv_arming_covers(uint32_t arming, bool solicited)
 /* For the files that make up the CQ. */
 void anyv_cq_publish_room(struct anyv_cq *cq);
 void anyv_cq_notify(struct anyv_cq *cq, bool solicited);
+void anyv_cq_finish_purges(struct anyv_cq *cq); /* with the CQ's lock */
+
+static inline uint32_t anyv_cq_wrap(const struct anyv_cq *cq, uint32_t index)
+{
+	return index >= cq->capacity ? index - cq->capacity : index;
+}

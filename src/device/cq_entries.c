@@ -7,11 +7,6 @@
  * receives. */
 enum { FAIRNESS_POLLS = 16 };
 
-static uint32_t wrap(const struct anyv_cq *cq, uint32_t index)
-{
-	return index >= cq->capacity ? index - cq->capacity : index;
-}
-
 void anyv_cq_publish_room(struct anyv_cq *cq)
 {
 	uint32_t free = cq->ignores_overrun ? cq->capacity : cq->capacity - anyv_load(&cq->count);
@@ -33,10 +28,13 @@ ANYV_OUT_OF_LINE void anyv_cq_notify(struct anyv_cq *cq, bool solicited)
 
 static ANYV_COLD struct anyv_cqe *overflow(struct anyv_cq *cq)
 {
+	anyv_cq_finish_purges(cq);
+	if (anyv_load(&cq->count) < cq->capacity && !anyv_load(&cq->overrun))
+		return &cq->entries[anyv_cq_wrap(cq, cq->head + anyv_load(&cq->count))];
 	if (cq->ignores_overrun) {
 		struct anyv_cqe *oldest = &cq->entries[cq->head];
 
-		cq->head = wrap(cq, cq->head + 1);
+		cq->head = anyv_cq_wrap(cq, cq->head + 1);
 		anyv_store(&cq->count, cq->capacity - 1);
 		return oldest;
 	}
@@ -59,7 +57,7 @@ struct anyv_cqe *anyv_cq_begin(struct anyv_cq *cq)
 	if (anyv_unlikely(count == cq->capacity || anyv_load(&cq->overrun)))
 		entry = overflow(cq);
 	else
-		entry = &cq->entries[wrap(cq, cq->head + count)];
+		entry = &cq->entries[anyv_cq_wrap(cq, cq->head + count)];
 	memset(entry, 0, sizeof(*entry));
 	return entry;
 }
@@ -120,9 +118,22 @@ bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)
 	return anyv_load(&cq->count);
 }
 
+/* The purged entries counted when the caller gathered, so it may have left others in the lanes. */
+static ANYV_COLD void gather_again(struct anyv_cq *cq, uint32_t wanted)
+{
+	while (cq->purged) {
+		anyv_cq_finish_purges(cq);
+		anyv_unlock(&cq->lock);
+		anyv_cq_gather(cq, wanted);
+		anyv_lock(&cq->lock);
+	}
+}
+
 struct anyv_cq_cursor anyv_cq_begin_taking(struct anyv_cq *cq, uint32_t most)
 {
 	anyv_lock(&cq->lock);
+	if (anyv_unlikely(cq->purged))
+		gather_again(cq, most);
 	return (struct anyv_cq_cursor){ cq->entries + cq->head, cq->entries,
 					cq->entries + cq->capacity,
 					ANYV_MIN(anyv_load(&cq->count), most) };
@@ -152,7 +163,7 @@ void anyv_cq_end_taking(struct anyv_cq *cq, const struct anyv_cq_cursor *cursor)
 	bool may_owe_answer = cq->may_owe_answer;
 
 	/* Starting over keeps a large CQ within a few cache lines. */
-	cq->head = left ? wrap(cq, cq->head + cursor->count) : 0;
+	cq->head = left ? anyv_cq_wrap(cq, cq->head + cursor->count) : 0;
 	anyv_store(&cq->count, left);
 	cq->may_owe_answer = may_owe_answer && left;
 	anyv_cq_publish_room(cq);
@@ -175,21 +186,4 @@ int anyv_cq_arm(struct anyv_cq *cq, bool solicited_only)
 	anyv_full_fence();
 	anyv_link_expect_sleep();
 	return 0;
-}
-
-void anyv_cq_purge(struct anyv_cq *cq, uint32_t qpn)
-{
-	uint32_t kept = 0;
-
-	anyv_lock(&cq->lock);
-	for (uint32_t i = 0; i < anyv_load(&cq->count); i++) {
-		const struct anyv_cqe *entry = &cq->entries[wrap(cq, cq->head + i)];
-
-		/* A tag list stays in step only if the program counts every unexpected message. */
-		if (entry->wc.qp_num != qpn || entry->wc.opcode == IBV_WC_TM_RECV)
-			cq->entries[wrap(cq, cq->head + kept++)] = *entry;
-	}
-	anyv_store(&cq->count, kept);
-	anyv_cq_publish_room(cq);
-	anyv_unlock(&cq->lock);
 }

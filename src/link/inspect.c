@@ -175,7 +175,7 @@ static void put_cqs(FILE *out)
 
 	(void)fputs(",\"cqs\":[", out);
 	anyv_list_for_each (node, &anyv_cqs) {
-		const struct anyv_cq *cq = ANYV_CONTAINER(node, struct anyv_cq, node);
+		struct anyv_cq *cq = ANYV_CONTAINER(node, struct anyv_cq, node);
 
 		if (anyv_is_inherited(&cq->object))
 			continue;
@@ -185,7 +185,7 @@ static void put_cqs(FILE *out)
 										     : "false");
 		/* What peers have completed may still lie in a lane. */
 		put_number(out, "depth",
-			   anyv_load(&cq->count) +
+			   anyv_cq_depth(cq) +
 				   (uint32_t)ANYV_MAX((int32_t)(anyv_load(&cq->shared->reserved) -
 								cq->from_peers),
 						      0));
