@@ -90,10 +90,20 @@ static uint32_t block_size(size_t size)
 	return anyv_power_of_two_above((uint32_t)ANYV_MAX(size, ANYV_CACHE_LINE));
 }
 
+static void add_to_free(uint32_t offset, uint32_t size)
+{
+	uint32_t *first = &heap.free[__builtin_ctz(size)];
+
+	*(uint32_t *)anyv_arena_at(anyv_arena, offset) = *first;
+	*first = offset;
+}
+
 void *anyv_arena_alloc(size_t size)
 {
 	uint32_t rounded = block_size(size), *first = &heap.free[__builtin_ctz(rounded)];
-	uint32_t offset = (uint32_t)anyv_align_up(heap.top, ANYV_MIN(rounded, PAGE_ALIGNMENT));
+	/* Small blocks come a page at a time, or each would have a page between two rings. */
+	uint32_t taken = ANYV_MAX(rounded, MIN_PAGE_SIZE);
+	uint32_t offset = (uint32_t)anyv_align_up(heap.top, ANYV_MIN(taken, PAGE_ALIGNMENT));
 
 	if (*first) {
 		uint32_t *block = anyv_arena_at(anyv_arena, *first);
@@ -102,19 +112,21 @@ void *anyv_arena_alloc(size_t size)
 		*block = 0;
 		return block;
 	}
-	if (rounded > ANYV_ARENA_SIZE - offset) {
+	if (taken > ANYV_ARENA_SIZE - offset) {
 		anyv_explain(
 			"no room for %zu more bytes: a process has %u MiB for receive queues and device memory",
 			size, (ANYV_ARENA_SIZE - ANYV_HEAP_OFFSET) >> 20);
 		return NULL;
 	}
-	heap.top = offset + rounded;
+	heap.top = offset + taken;
+	for (uint32_t spare = heap.top - rounded; spare > offset; spare -= rounded)
+		add_to_free(spare, rounded);
 	return anyv_arena_at(anyv_arena, offset);
 }
 
 void anyv_arena_free(void *block, size_t size)
 {
-	uint32_t rounded = block_size(size), *first = &heap.free[__builtin_ctz(rounded)];
+	uint32_t rounded = block_size(size);
 
 	/* A peer that was stopped in mid-request may yet store to it, so it is never reused. */
 	if (!block || anyv_link_has_stalled_peer())
@@ -123,6 +135,5 @@ void anyv_arena_free(void *block, size_t size)
 		anyv_arena_release(block, rounded);
 	else
 		memset(block, 0, rounded);
-	*(uint32_t *)block = *first;
-	*first = anyv_arena_offset(block);
+	add_to_free(anyv_arena_offset(block), rounded);
 }
