@@ -125,6 +125,14 @@ void anyv_member_sweep(void)
 	remove_files(false);
 }
 
+bool anyv_member_left_files(anyv_member member)
+{
+	char name[ANYV_MEMBER_FILE_SIZE];
+
+	anyv_member_file(member, "socket", name);
+	return !faccessat(directory_fd, name, F_OK, 0);
+}
+
 /* The pid tells a child of vfork() or of a raw clone, in which no fork handler ran. */
 __attribute__((destructor)) static void remove_own_files(void)
 {

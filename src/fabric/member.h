@@ -69,3 +69,6 @@ bool anyv_thread_is_stopped(pid_t pid, pid_t thread);
 
 /* Removes the files of dead members. */
 void anyv_member_sweep(void);
+
+/* False once it has ended in good order, or another member has swept up after it. */
+bool anyv_member_left_files(anyv_member member);

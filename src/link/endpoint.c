@@ -109,12 +109,8 @@ static void await_member(anyv_member member)
 {
 	/* A peer that has already been slow to answer is not waited for with each further QP. */
 	uint64_t since = anyv_load(&anyv_peer_of(member)->blocked_since);
-	uint64_t deadline = (since ? since : anyv_now()) + HANDSHAKE_PATIENCE;
 
-	for (unsigned attempt = 0;
-	     anyv_member_alive(member) && !anyv_peer_is_ready(member) && anyv_now() < deadline;
-	     attempt++)
-		anyv_back_off(attempt);
+	anyv_peer_await(member, (since ? since : anyv_now()) + HANDSHAKE_PATIENCE);
 }
 
 void anyv_link_await_peer(struct anyv_qp *qp)

@@ -9,10 +9,14 @@
 #include "link/shm/inbox.h"
 #include "link/shm/mapping.h"
 
+#include <limits.h>
+#include <linux/futex.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <valgrind/valgrind.h>
 
 #define REAP_INTERVAL (100 * ANYV_MS)
+#define LIFE_CHECK_INTERVAL (10 * ANYV_MS)
 
 struct anyv_peer anyv_peers[ANYV_SLOTS];
 struct anyv_list anyv_peer_list;
@@ -93,6 +97,21 @@ void anyv_peer_establish(struct anyv_peer *peer, struct anyv_arena *arena, int m
 	anyv_store(&peer->blocked_since, 0);
 	anyv_release(&peer->ready, peer->member);
 	anyv_unlock(&peer->lock);
+	syscall(SYS_futex, &peer->ready, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+void anyv_peer_await(anyv_member member, uint64_t deadline)
+{
+	struct anyv_peer *peer = anyv_peer_of(member);
+	int saved_errno = errno;
+
+	/* Nothing wakes this for a death. */
+	for (anyv_member seen; anyv_member_alive(member) &&
+			       (seen = anyv_acquire(&peer->ready)) != member &&
+			       anyv_now() < deadline;)
+		syscall(SYS_futex, &peer->ready, FUTEX_WAIT_PRIVATE, seen,
+			&(struct timespec){ .tv_nsec = LIFE_CHECK_INTERVAL });
+	errno = saved_errno;
 }
 
 int anyv_peers_listen(void)
@@ -145,7 +164,7 @@ static void reap(struct anyv_peer *peer)
 
 void anyv_peers_reap(void)
 {
-	bool any = false, unwatched = false;
+	bool any = false, litter = false, unwatched = false;
 
 	anyv_list_for_each (node, &anyv_peer_list) {
 		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
@@ -154,15 +173,18 @@ void anyv_peers_reap(void)
 			unwatched |= !peer->is_self && !peer->sockets[0] && !peer->sockets[1];
 			continue;
 		}
+		litter = litter || anyv_member_left_files(peer->member);
 		reap(peer);
 		any = true;
 	}
 	if (unwatched)
 		anyv_timer_start(&reaper, anyv_now() + REAP_INTERVAL);
-	if (!any)
-		return;
-	anyv_member_sweep();
-	anyv_parked_resume();
+	/* Were every survivor to read the directory, a job's end would cost the cube of its size.
+	 */
+	if (litter)
+		anyv_member_sweep();
+	if (any)
+		anyv_parked_resume();
 }
 
 /* Valgrind reports the storage of a thread that is still running as possibly lost. */

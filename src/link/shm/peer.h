@@ -95,6 +95,9 @@ static inline void anyv_peer_leave(struct anyv_peer *peer)
 /* Has the library thread take back what peers claimed and could not use. */
 void anyv_peers_recover_soon(void);
 
+/* Sleeps until the peer is ready or dead, or the deadline passes. Not a cancellation point. */
+void anyv_peer_await(anyv_member member, uint64_t deadline);
+
 /* The rest needs the loop lock. */
 
 /* Makes this process reachable, and its own peer. On the library thread. */
