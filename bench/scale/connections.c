@@ -95,7 +95,10 @@ static void hold_connections(unsigned rank)
 		ids[i] = rank ? answer(channel) : dial(channel);
 	meet();
 	if (!rank) {
-		report("rate", size / (now_us() - start) * 1e6);
+		double each = (now_us() - start) / size;
+
+		report("setup", each);
+		report("rate", 1e6 / each);
 		report("memory", (resident_kib() - before) / size);
 		report("descriptors", open_descriptors());
 	}

@@ -147,10 +147,13 @@ unsigned open_descriptors(void)
 int main(int argc, char **argv)
 {
 	const size_t count = sizeof(works) / sizeof(*works);
+	struct rlimit limit = { 0 };
 	char *end = NULL;
 	unsigned long size = argc == 3 ? strtoul(argv[2], &end, 10) : 0;
 
-	if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){ DESCRIPTORS, DESCRIPTORS }))
+	getrlimit(RLIMIT_NOFILE, &limit);
+	limit.rlim_cur = DESCRIPTORS;
+	if (setrlimit(RLIMIT_NOFILE, &limit))
 		err(1, "cannot limit descriptors to %d", DESCRIPTORS);
 	for (size_t i = 0; size && size <= INT32_MAX && !*end && i < count; i++) {
 		if (strcmp(argv[1], works[i].name) == 0) {

@@ -58,18 +58,18 @@ static void deregister(struct ibv_mr *mr)
 		errx(1, "cannot deregister a region");
 }
 
-/* The regions are a page long and overlap, so that the program's own memory stays small. */
+/* The regions are two pages long and overlap, so that the program's own memory stays small. */
 static void hold_regions(unsigned rank)
 {
-	const size_t page = (size_t)getpagesize(), step = sizeof(uint64_t);
+	const size_t length = 2 * (size_t)getpagesize(), step = sizeof(uint64_t);
 	struct loopback loopback = open_loopback();
 	struct ibv_mr **regions = shared_memory(size * sizeof(void *));
-	char *memory = reserve(size * step + page);
+	char *memory = reserve(size * step + length);
 	double before = resident_kib(), start = now_us();
 
 	(void)rank;
 	for (size_t i = 0; i < size; i++)
-		regions[i] = register_memory(loopback.pd, memory + i * step, page);
+		regions[i] = register_memory(loopback.pd, memory + i * step, length);
 	report("setup", (now_us() - start) / (double)size);
 	report("memory", (resident_kib() - before) / (double)size);
 	report("descriptors", open_descriptors());

@@ -1,0 +1,49 @@
+# shellcheck shell=bash disable=SC2154,SC2034 # bench/run has the variables
+rows+=(
+	"scale.qps.memory|< 1|scale 10000 qps KiB memory|goal 16 limit KiB"
+	"scale.qps.latency|<= 1.1|scale 10001 latency us latency|scale 1 latency us latency"
+	"scale.sparse.setup|< 1|scale 64 sparse us setup|goal 1000 limit us"
+	"scale.connections.rate|>= 1|scale 10000 connections 1/s rate|goal 5000 floor 1/s"
+	"scale.threads.rate||scale 2 threads M/s rate|scale 1 threads M/s rate"
+	"local.copy.event-latency|<= 1.5|perftest_events local send-lat us|scale 20000 futex us latency"
+)
+
+# Figures are for each object, so the ratio to a tenth of the size is 1 where growth is linear.
+add_growth_rows() {
+	local work=$1 size=$2 figure unit
+	shift 2
+	for figure; do
+		unit=us
+		[[ $figure == memory ]] && unit=KiB
+		rows+=("scale.growth.$work.$figure||scale $size $work $unit $figure|scale $((size / 10)) $work $unit $figure")
+	done
+}
+add_growth_rows qps 10000 setup teardown memory
+add_growth_rows regions 100000 setup teardown memory
+add_growth_rows connections 10000 setup teardown memory
+add_growth_rows sleeping 100 setup message memory
+
+# scale SIZE WORK UNIT FIGURE: one run in a round serves all of its figures.
+scale() {
+	local figures=$scratch/scale.$2.$1.$round
+	[[ -e $figures ]] || taskset -c "${cpus[0]},${cpus[1]}" "$build/bin/anyverbs" run --private -- \
+		"$build/bench/scale" "$2" "$1" >"$figures"
+	value=$(awk -v name="$4" '$1 == name { print $2 }' "$figures")
+}
+
+# goal FIGURE limit|floor UNIT
+goal() {
+	value=$1
+}
+
+# perftest_events local send-lat us: both sides sleep on their completion channels.
+perftest_events() {
+	local command=("$build/bin/anyverbs" run --fabric "$scratch/near" --
+		ib_send_lat -F -p "$port" -s 8 -n 20000 -e)
+	place local
+	start_server "${at_server[@]}" "${command[@]}"
+	run_client "${at_client[@]}" "${command[@]}" "$address"
+	finish_server
+	value=$(awk '$1 == 8 { print $5 }' "$scratch/client")
+	check_value
+}
