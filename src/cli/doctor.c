@@ -226,7 +226,7 @@ void anyv_command_doctor(char **arguments)
 {
 	const char *path = "ring", *means = "shared memory";
 	struct anyv_options options;
-	bool json = false;
+	bool json = false, usable;
 	json_t *results;
 	size_t kept = 0;
 
@@ -254,13 +254,17 @@ void anyv_command_doctor(char **arguments)
 		means = passed(results, PROCESS_VM) ? "process_vm_writev" : "/proc/self/mem";
 	}
 	if (json) {
-		json_dumpf(json_pack("{ss sO}", "memory_path", path, "checks", results), stdout,
-			   JSON_INDENT(2));
+		json_t *report = json_pack("{ss sO}", "memory_path", path, "checks", results);
+
+		json_dumpf(report, stdout, JSON_INDENT(2));
+		json_decref(report);
 		putchar('\n');
 	} else {
 		print(results, path, means);
 	}
-	if (!passed(results, MEMFD))
+	usable = passed(results, MEMFD);
+	json_decref(results);
+	if (!usable)
 		exit(EXIT_FAILURE);
 	anyv_cli_finish();
 }

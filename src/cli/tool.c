@@ -4,6 +4,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -60,14 +61,17 @@ static const char *find_device(char **arguments)
 void anyv_command_tool(const char *name, char **arguments)
 {
 	size_t count = 0, flags = 0, own = 1;
-	char **run, **tool, *path;
+	char path[PATH_MAX + NAME_MAX], *libraries = anyv_find_libraries();
 
 	for (; arguments[count]; count++)
 		arguments[count] = tidy(arguments[count]);
-	run = calloc(count + 3, sizeof(*run));
-	tool = calloc(count + 2, sizeof(*tool));
-	if (!run || !tool || asprintf(&path, "%s/anyverbs-%s", anyv_find_libraries(), name) < 0)
-		anyv_cli_fail("out of memory");
+	snprintf(path, sizeof(path), "%s/anyverbs-%s", libraries, name);
+	free(libraries);
+
+	char *run[count + 3], *tool[count + 2];
+
+	memset(run, 0, sizeof(run));
+	memset(tool, 0, sizeof(tool));
 	tool[0] = path;
 	while (*arguments) {
 		int length = run_flag_length(arguments);
