@@ -154,12 +154,25 @@ ANYV_OUT_OF_LINE enum anyv_cause anyv_receive_fill(struct anyv_qp *qp, struct an
 	return cause;
 }
 
+/* This message may answer a request whose poster, still in its post and holding the QP's lock, has
+ * yet to complete it. On an adapter the acknowledgement comes before the answer. */
+static ANYV_COLD void let_poster_finish(struct anyv_qp *qp)
+{
+	if (qp->send_cq != qp->intake.cq)
+		return;
+	anyv_lock(&qp->lock);
+	anyv_unlock(&qp->lock);
+}
+
 void anyv_receive_complete(struct anyv_qp *qp, struct anyv_receive *receive,
 			   const struct anyv_arrival *arrival)
 {
 	const struct anyv_path *path = arrival->path;
-	struct anyv_cqe *entry = begin_completion(qp, receive);
+	struct anyv_cqe *entry;
 
+	if (anyv_unlikely(anyv_acquire(&qp->lock.held)))
+		let_poster_finish(qp);
+	entry = begin_completion(qp, receive);
 	entry->wc.opcode = arrival->opcode;
 	entry->wc.wc_flags = arrival->wc_flags;
 	entry->wc.byte_len = arrival->length;

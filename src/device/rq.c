@@ -87,8 +87,9 @@ int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr)
 	receive = receive_at(rq, index);
 	receive->wr_id = wr->wr_id;
 	receive->num_sge = (uint16_t)wr->num_sge;
+	/* libiscsi's list is misaligned. */
 	if (wr->num_sge == 1)
-		receive->sges[0] = wr->sg_list[0];
+		memcpy(receive->sges, (const char *)wr->sg_list, sizeof(*wr->sg_list));
 	else if (wr->num_sge)
 		memcpy(receive->sges, wr->sg_list, (size_t)wr->num_sge * sizeof(*wr->sg_list));
 	enqueue(rq, index);

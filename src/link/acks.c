@@ -58,12 +58,21 @@ void anyv_acks_append_deferred(struct anyv_endpoint *endpoint)
 	anyv_wire_send(&qp->path, &ack, NULL, 0);
 }
 
+/* With the QP's lock, or a request that is being posted could overtake the acknowledgement. */
 void anyv_acks_send_deferred(void)
 {
 	if (!deferring.first)
 		return;
-	for (struct anyv_node *node; (node = anyv_list_pop(&deferring));)
-		anyv_acks_append_deferred(ANYV_CONTAINER(node, struct anyv_endpoint, deferring));
+	for (struct anyv_node *node; (node = anyv_list_pop(&deferring));) {
+		struct anyv_endpoint *endpoint =
+			ANYV_CONTAINER(node, struct anyv_endpoint, deferring);
+
+		if (!anyv_load(&endpoint->deferred_ack))
+			continue;
+		anyv_lock(&endpoint->transport.qp->lock);
+		anyv_acks_append_deferred(endpoint);
+		anyv_unlock(&endpoint->transport.qp->lock);
+	}
 	anyv_wire_flush();
 }
 
@@ -84,6 +93,9 @@ __attribute__((destructor)) static void acknowledge_at_exit(void)
 {
 	if (!anyv_member_self() || !anyv_loop_lock_at_exit())
 		return;
-	anyv_acks_send_deferred();
+	/* No QP's lock: exit() may have interrupted this thread's own post. */
+	anyv_list_for_each (node, &deferring)
+		anyv_acks_append_deferred(ANYV_CONTAINER(node, struct anyv_endpoint, deferring));
+	anyv_wire_flush();
 	anyv_loop_unlock();
 }

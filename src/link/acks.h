@@ -5,7 +5,7 @@
 
 #include "link/endpoint.h"
 
-/* These need the loop lock. The first returns whether any QP owed something. */
+/* These need the loop lock. The first says whether any QP owed something; the second locks QPs. */
 bool anyv_acks_send_owed(void);
 void anyv_acks_send_deferred(void);
 void anyv_acks_forget(struct anyv_endpoint *endpoint);

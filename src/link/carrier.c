@@ -202,6 +202,18 @@ static void send_on_wire(const struct anyv_path *path, const struct anyv_packet 
 	wire_unflushed = true;
 }
 
+/* A deferred acknowledgement shares the segmented send of the first packet, where the shorter of
+ * the two must come last. The receiver takes the acknowledgement first either way. */
+static void send_request_on_wire(struct anyv_endpoint *endpoint, const struct anyv_path *path,
+				 const struct anyv_packet *packet, const struct anyv_spans *payload)
+{
+	anyv_store(&endpoint->converses, true);
+	if (!packet->length && (packet->opcode & ANYV_OPERATION_MASK) == ANYV_SEND_ONLY)
+		anyv_acks_append_deferred(endpoint);
+	send_on_wire(path, packet, payload);
+	anyv_acks_append_deferred(endpoint);
+}
+
 /* Waits until all can take it, so that none gets it twice. */
 static bool send_to_group(struct anyv_qp *qp, const struct anyv_path *path,
 			  const struct anyv_packet *packet, const struct anyv_spans *payload)
@@ -245,8 +257,9 @@ bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
 		return !path || send_to_group(qp, path, packet, payload);
 	case ANYV_ROUTE_WIRE:
 		if (is_request(packet))
-			anyv_store(&endpoint->converses, true);
-		send_on_wire(path ? path : &qp->path, packet, payload);
+			send_request_on_wire(endpoint, path ? path : &qp->path, packet, payload);
+		else
+			send_on_wire(path ? path : &qp->path, packet, payload);
 		return true;
 	default:
 		if (path)

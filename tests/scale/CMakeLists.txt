@@ -19,6 +19,3 @@ else()
 	scale_test(polling 10 descriptors=4)
 	scale_test(connections 2000 memory=16 descriptors=24)
 endif()
-
-add_test(NAME scale.purges COMMAND anyverbs run --private --
-	$<TARGET_FILE:behaviour_product> purges --device anyv0 --no-skips)

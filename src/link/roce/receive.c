@@ -156,6 +156,15 @@ static bool accept_packet(struct arrival *arrival, const uint8_t *bytes, size_t 
 	return !why && !(arrival->group && is_echo(arrival, packet));
 }
 
+/* A request and the acknowledgement that rode with it. That is the older of the two: the request
+ * may be the answer to what it acknowledges, which must complete first. */
+static bool carries_acknowledgement(const uint8_t *bytes, size_t size, size_t segment_size)
+{
+	return size > segment_size && size <= 2 * segment_size &&
+	       !(anyv_opcode_traits(bytes[0]) & ANYV_IS_RESPONSE) &&
+	       (anyv_opcode_traits(bytes[segment_size]) & ANYV_IS_RESPONSE);
+}
+
 /* Returns how many packets it delivered. */
 static unsigned deliver_train(struct mmsghdr *message, const union ibv_gid *group)
 {
@@ -164,6 +173,9 @@ static unsigned deliver_train(struct mmsghdr *message, const union ibv_gid *grou
 	struct arrival arrival = { .path.global = true, .segment_size = size, .group = group };
 	unsigned delivered = 0;
 	size_t offset = 0;
+	struct anyv_packet request;
+	const uint8_t *request_payload = NULL;
+	bool holds_request = false;
 
 	read_addresses(&message->msg_hdr, &arrival);
 	do {
@@ -178,12 +190,20 @@ static unsigned deliver_train(struct mmsghdr *message, const union ibv_gid *grou
 				anyv_steering_missed(slot, inbox.steering_version);
 			if ((arrival.path.traffic_class & IPTOS_ECN_MASK) == IPTOS_ECN_CE)
 				packet.flags |= ANYV_CONGESTED;
-			anyv_wire_received(&arrival.path, &packet, payload);
+			if (!offset && carries_acknowledgement(bytes, size, arrival.segment_size)) {
+				request = packet;
+				request_payload = payload;
+				holds_request = true;
+			} else {
+				anyv_wire_received(&arrival.path, &packet, payload);
+			}
 			delivered++;
 		}
 		arrival.envelope.id++;
 		offset += length;
 	} while (offset < size);
+	if (holds_request)
+		anyv_wire_received(&arrival.path, &request, request_payload);
 	return delivered;
 }
 
