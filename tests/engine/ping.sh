@@ -21,9 +21,9 @@ calls_rping() {
 
 measures() {
 	local test
-	start_server anyverbs ping --persistent --port 99$((port % 100)) --memory ring
+	start_server anyverbs ping --persistent --port "$port" --memory ring
 	for test in ping read-latency write-latency bandwidth; do
-		run_client anyverbs ping -c -a "$host:99$((port % 100))" --JSON --test " ${test^^}"$'\r' -C 300 -S 2k
+		run_client anyverbs ping -c -a "$host:$port" --JSON --test " ${test^^}"$'\r' -C 300 -S 2k
 		jq -e --arg test $test '.test == $test and .count == 300 and .size == 2048 and
 			.mib_per_second > 0 and ([.latency_us[]] | length == 6 and . == sort and .[0] > 0)' client
 	done

@@ -55,9 +55,13 @@ udpong_modes() {
 	for mode in b n a; do
 		start_spinner udpong -b $host -p "$port" -T $mode
 		until grep -q "$(printf ':%04X ' "$port")" /proc/net/udp; do sleep 0.02; done
-		run udpong -s $host -p "$port" -T $mode -T e -S 1000 -C 100
-		expect client '^custom +1000 +[0-9]+ '
-		reject client "$complaint"
+		# Datagrams go by UDP until the route is resolved, which a short run can beat.
+		for _ in {1..50}; do
+			run udpong -s $host -p "$port" -T $mode -T e -S 1000 -C 100
+			expect client '^custom +1000 +[0-9]+ '
+			reject client "$complaint"
+			[[ $(counter datagrams_sent_ud '> 0') == false ]] || break
+		done
 		equal "$(counter datagrams_sent_ud '> 0')" true
 		stop_server
 	done

@@ -25,7 +25,7 @@ void anyv_ipoib_group_address(const struct in6_addr *group, union ibv_gid *gid, 
 	if (IN6_IS_ADDR_V4MAPPED((const struct in6_addr *)anyv_ipoib.self.gid.raw)) {
 		uint64_t hash = anyv_hash(ANYV_HASH_START, gid->raw, sizeof(gid->raw));
 		struct in6_addr carrier =
-			anyv_ipoib_from_ipv4(&(in_addr_t){ htonl(0xefc00000 | (hash & 0x3ffff)) });
+			anyv_ipv4_mapped(&(in_addr_t){ htonl(0xefc00000 | (hash & 0x3ffff)) });
 
 		memcpy(gid->raw, &carrier, sizeof(carrier));
 	}

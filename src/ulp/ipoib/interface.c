@@ -88,7 +88,7 @@ static int take_gateway(const struct nlattr *attribute, void *next_hop)
 	if (type != RTA_GATEWAY && type != RTA_VIA)
 		return MNL_CB_OK;
 	if (mnl_attr_get_payload_len(attribute) - skipped == sizeof(in_addr_t))
-		*(struct in6_addr *)next_hop = anyv_ipoib_from_ipv4(value);
+		*(struct in6_addr *)next_hop = anyv_ipv4_mapped(value);
 	else
 		memcpy(next_hop, value, sizeof(struct in6_addr));
 	return MNL_CB_STOP;
@@ -163,7 +163,7 @@ static void scan_addresses(void)
 			continue;
 		address = family == AF_INET6
 				  ? ((struct sockaddr_in6 *)entry->ifa_addr)->sin6_addr
-				  : anyv_ipoib_from_ipv4(
+				  : anyv_ipv4_mapped(
 					    &((struct sockaddr_in *)entry->ifa_addr)->sin_addr);
 		addresses = reallocarray(addresses, address_count + 1, sizeof(address));
 		if (!addresses)
@@ -194,7 +194,7 @@ static void scan_groups(const char *path)
 		if (!ours)
 			continue;
 		if (line[0] == '\t') {
-			group = anyv_ipoib_from_ipv4(
+			group = anyv_ipv4_mapped(
 				&(in_addr_t){ (in_addr_t)strtoul(line, NULL, 16) });
 		} else if (sscanf(line, "%*s %*s %32[0-9a-f]", digits) == 1 &&
 			   strlen(digits) == 32) {
@@ -211,7 +211,7 @@ static void scan_groups(const char *path)
 
 void anyv_ipoib_interface_scan(void)
 {
-	struct in6_addr broadcast = anyv_ipoib_from_ipv4(&(in_addr_t){ INADDR_BROADCAST });
+	struct in6_addr broadcast = anyv_ipv4_mapped(&(in_addr_t){ INADDR_BROADCAST });
 
 	anyv_ipoib_group_keep(&broadcast);
 	scan_groups("/proc/net/igmp");

@@ -46,7 +46,7 @@ static struct anyv_ipoib_prefix parse_prefix(const char *text)
 		snprintf(host, sizeof(host), "%.*s", (int)(slash - text), text);
 	is_ipv4 = inet_pton(AF_INET, host, &ipv4);
 	if (is_ipv4)
-		prefix.address = anyv_ipoib_from_ipv4(&ipv4);
+		prefix.address = anyv_ipv4_mapped(&ipv4);
 	else if (!inet_pton(AF_INET6, host, &prefix.address) ||
 		 IN6_IS_ADDR_V4MAPPED(&prefix.address))
 		anyv_tool_misused("--address is \"%s\": expected an address and a prefix length, "

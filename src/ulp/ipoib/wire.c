@@ -45,14 +45,6 @@ struct handshake {
 	uint32_t active_qpn, passive_qpn, psn, receive_size, mtu;
 };
 
-struct in6_addr anyv_ipoib_from_ipv4(const void *address)
-{
-	struct in6_addr mapped = { .s6_addr = { [10] = 0xff, 0xff } };
-
-	memcpy(mapped.s6_addr + 12, address, 4);
-	return mapped;
-}
-
 bool anyv_ipoib_is_multicast(const struct in6_addr *address)
 {
 	if (!IN6_IS_ADDR_V4MAPPED(address))
@@ -64,7 +56,7 @@ bool anyv_ipoib_is_multicast(const struct in6_addr *address)
 struct in6_addr anyv_ipoib_all_hosts(const struct in6_addr *family)
 {
 	if (IN6_IS_ADDR_V4MAPPED(family))
-		return anyv_ipoib_from_ipv4(&(in_addr_t){ INADDR_BROADCAST });
+		return anyv_ipv4_mapped(&(in_addr_t){ INADDR_BROADCAST });
 	return (struct in6_addr){ .s6_addr = { 0xff, 0x02, [15] = 1 } };
 }
 
@@ -156,8 +148,8 @@ static enum anyv_ipoib_kind decode_arp(const uint8_t *body, size_t length,
 	if (memcmp(&arp.header, &expected, sizeof(expected)) != 0)
 		return ANYV_IPOIB_INVALID;
 	frame->sender = unpack_address(&arp.sender);
-	frame->source = anyv_ipoib_from_ipv4(&arp.source);
-	frame->target = anyv_ipoib_from_ipv4(&arp.target);
+	frame->source = anyv_ipv4_mapped(&arp.source);
+	frame->target = anyv_ipv4_mapped(&arp.target);
 	return request ? ANYV_IPOIB_SOLICIT : ANYV_IPOIB_ADVERTISE;
 }
 
@@ -309,7 +301,7 @@ bool anyv_ipoib_wrap(uint8_t *bytes, size_t length, struct anyv_ipoib_packet *pa
 
 	if (length >= ANYV_IPOIB_HEADER + sizeof(struct ip) && ip[0] >> 4 == 4) {
 		put_header(bytes, ETHERTYPE_IP);
-		packet->destination = anyv_ipoib_from_ipv4(ip + offsetof(struct ip, ip_dst));
+		packet->destination = anyv_ipv4_mapped(ip + offsetof(struct ip, ip_dst));
 		packet->reports_membership = ip[offsetof(struct ip, ip_p)] == IPPROTO_IGMP;
 		return true;
 	}

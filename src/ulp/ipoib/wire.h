@@ -2,6 +2,8 @@
  * kept in their IPv6-mapped form. */
 #pragma once
 
+#include "base/sockaddr.h"
+
 #include <infiniband/verbs.h>
 #include <netinet/in.h>
 #include <stdbool.h>
@@ -56,7 +58,6 @@ bool anyv_ipoib_wrap(uint8_t *bytes, size_t length, struct anyv_ipoib_packet *pa
  */
 uint32_t anyv_ipoib_too_big(const uint8_t *bytes, size_t length, uint32_t mtu, uint8_t *reply);
 
-struct in6_addr anyv_ipoib_from_ipv4(const void *address);
 bool anyv_ipoib_is_multicast(const struct in6_addr *address);
 /* Where solicitations for `address` go. */
 struct in6_addr anyv_ipoib_solicited_group(const struct in6_addr *address);

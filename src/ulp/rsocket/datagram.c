@@ -28,7 +28,7 @@ static int send_udp(struct anyv_rs_datagrams *socket, struct anyv_rs_peer *peer,
 	struct anyv_rs_header header = { .source = peer->endpoint->address,
 					 .qpn = anyv_queue_qp(peer->endpoint->queue)->qp_num,
 					 .answer = !io };
-	union anyv_rs_address to = anyv_rs_address_export(&peer->address, socket->socket.family);
+	union anyv_sockaddr to = anyv_sockaddr_export(&peer->address, socket->socket.family);
 	uint8_t packet[ANYV_RS_PACKET_SIZE];
 	size_t length = anyv_rs_udp_encode(&header, packet);
 
@@ -36,14 +36,14 @@ static int send_udp(struct anyv_rs_datagrams *socket, struct anyv_rs_peer *peer,
 		length += anyv_io_take(io, packet + length, io->left);
 	/* With the kernel's queue full, it is lost like any other datagram. */
 	if (sendto(socket->udp.fd, packet, length, MSG_NOSIGNAL, &to.any,
-		   anyv_rs_address_size(to.any.sa_family)) < 0 &&
+		   anyv_sockaddr_size(to.any.sa_family)) < 0 &&
 	    errno != EAGAIN)
 		return -errno;
 	anyv_rs_count(ANYV_RS_UDP_SENT, io != NULL);
 	return 0;
 }
 
-static void queue_datagram(struct anyv_rs_datagrams *socket, const union anyv_rs_address *source,
+static void queue_datagram(struct anyv_rs_datagrams *socket, const union anyv_sockaddr *source,
 			   const uint8_t *payload, size_t length)
 {
 	struct anyv_buffer *buffer = malloc(sizeof(*buffer) + ANYV_RS_MAX_HEADER_SIZE + length);
@@ -59,7 +59,7 @@ static void queue_datagram(struct anyv_rs_datagrams *socket, const union anyv_rs
 	anyv_socket_changed(&socket->socket, POLLIN);
 }
 
-static void take_packet(struct anyv_rs_datagrams *socket, const union anyv_rs_address *source,
+static void take_packet(struct anyv_rs_datagrams *socket, const union anyv_sockaddr *source,
 			const uint8_t *packet, size_t length)
 {
 	struct anyv_rs_header header;
@@ -103,7 +103,7 @@ static void read_udp(struct anyv_source *udp, uint32_t events)
 	(void)events;
 	for (int i = 0; i < UDP_BATCH && has_room(socket); i++) {
 		uint8_t packet[ANYV_RS_PACKET_SIZE];
-		union anyv_rs_address from = { .v6 = { 0 } }, source;
+		union anyv_sockaddr from = { .v6 = { 0 } }, source;
 		socklen_t size = sizeof(from);
 		ssize_t length =
 			recvfrom(udp->fd, packet, sizeof(packet), MSG_TRUNC, &from.any, &size);
@@ -114,7 +114,7 @@ static void read_udp(struct anyv_source *udp, uint32_t events)
 		}
 		if (length < 0)
 			break;
-		if (!anyv_rs_address_import(&source, socket->socket.family, &from.any, size))
+		if (!anyv_sockaddr_import(&source, socket->socket.family, &from.any, size))
 			take_packet(socket, &source, packet, (size_t)length);
 	}
 	(void)serve(socket);
@@ -148,26 +148,25 @@ static int datagram_connect(struct anyv_socket *base, const struct sockaddr *add
 	socket->connected.any.sa_family = AF_UNSPEC;
 	size = datagram_name(base, true, &peer);
 	return size < 0 ? 0
-			: anyv_rs_address_import(&socket->connected, base->family,
-						 (struct sockaddr *)&peer, (socklen_t)size);
+			: anyv_sockaddr_import(&socket->connected, base->family,
+					       (struct sockaddr *)&peer, (socklen_t)size);
 }
 
 static int find_destination(struct anyv_rs_datagrams *socket, const struct msghdr *message,
 			    struct anyv_rs_peer **peer)
 {
-	union anyv_rs_address to = socket->connected;
+	union anyv_sockaddr to = socket->connected;
 	int family = socket->socket.family, error = 0;
 
 	if (message->msg_name && message->msg_namelen)
-		error = anyv_rs_address_import(&to, family, message->msg_name,
-					       message->msg_namelen);
+		error = anyv_sockaddr_import(&to, family, message->msg_name, message->msg_namelen);
 	if (error || !to.any.sa_family)
 		return error ? error : -EDESTADDRREQ;
 	/* Headers carry the port, so it is chosen now. One that is bound already refuses. */
 	if (!socket->endpoints.first)
 		(void)bind(socket->udp.fd,
-			   &(union anyv_rs_address){ .v6.sin6_family = (sa_family_t)family }.any,
-			   anyv_rs_address_size((sa_family_t)family));
+			   &(union anyv_sockaddr){ .v6.sin6_family = (sa_family_t)family }.any,
+			   anyv_sockaddr_size((sa_family_t)family));
 	return anyv_rs_find_peer(socket, &to, peer);
 }
 
@@ -217,7 +216,7 @@ static ssize_t datagram_receive(struct anyv_socket *base, struct anyv_io *io)
 	struct anyv_rs_datagrams *socket = datagrams_of(base);
 	int error = base->error ? anyv_socket_take_error(base) : serve(socket);
 	struct anyv_rs_header header;
-	union anyv_rs_address source;
+	union anyv_sockaddr source;
 	struct anyv_buffer *buffer;
 	size_t length, copied;
 
@@ -227,8 +226,8 @@ static ssize_t datagram_receive(struct anyv_socket *base, struct anyv_io *io)
 		return socket->read_shut ? 0 : -EAGAIN;
 	buffer = ANYV_CONTAINER(socket->arrived.first, struct anyv_buffer, node);
 	anyv_rs_ud_parse(buffer->data + buffer->offset, buffer->length, &header);
-	source = anyv_rs_address_export(&header.source, base->family);
-	anyv_io_name(io, &source, anyv_rs_address_size(source.any.sa_family));
+	source = anyv_sockaddr_export(&header.source, base->family);
+	anyv_io_name(io, &source, anyv_sockaddr_size(source.any.sa_family));
 	length = buffer->length - header.size;
 	copied = anyv_io_put(io, buffer->data + buffer->offset + header.size, length);
 	if (copied < length)

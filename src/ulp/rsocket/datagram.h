@@ -17,7 +17,7 @@ struct anyv_rs_datagrams {
 	 */
 	struct anyv_list arrived;
 	uint32_t arrived_by_udp;
-	union anyv_rs_address connected; /* AF_UNSPEC if it is not */
+	union anyv_sockaddr connected; /* AF_UNSPEC if it is not */
 	bool serving, closed, read_shut, write_shut;
 
 	void *peer_tree;
@@ -28,7 +28,7 @@ struct anyv_rs_datagrams {
 /* The socket's QP for one local address. */
 struct anyv_rs_endpoint {
 	struct anyv_rs_datagrams *owner;
-	union anyv_rs_address address;
+	union anyv_sockaddr address;
 	struct rdma_cm_id *id;
 	struct anyv_id_handler handler;
 	struct ibv_pd *pd;
@@ -39,7 +39,7 @@ struct anyv_rs_endpoint {
 };
 
 struct anyv_rs_peer {
-	union anyv_rs_address address; /* first: the tree's key */
+	union anyv_sockaddr address; /* first: the tree's key */
 	struct anyv_rs_endpoint *endpoint;
 	uint32_t qpn; /* 0 while it has to be asked for */
 	struct ibv_ah *ah;
@@ -52,7 +52,7 @@ struct anyv_rs_peer {
 };
 
 /* Makes the peer, and the endpoint that leads to it, if need be. The UDP socket is bound. */
-int anyv_rs_find_peer(struct anyv_rs_datagrams *socket, const union anyv_rs_address *address,
+int anyv_rs_find_peer(struct anyv_rs_datagrams *socket, const union anyv_sockaddr *address,
 		      struct anyv_rs_peer **peer);
 /* Notes its QP, and starts to look for the route. */
 void anyv_rs_introduce(struct anyv_rs_peer *peer, uint32_t qpn);
@@ -64,7 +64,7 @@ bool anyv_rs_can_send_ud(const struct anyv_rs_datagrams *socket);
 void anyv_rs_repost(struct anyv_buffer *buffer);
 
 /* Whether a connected socket takes datagrams from there. */
-bool anyv_rs_hears(const struct anyv_rs_datagrams *socket, const union anyv_rs_address *source);
+bool anyv_rs_hears(const struct anyv_rs_datagrams *socket, const union anyv_sockaddr *source);
 void anyv_rs_close_paths(struct anyv_rs_datagrams *socket);
 
 /* A kernel socket: socket() would give an rsocket under librspreload. Returns it, or -errno. */

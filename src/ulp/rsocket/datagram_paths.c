@@ -20,7 +20,7 @@ int anyv_rs_udp_socket(int family)
 	return fd < 0 ? -errno : fd;
 }
 
-bool anyv_rs_hears(const struct anyv_rs_datagrams *socket, const union anyv_rs_address *source)
+bool anyv_rs_hears(const struct anyv_rs_datagrams *socket, const union anyv_sockaddr *source)
 {
 	if (source->any.sa_family == AF_INET6 && socket->socket.family == AF_INET)
 		return false;
@@ -166,7 +166,7 @@ static int make_queue(struct anyv_rs_endpoint *endpoint)
 	return error ? error : anyv_buffers_receive_all(&endpoint->receives, endpoint->queue);
 }
 
-static int find_endpoint(struct anyv_rs_datagrams *socket, union anyv_rs_address address,
+static int find_endpoint(struct anyv_rs_datagrams *socket, union anyv_sockaddr address,
 			 struct anyv_rs_endpoint **found)
 {
 	struct anyv_rs_endpoint *endpoint;
@@ -199,19 +199,19 @@ static int find_endpoint(struct anyv_rs_datagrams *socket, union anyv_rs_address
 	return 0;
 }
 
-static int local_name(int fd, union anyv_rs_address *address)
+static int local_name(int fd, union anyv_sockaddr *address)
 {
-	union anyv_rs_address name = { .v6 = { 0 } };
+	union anyv_sockaddr name = { .v6 = { 0 } };
 	socklen_t length = sizeof(name);
 
 	if (getsockname(fd, &name.any, &length))
 		return -errno;
-	return anyv_rs_address_import(address, name.any.sa_family, &name.any, length);
+	return anyv_sockaddr_import(address, name.any.sa_family, &name.any, length);
 }
 
 /* The address that the kernel gives our datagrams to `destination`. */
 static int find_source(const struct anyv_rs_datagrams *socket,
-		       const union anyv_rs_address *destination, union anyv_rs_address *source)
+		       const union anyv_sockaddr *destination, union anyv_sockaddr *source)
 {
 	int probe, error = local_name(socket->udp.fd, source);
 	in_port_t port;
@@ -222,7 +222,7 @@ static int find_source(const struct anyv_rs_datagrams *socket,
 	probe = anyv_rs_udp_socket(destination->any.sa_family);
 	if (probe < 0)
 		return probe;
-	error = connect(probe, &destination->any, anyv_rs_address_size(destination->any.sa_family))
+	error = connect(probe, &destination->any, anyv_sockaddr_size(destination->any.sa_family))
 			? -errno
 			: local_name(probe, source);
 	close(probe);
@@ -293,7 +293,7 @@ static void resolve(struct anyv_id_handler *handler, const struct rdma_cm_event 
 
 void anyv_rs_introduce(struct anyv_rs_peer *peer, uint32_t qpn)
 {
-	union anyv_rs_address source = peer->endpoint->address;
+	union anyv_sockaddr source = peer->endpoint->address;
 
 	peer->qpn = qpn;
 	peer->last_contact = anyv_now();
@@ -338,11 +338,11 @@ static void forget_oldest(struct anyv_rs_datagrams *socket)
 	}
 }
 
-static int add_peer(struct anyv_rs_datagrams *socket, const union anyv_rs_address *address,
+static int add_peer(struct anyv_rs_datagrams *socket, const union anyv_sockaddr *address,
 		    struct anyv_rs_peer **added)
 {
 	struct anyv_rs_endpoint *endpoint = NULL;
-	union anyv_rs_address source = { .v6 = { 0 } };
+	union anyv_sockaddr source = { .v6 = { 0 } };
 	struct anyv_rs_peer *peer;
 	int error = find_source(socket, address, &source);
 
@@ -366,7 +366,7 @@ static int add_peer(struct anyv_rs_datagrams *socket, const union anyv_rs_addres
 	return 0;
 }
 
-int anyv_rs_find_peer(struct anyv_rs_datagrams *socket, const union anyv_rs_address *address,
+int anyv_rs_find_peer(struct anyv_rs_datagrams *socket, const union anyv_sockaddr *address,
 		      struct anyv_rs_peer **peer)
 {
 	struct anyv_rs_peer **known = tfind(address, &socket->peer_tree, compare_peers);

@@ -26,10 +26,10 @@ static void leave_listener(struct anyv_rs_stream *child)
 	child->listener = NULL;
 }
 
-static void note_address(union anyv_rs_address *address, const struct sockaddr *from)
+static void note_address(union anyv_sockaddr *address, const struct sockaddr *from)
 {
 	if (from->sa_family == AF_INET || from->sa_family == AF_INET6)
-		memcpy(address, from, anyv_rs_address_size(from->sa_family));
+		memcpy(address, from, anyv_sockaddr_size(from->sa_family));
 }
 
 static void become_open(struct anyv_rs_stream *stream)
@@ -144,7 +144,7 @@ static void drop_id(struct anyv_rs_stream *stream)
 }
 
 /* Binds it too, unless `address` is NULL. */
-static int make_id(struct anyv_rs_stream *stream, union anyv_rs_address *address)
+static int make_id(struct anyv_rs_stream *stream, union anyv_sockaddr *address)
 {
 	int error = anyv_reactor_create_id(anyv_sockets_reactor(), &stream->handler, RDMA_PS_TCP,
 					   &stream->id);
@@ -163,8 +163,8 @@ static int make_id(struct anyv_rs_stream *stream, union anyv_rs_address *address
 static int stream_bind(struct anyv_socket *socket, const struct sockaddr *given, socklen_t length)
 {
 	struct anyv_rs_stream *stream = anyv_rs_stream_of(socket);
-	union anyv_rs_address address;
-	int error = anyv_rs_address_import(&address, socket->family, given, length);
+	union anyv_sockaddr address;
+	int error = anyv_sockaddr_import(&address, socket->family, given, length);
 
 	if (error)
 		return error;
@@ -174,7 +174,7 @@ static int stream_bind(struct anyv_socket *socket, const struct sockaddr *given,
 static int stream_listen(struct anyv_socket *socket, int backlog)
 {
 	struct anyv_rs_stream *stream = anyv_rs_stream_of(socket);
-	union anyv_rs_address any = { .v6 = { .sin6_family = (sa_family_t)socket->family } };
+	union anyv_sockaddr any = { .v6 = { .sin6_family = (sa_family_t)socket->family } };
 	int error;
 
 	if (stream->state > ANYV_RS_LISTENING)
@@ -216,7 +216,7 @@ static int stream_connect(struct anyv_socket *socket, const struct sockaddr *giv
 		return stream->state == ANYV_RS_OPENING ? -EALREADY : -EISCONN;
 	if (socket->error)
 		return anyv_socket_take_error(socket);
-	error = anyv_rs_address_import(&stream->peer, socket->family, given, length);
+	error = anyv_sockaddr_import(&stream->peer, socket->family, given, length);
 	if (!error && !stream->id)
 		error = make_id(stream, NULL);
 	if (error)
@@ -346,15 +346,15 @@ static int stream_shutdown(struct anyv_socket *socket, int how)
 static int stream_name(struct anyv_socket *socket, bool peer, struct sockaddr_storage *address)
 {
 	struct anyv_rs_stream *stream = anyv_rs_stream_of(socket);
-	union anyv_rs_address shown;
+	union anyv_sockaddr shown;
 
 	if (peer && !stream->channel.connected)
 		return -ENOTCONN;
 	if (stream->state == ANYV_RS_OPENING && stream->channel.conn.id)
 		note_address(&stream->local, rdma_get_local_addr(stream->channel.conn.id));
-	shown = anyv_rs_address_export(peer ? &stream->peer : &stream->local, socket->family);
+	shown = anyv_sockaddr_export(peer ? &stream->peer : &stream->local, socket->family);
 	memcpy(address, &shown, sizeof(shown));
-	return (int)anyv_rs_address_size(shown.any.sa_family);
+	return (int)anyv_sockaddr_size(shown.any.sa_family);
 }
 
 static unsigned stream_poll(struct anyv_socket *socket)

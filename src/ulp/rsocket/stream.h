@@ -28,7 +28,7 @@ struct anyv_rs_stream {
 	struct anyv_rs_options options;
 	struct ibv_path_data path[2]; /* RDMA_ROUTE: the program's, or the connection's */
 	socklen_t path_size;
-	union anyv_rs_address local, peer;
+	union anyv_sockaddr local, peer;
 	bool read_shut, orphan; /* an orphan is freed when its connection ends */
 
 	struct rdma_cm_id *id; /* bound or listening */

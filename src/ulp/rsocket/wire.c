@@ -136,7 +136,7 @@ uint8_t anyv_rs_udp_encode(const struct anyv_rs_header *header, uint8_t *bytes)
 	return wire.size;
 }
 
-uint8_t anyv_rs_ud_encode(const union anyv_rs_address *source, uint8_t *bytes)
+uint8_t anyv_rs_ud_encode(const union anyv_sockaddr *source, uint8_t *bytes)
 {
 	struct ud_header wire;
 

@@ -2,6 +2,8 @@
  * A parser returns NULL, or the rule that its input breaks. */
 #pragma once
 
+#include "base/sockaddr.h"
+
 #include <netinet/in.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -63,28 +65,17 @@ uint32_t anyv_rs_round_mappings(uint32_t wanted);
 void anyv_rs_hello_encode(const struct anyv_rs_hello *hello, uint8_t bytes[ANYV_RS_HELLO_SIZE]);
 const char *anyv_rs_hello_parse(const uint8_t *bytes, size_t length, struct anyv_rs_hello *hello);
 
-union anyv_rs_address {
-	struct sockaddr any;
-	struct sockaddr_in v4;
-	struct sockaddr_in6 v6;
-};
-
-static inline socklen_t anyv_rs_address_size(sa_family_t family)
-{
-	return family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-}
-
-static inline in_port_t *anyv_rs_port(union anyv_rs_address *address)
+static inline in_port_t *anyv_rs_port(union anyv_sockaddr *address)
 {
 	return address->any.sa_family == AF_INET ? &address->v4.sin_port : &address->v6.sin6_port;
 }
 
 /* What precedes a datagram's payload. */
 struct anyv_rs_header {
-	union anyv_rs_address source; /* over UDP, without the port */
-	uint32_t qpn;		      /* over UDP: where the sender takes datagrams */
-	bool answer;		      /* over UDP: it only tells the QPN, and has no payload */
-	uint8_t size;		      /* set by the parsers */
+	union anyv_sockaddr source; /* over UDP, without the port */
+	uint32_t qpn;		    /* over UDP: where the sender takes datagrams */
+	bool answer;		    /* over UDP: it only tells the QPN, and has no payload */
+	uint8_t size;		    /* set by the parsers */
 };
 
 /* What fits a packet on either carrier. */
@@ -92,7 +83,7 @@ size_t anyv_rs_largest_payload(sa_family_t family);
 
 /* Both return the header's size. */
 uint8_t anyv_rs_udp_encode(const struct anyv_rs_header *header, uint8_t *bytes);
-uint8_t anyv_rs_ud_encode(const union anyv_rs_address *source, uint8_t *bytes);
+uint8_t anyv_rs_ud_encode(const union anyv_sockaddr *source, uint8_t *bytes);
 
 const char *anyv_rs_udp_parse(const uint8_t *bytes, size_t length, struct anyv_rs_header *header);
 const char *anyv_rs_ud_parse(const uint8_t *bytes, size_t length, struct anyv_rs_header *header);
