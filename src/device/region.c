@@ -3,6 +3,7 @@
 #include "base/settings.h"
 #include "device/link.h"
 #include "device/spans.h"
+#include "observe/check/check.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -94,7 +95,7 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 	struct anyv_shared_key *entry = region->entry;
 
 	if (!(flags & ANYV_KEY_NULL) && !(wanted->access & IBV_ACCESS_ON_DEMAND)) {
-		flags |= ANYV_KEY_DIRECT;
+		flags |= ANYV_KEY_DIRECT | (anyv_checking ? ANYV_KEY_GUARDED : 0);
 		if (!region->device_memory)
 			share_pages(region, wanted);
 		/* Valgrind cannot see what peers write. */

@@ -27,6 +27,7 @@ enum anyv_key_flag {
 	ANYV_KEY_NULL = 1 << 27,
 	ANYV_KEY_SHAREABLE = 1 << 28,  /* known to lie in a memfd, at least in part */
 	ANYV_KEY_UNMAPPABLE = 1 << 29, /* known not to */
+	ANYV_KEY_GUARDED = 1 << 30,    /* for --check: its owner tries the pages before each use */
 };
 
 struct anyv_shared_key {

@@ -1,5 +1,7 @@
 #include "device/spans.h"
 
+#include "observe/check/check.h"
+
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -22,11 +24,16 @@ ANYV_COLD enum anyv_cause anyv_span_prepare(struct anyv_span *span, struct anyv_
 {
 	const uint32_t writes =
 		IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+	uint32_t flags = anyv_load(&anyv_key_entry(access.arena, range.lkey)->access);
 
-	if (anyv_load(&anyv_key_entry(access.arena, range.lkey)->access) & ANYV_KEY_NULL)
+	if (flags & ANYV_KEY_NULL) {
 		span->address = 0;
-	else if (!anyv_memory_touch(span->address, span->length, access.needs & writes))
+	} else if (!anyv_memory_touch(span->address, span->length, access.needs & writes)) {
+		if (flags & ANYV_KEY_GUARDED)
+			anyv_check_memory_gone(access.arena->keys[span->region].key, span->address,
+					       span->length, access.needs & ANYV_REMOTE_ACCESS);
 		return anyv_key_blame(ANYV_CAUSE_UNMAPPED, access, range);
+	}
 	return ANYV_FINE;
 }
 

@@ -16,7 +16,7 @@ struct anyv_spans {
 	struct anyv_span at[ANYV_MAX_SGE];
 };
 
-/* Faults in the pages of this process that an on-demand key covers, or of a null key none. */
+/* Faults in the pages of this process that an on-demand or guarded key covers. */
 enum anyv_cause anyv_span_prepare(struct anyv_span *span, struct anyv_access access,
 				  struct ibv_sge range);
 
@@ -36,8 +36,8 @@ static ANYV_ALWAYS_INLINE enum anyv_cause anyv_span_resolve(struct anyv_span *sp
 	}
 	*span = (struct anyv_span){ entry->address + (range->addr - entry->iova), range->length,
 				    entry->region };
-	if (!direct &&
-	    anyv_unlikely(anyv_load(&entry->access) & (IBV_ACCESS_ON_DEMAND | ANYV_KEY_NULL)))
+	if (!direct && anyv_unlikely(anyv_load(&entry->access) &
+				     (IBV_ACCESS_ON_DEMAND | ANYV_KEY_NULL | ANYV_KEY_GUARDED)))
 		return anyv_span_prepare(span, *access, *range);
 	return ANYV_FINE;
 }

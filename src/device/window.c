@@ -81,7 +81,8 @@ static bool region_admits(const struct anyv_bind *bind, uint32_t pd)
 
 static void open_window(struct anyv_window *window, const struct anyv_bind *bind, uint32_t qpn)
 {
-	const unsigned inherited = ANYV_KEY_VALID | ANYV_KEY_DIRECT | IBV_ACCESS_ON_DEMAND;
+	const unsigned inherited =
+		ANYV_KEY_VALID | ANYV_KEY_DIRECT | ANYV_KEY_GUARDED | IBV_ACCESS_ON_DEMAND;
 	const struct anyv_shared_key *under = anyv_key_entry(anyv_arena, bind->region_key);
 	struct anyv_shared_key *entry = window->entry;
 

@@ -161,6 +161,10 @@ static enum anyv_outcome copy_span(struct copy *copy, struct anyv_span span, boo
 		span.address += step;
 		span.length -= step;
 	}
+	/* An owner under --check must meet the fault itself, to report it. */
+	if (outcome == ANYV_REMOTE_FAULT &&
+	    (anyv_load(&peer->arena->keys[span.region % ANYV_MAX_KEYS].access) & ANYV_KEY_GUARDED))
+		return ANYV_USE_PACKETS;
 	return outcome;
 }
 

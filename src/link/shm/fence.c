@@ -61,7 +61,7 @@ static void wait_for_mark(struct anyv_peer *peer, uint32_t mark)
 			if (anyv_load(&lane->defused) != mark)
 				defuse(lane, mark);
 			peer->stalled = waited > ASSUME_STOPPED_AFTER || is_stopped(peer, lane);
-			peer->has_stalled |= peer->stalled;
+			peer->doubted |= peer->stalled;
 			if (peer->stalled)
 				return;
 		}

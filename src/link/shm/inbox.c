@@ -60,9 +60,8 @@ static void deliver_message(unsigned sender, const struct anyv_slot *slot, unsig
 		.immediate = slot->message.immediate,
 		.timestamp = preface ? preface->timestamp : 0,
 		/* What a stalled sender checked may have been withdrawn since. */
-		.destination = anyv_peers[sender].has_stalled
-				       ? NULL
-				       : anyv_pointer(slot->message.destination),
+		.destination =
+			anyv_peers[sender].doubted ? NULL : anyv_pointer(slot->message.destination),
 		.path = preface && (flags & ANYV_SLOT_DATAGRAM) ? &preface->path : NULL,
 	};
 

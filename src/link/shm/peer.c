@@ -79,6 +79,7 @@ struct anyv_peer *anyv_peer_admit(anyv_member member)
 		return NULL;
 	}
 	peer->member = member;
+	peer->doubted = anyv_settings()->check;
 	peer->memory_fd = peer->channel_fd = -1;
 	anyv_store(&peer->blocked_since, anyv_now());
 	anyv_list_append(&anyv_peer_list, &peer->node);
@@ -92,8 +93,9 @@ void anyv_peer_establish(struct anyv_peer *peer, struct anyv_arena *arena, int m
 	peer->lane = anyv_lane_in(arena, anyv_member_slot(anyv_member_self()));
 	peer->memory_fd = memory_fd;
 	peer->is_self = arena == anyv_arena;
+	/* A copy within the process would pass over the guards of --check. */
 	peer->can_copy = anyv_settings()->memory != ANYV_MEMORY_RING &&
-			 (peer->is_self || memory_fd >= 0 || peer->thread);
+			 (peer->is_self ? !anyv_settings()->check : memory_fd >= 0 || peer->thread);
 	anyv_store(&peer->blocked_since, 0);
 	anyv_release(&peer->ready, peer->member);
 	anyv_unlock(&peer->lock);

@@ -42,7 +42,7 @@ struct anyv_peer {
 	/* Two if both sides connected at once. Closing one could lose a doorbell. */
 	struct anyv_socket *sockets[2];
 	bool stalled; /* a fence left it behind, at the mark that was defused */
-	bool has_stalled;
+	bool doubted; /* it has stalled, or --check is on: its messages' destinations are checked */
 	struct anyv_node node;
 };
 
