@@ -41,6 +41,10 @@ findings() {
 	twins changed_flag warning send-buffer-changed ibv_create_qp_ex
 	twins unmapped_send error memory-unmapped ibv_reg_mr
 	twins unmapped_receive warning memory-unmapped ibv_reg_mr
+	twins unmapped_receive_used error memory-unmapped ibv_reg_mr
+	twins unmapped_target error memory-unmapped ibv_reg_mr
+	twins unmapped_target_of_child error memory-unmapped ibv_reg_mr
+	twins protected_send error memory-unmapped ibv_reg_mr
 	twins unmapped_read error memory-unmapped ibv_reg_mr
 	twins deregistered_send error memory-deregistered ibv_reg_mr
 	twins deregistered_receive warning memory-deregistered ibv_reg_mr

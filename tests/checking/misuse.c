@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <rdma/rdma_cma.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 /* The checker's thread may start a request while this one is preempted, so faults are repeated. */
@@ -59,6 +60,12 @@ static void destroy(struct ibv_qp **qp)
 {
 	must(!*qp || !ibv_destroy_qp(*qp));
 	*qp = NULL;
+}
+
+static void reconnect(struct ibv_qp *qp, const struct ibv_qp *peer)
+{
+	must(!ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RESET }, IBV_QP_STATE));
+	connect_qp(qp, peer);
 }
 
 static void changed(void)
@@ -140,7 +147,56 @@ static void unmapped_receive(void)
 	must(!ibv_poll_cq(rig.cq, 1, &(struct ibv_wc){ 0 }));
 }
 
-/* A request that is still held is flushed, where it would have crashed. */
+static void unmapped_receive_used(void)
+{
+	receive(0);
+	if (faulty)
+		munmap(rig.target->addr, PAGE);
+	must(!post(IBV_WR_SEND, 0));
+	must(await() == (faulty ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS));
+}
+
+static void unmapped_target(void)
+{
+	if (faulty)
+		munmap(rig.target->addr, PAGE);
+	must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+	must(await() == (faulty ? IBV_WC_REM_ACCESS_ERR : IBV_WC_SUCCESS));
+}
+
+/* Another process copies by a system call, which fails at its end and not at the owner's. */
+static void unmapped_target_of_child(void)
+{
+	struct ibv_qp peer = *rig.far;
+	int ends[2], status;
+
+	must(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
+	deregister(&rig.target);
+	rig.target = new_region(rig.pd);
+	remote = (struct ibv_sge){ (uintptr_t)rig.target->addr, PAGE, rig.target->rkey };
+	if (faulty)
+		munmap(rig.target->addr, PAGE);
+	if (!fork()) {
+		open_rig(&rig, 4 * DEPTH);
+		reconnect(rig.near, &peer);
+		must(write(ends[1], rig.near, sizeof(peer)) > 0 && read(ends[1], &status, 1) == 1);
+		must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+		_exit(await());
+	}
+	close(ends[1]);
+	must(read(ends[0], &peer, sizeof(peer)) == sizeof(peer));
+	reconnect(rig.far, &peer);
+	must(write(ends[0], "", 1) == 1 && wait(&status) > 0);
+	must(status == W_EXITCODE(faulty ? IBV_WC_REM_ACCESS_ERR : IBV_WC_SUCCESS, 0));
+}
+
+static void protected_send(void)
+{
+	mprotect(rig.source->addr, PAGE, faulty ? PROT_NONE : PROT_READ);
+	must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+	must(await() == (faulty ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS));
+}
+
 static void unmapped_read(void)
 {
 	enum ibv_wc_status status = IBV_WC_SUCCESS;
@@ -153,7 +209,7 @@ static void unmapped_read(void)
 		deregister(&rig.source);
 		rig.source = new_region(rig.pd);
 	}
-	must(status == (faulty ? IBV_WC_WR_FLUSH_ERR : IBV_WC_SUCCESS));
+	must(status == (faulty ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS));
 }
 
 static void deregistered_send(void)
@@ -316,6 +372,10 @@ static const struct {
 	CASE(changed_after_arrival),
 	CASE(unmapped_send),
 	CASE(unmapped_receive),
+	CASE(unmapped_receive_used),
+	CASE(unmapped_target),
+	CASE(unmapped_target_of_child),
+	CASE(protected_send),
 	CASE(unmapped_read),
 	CASE(deregistered_send),
 	CASE(deregistered_receive),

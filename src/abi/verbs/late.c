@@ -34,12 +34,7 @@ void anyv_late_release_locked(struct anyv_qp *qp)
 	pthread_mutex_lock(&lock);
 	anyv_list_remove(&waiting, &held->node);
 	pthread_mutex_unlock(&lock);
-	/* Memory that has gone would crash the copy, so the requests are flushed instead. */
-	if (!anyv_check_release(&qp->verbs)) {
-		anyv_loop_lock();
-		anyv_qp_fail(qp);
-		anyv_loop_unlock();
-	}
+	anyv_check_release(&qp->verbs);
 	anyv_sq_submit(qp, anyv_load(&held->count));
 	anyv_store(&held->count, 0);
 }

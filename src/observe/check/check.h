@@ -28,8 +28,8 @@ void anyv_check_after(struct anyv_call *call);
 /* One request, which is held back until anyv_check_release(). */
 void anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr);
 
-/* The held requests are about to start. False if their memory has gone. */
-bool anyv_check_release(struct ibv_qp *qp);
+/* The held requests are about to start. */
+void anyv_check_release(struct ibv_qp *qp);
 
 void anyv_check_send_refused(struct ibv_qp *qp);
 

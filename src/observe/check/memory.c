@@ -76,11 +76,6 @@ static bool is_mapped(uint64_t start, uint64_t length)
 	return mapped;
 }
 
-bool anyv_piece_is_mapped(const struct anyv_piece *piece)
-{
-	return is_mapped(piece->start, piece->length);
-}
-
 bool anyv_queue_is_live(const struct anyv_shadow *queue)
 {
 	/* A hidden shadow's object may be gone. */
@@ -125,21 +120,11 @@ static void report_unmapped(const struct anyv_piece *piece, bool is_error)
 			{ { "posted", request->posted },
 			  anyv_clue_noticed(),
 			  { "MR created", piece->region->created } } },
-		"%" PRIu64 " bytes at %#" PRIx64 " were unmapped while the %s with wr_id %#" PRIx64
-		" on %s was outstanding; an adapter would use pages that the program no longer sees, and here using them may crash",
+		"%" PRIu64 " bytes at %#" PRIx64
+		" were unmapped or protected while the %s with wr_id %#" PRIx64
+		" on %s was outstanding; an adapter would use pages that the program no longer sees, and without --check using them may crash",
 		piece->length, piece->start, request->is_send ? "request" : "receive",
 		request->wr_id, anyv_queue_name(request->queue));
-}
-
-bool anyv_memory_verify(struct anyv_request *request)
-{
-	for (unsigned i = 0; i < request->count; i++) {
-		if (request->pieces[i].region && !anyv_piece_is_mapped(&request->pieces[i])) {
-			report_unmapped(&request->pieces[i], true);
-			return false;
-		}
-	}
-	return true;
 }
 
 static const struct anyv_piece *oldest_piece_at(const struct anyv_shadow *region, uint64_t address)
@@ -184,7 +169,8 @@ static void scan_region(struct anyv_shadow *region)
 	region->region.next_scan = anyv_now() + HOLE_SCAN_INTERVAL;
 	anyv_list_for_each (node, &region->region.pieces) {
 		struct anyv_piece *piece = ANYV_CONTAINER(node, struct anyv_piece, node);
-		enum danger danger = anyv_piece_is_mapped(piece) ? NONE : danger_of(piece->request);
+		enum danger danger =
+			is_mapped(piece->start, piece->length) ? NONE : danger_of(piece->request);
 
 		if (danger)
 			report_unmapped(piece, danger == CERTAIN);

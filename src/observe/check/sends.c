@@ -100,10 +100,9 @@ void anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr)
 	anyv_check_unlock();
 }
 
-bool anyv_check_release(struct ibv_qp *qp)
+void anyv_check_release(struct ibv_qp *qp)
 {
 	struct anyv_shadow *shadow;
-	bool mapped = true;
 
 	anyv_check_lock();
 	shadow = anyv_shadow_of(qp);
@@ -113,14 +112,11 @@ bool anyv_check_release(struct ibv_qp *qp)
 
 		if (!request->held)
 			break;
-		if (anyv_probes->is_live(qp)) {
-			mapped &= anyv_memory_verify(request);
+		if (anyv_probes->is_live(qp))
 			compare(request);
-		}
 		request->held = false;
 	}
 	anyv_check_unlock();
-	return mapped;
 }
 
 static struct anyv_request *oldest_signalled(const struct anyv_shadow *qp)

@@ -134,11 +134,9 @@ void anyv_receives_forget(void);
 void anyv_region_place(struct anyv_shadow *region, uint64_t iova, unsigned access);
 void anyv_piece_follow(struct anyv_piece *piece, const struct ibv_sge *sge);
 void anyv_piece_leave(struct anyv_piece *piece);
-bool anyv_piece_is_mapped(const struct anyv_piece *piece);
 bool anyv_queue_is_live(const struct anyv_shadow *queue);
 
 /* These report what they find. */
-bool anyv_memory_verify(struct anyv_request *request);
 void anyv_memory_scan(unsigned most_regions);
 void anyv_memory_receive_failed(const struct anyv_request *request);
 void anyv_region_deregistering(struct anyv_shadow *region);
