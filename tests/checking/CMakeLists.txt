@@ -28,5 +28,8 @@ endforeach()
 foreach(name rping perftest ucx)
 	checking(innocent.${name} innocent ${name})
 endforeach()
+# The checker leaves the device's answers to bad memory as they are.
+add_test(NAME checking.behaviour COMMAND $<TARGET_FILE:anyverbs> run --private --check --quiet --
+	$<TARGET_FILE:behaviour> --device anyv0 --no-skips on_demand protection null_region device_memory)
 set(wrapper ${clients}/with-interface)
 checking(innocent.libfabric innocent libfabric)

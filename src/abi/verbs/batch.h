@@ -35,7 +35,7 @@ int anyv_late_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_w
 
 /* These three need the batch lock. anyv_late_hold() takes `count` more requests that are staged. */
 bool anyv_late_can_hold(const struct anyv_qp *qp);
-void anyv_late_hold(struct anyv_qp *qp, uint32_t count);
+void anyv_late_hold(struct anyv_qp *qp, uint32_t count, bool may_wait);
 void anyv_late_release_locked(struct anyv_qp *qp);
 
 /* These do nothing without --check. A QP must be released before it changes or goes. */

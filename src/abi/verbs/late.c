@@ -196,13 +196,12 @@ static uint64_t most_delay(const struct anyv_qp *qp, uint32_t first, uint32_t co
 	return MOST_DELAY;
 }
 
-void anyv_late_hold(struct anyv_qp *qp, uint32_t count)
+void anyv_late_hold(struct anyv_qp *qp, uint32_t count, bool may_wait)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct anyv_held *held = &qp->batch->held;
 	uint32_t before = anyv_load(&held->count);
 	uint64_t delay = most_delay(qp, before, count);
-	bool served = true;
 
 	if (!count)
 		return;
@@ -210,7 +209,7 @@ void anyv_late_hold(struct anyv_qp *qp, uint32_t count)
 	anyv_store(&held->count, before + count);
 	pthread_mutex_lock(&lock);
 	/* Starting it takes long enough to spoil the delay. */
-	if (!thread_wakes && (served = start_thread()))
+	if (may_wait && !thread_wakes && (may_wait = start_thread()))
 		thread_wakes = 1;
 	if (!before) {
 		*held = (struct anyv_held){ .count = count, .qp = qp, .since = anyv_now() };
@@ -221,7 +220,7 @@ void anyv_late_hold(struct anyv_qp *qp, uint32_t count)
 	if (held->deadline < thread_wakes)
 		pthread_cond_signal(&changed);
 	pthread_mutex_unlock(&lock);
-	if (!served || anyv_load(&exiting))
+	if (!may_wait || anyv_load(&exiting))
 		anyv_late_release_locked(qp);
 }
 
@@ -234,6 +233,7 @@ bool anyv_late_can_hold(const struct anyv_qp *qp)
 int anyv_late_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
 	uint32_t count = 0, ahead;
+	bool may_wait = true;
 	int error = 0;
 
 	if (!anyv_late_can_hold(qp))
@@ -241,8 +241,8 @@ int anyv_late_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_w
 	anyv_lock(&qp->batch_lock);
 	ahead = anyv_load(&qp->batch->held.count);
 	for (; wr && !(error = anyv_sq_stage(qp, wr, ahead + count)); wr = wr->next, count++)
-		anyv_check_send(&qp->verbs, wr);
-	anyv_late_hold(qp, count);
+		may_wait &= anyv_check_send(&qp->verbs, wr);
+	anyv_late_hold(qp, count, may_wait);
 	anyv_unlock(&qp->batch_lock);
 	if (error)
 		*bad_wr = wr;

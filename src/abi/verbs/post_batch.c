@@ -255,7 +255,7 @@ static int complete_observed(struct ibv_qp_ex *qp, bool *made)
 {
 	struct anyv_qp *own = own_qp(qp);
 	struct anyv_batch *batch = own->batch;
-	bool holds = anyv_late_can_hold(own);
+	bool holds = anyv_late_can_hold(own), may_wait = true;
 
 	*made = true;
 	stage(own);
@@ -266,13 +266,13 @@ static int complete_observed(struct ibv_qp_ex *qp, bool *made)
 		if (anyv_settings()->trace)
 			anyv_trace_aside("wr", ANYV_TYPE_SEND_WR, &wr);
 		if (holds)
-			anyv_check_send(&own->verbs, &wr);
+			may_wait &= anyv_check_send(&own->verbs, &wr);
 	}
 	if (holds && batch->error == -ENOMEM)
 		anyv_check_send_refused(&own->verbs);
 	if (!holds || batch->error)
 		return wr_complete(qp);
-	anyv_late_hold(own, batch->staged);
+	anyv_late_hold(own, batch->staged, may_wait);
 	anyv_unlock(&own->batch_lock);
 	return 0;
 }

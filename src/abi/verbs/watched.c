@@ -165,10 +165,15 @@ static bool has_overrun(struct ibv_cq *cq)
 	return anyv_load(&anyv_cq_of(cq)->overrun);
 }
 
+static bool can_read(uint64_t address, uint64_t length)
+{
+	return anyv_memory_touch(address, length, false);
+}
+
 __attribute__((constructor)) static void introduce(void)
 {
 	static const struct anyv_check_probes probes = { is_live, unfinished, has_overrun,
-							 anyv_memory_touch };
+							 can_read };
 
 	anyv_check_use_probes(&probes);
 	anyv_when_watched(watch_everything);

@@ -10,7 +10,7 @@ struct anyv_check_probes {
 	uint32_t (*unfinished)(
 		struct ibv_qp *qp); /* how many of the newest sends that were released */
 	bool (*has_overrun)(struct ibv_cq *cq);
-	bool (*can_access)(uint64_t address, uint64_t length, bool for_writing);
+	bool (*can_read)(uint64_t address, uint64_t length);
 };
 
 void anyv_check_use_probes(const struct anyv_check_probes *probes);
@@ -25,8 +25,9 @@ extern bool anyv_checking;
 int anyv_check_before(struct anyv_call *call);
 void anyv_check_after(struct anyv_call *call);
 
-/* One request, which is held back until anyv_check_release(). */
-void anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr);
+/* One request, which is held back until anyv_check_release(). False if its memory is not all
+ * there: it should then start at once, before a new mapping fills the hole. */
+bool anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr);
 
 /* The held requests are about to start. */
 void anyv_check_release(struct ibv_qp *qp);

@@ -29,10 +29,22 @@ static bool uses_buffer(const struct ibv_send_wr *wr)
 	return wr->opcode != IBV_WR_LOCAL_INV && wr->opcode != IBV_WR_BIND_MW;
 }
 
-/* False if some of the memory cannot be read. */
-static bool sum_up(const struct anyv_request *request, struct anyv_checksum *checksum)
+static bool is_all_there(const struct anyv_request *request)
 {
-	*checksum = (struct anyv_checksum){ 0 };
+	for (unsigned i = 0; i < request->count; i++) {
+		const struct anyv_piece *piece = &request->pieces[i];
+
+		if (piece->length &&
+		    (!piece->region || !anyv_probes->can_read(piece->start, piece->length)))
+			return false;
+	}
+	return true;
+}
+
+static struct anyv_checksum sum_up(const struct anyv_request *request)
+{
+	struct anyv_checksum checksum = { 0 };
+
 	for (unsigned i = 0; i < request->count; i++) {
 		const struct anyv_piece *piece = &request->pieces[i];
 		const unsigned char *bytes = anyv_pointer(piece->start);
@@ -40,14 +52,12 @@ static bool sum_up(const struct anyv_request *request, struct anyv_checksum *che
 
 		if (!piece->length)
 			continue;
-		if (!piece->region || !anyv_probes->can_access(piece->start, piece->length, false))
-			return false;
 		if (request->is_write && i + 1 == request->count && body > FLAG_SIZE)
 			body -= FLAG_SIZE;
-		checksum->body = crc32_gzip_refl(checksum->body, bytes, body);
-		checksum->flag = crc32_gzip_refl(0, bytes + body, piece->length - body);
+		checksum.body = crc32_gzip_refl(checksum.body, bytes, body);
+		checksum.flag = crc32_gzip_refl(0, bytes + body, piece->length - body);
 	}
-	return true;
+	return checksum;
 }
 
 /* Only a change while the request was held is certainly a fault. Afterwards, the peer's answer may
@@ -57,8 +67,10 @@ static void compare(struct anyv_request *request)
 {
 	struct anyv_checksum now;
 
-	if (!request->has_checksum || !sum_up(request, &now) ||
-	    (now.body == request->checksum.body && now.flag == request->checksum.flag))
+	if (!request->has_checksum || !is_all_there(request))
+		return;
+	now = sum_up(request);
+	if (now.body == request->checksum.body && now.flag == request->checksum.flag)
 		return;
 	request->has_checksum = false;
 	anyv_report(
@@ -76,10 +88,11 @@ static void compare(struct anyv_request *request)
 			      : "before its completion was polled");
 }
 
-void anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr)
+bool anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr)
 {
 	struct anyv_request *request = NULL;
 	struct anyv_shadow *shadow;
+	bool is_there = true;
 
 	anyv_check_lock();
 	shadow = anyv_shadow_of(qp);
@@ -87,17 +100,21 @@ void anyv_check_send(struct ibv_qp *qp, const struct ibv_send_wr *wr)
 		request = anyv_request_add(shadow, true, wr->wr_id, wr->sg_list,
 					   uses_buffer(wr) ? wr->num_sge : 0);
 	if (request) {
+		is_there = is_all_there(request);
 		request->held = true;
 		request->is_write = wr->opcode == IBV_WR_RDMA_WRITE;
 		request->signalled =
 			shadow->queues.signals_all || (wr->send_flags & IBV_SEND_SIGNALED);
 		shadow->queues.signalled_count += request->signalled;
 		/* A fenced request may send what an earlier READ has yet to fetch. */
-		request->has_checksum = reads_buffer(wr) && !(wr->send_flags & IBV_SEND_FENCE) &&
-					sum_up(request, &request->checksum);
+		request->has_checksum =
+			reads_buffer(wr) && !(wr->send_flags & IBV_SEND_FENCE) && is_there;
+		if (request->has_checksum)
+			request->checksum = sum_up(request);
 		anyv_capacity_send_added(shadow);
 	}
 	anyv_check_unlock();
+	return is_there;
 }
 
 void anyv_check_release(struct ibv_qp *qp)
