@@ -181,10 +181,8 @@ static enum verdict judge(FILE *why)
 	if (!trial.struck)
 		return MISSED;
 	if (trial.timed_out && !hit->ended) {
-		if (hit->followed)
-			name_subject(why, &trial, trial.target->process);
-		fprintf(why, "%swas still running after %.3g s",
-			hit->followed ? "" : "the program ", (double)trial.limit / ANYV_SECOND);
+		name_subject(why, &trial, trial.target->process);
+		fprintf(why, "was still running after %.3g s", (double)trial.limit / ANYV_SECOND);
 		return HANG;
 	}
 	if (trial.first_error[0]) {

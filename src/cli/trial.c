@@ -16,6 +16,7 @@
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -172,6 +173,19 @@ static void note_end(struct anyv_subject *subject, pid_t pid, int status)
 	}
 }
 
+/* That much can be learnt of a process that is not followed. */
+static bool has_ended(pid_t pid)
+{
+	struct pollfd process = { (int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0 };
+	bool ended;
+
+	if (process.fd < 0)
+		return kill(pid, 0) && errno == ESRCH;
+	ended = poll(&process, 1, 0) > 0;
+	close(process.fd);
+	return ended;
+}
+
 static void reap(struct anyv_trial *trial)
 {
 	int status;
@@ -188,6 +202,12 @@ static void reap(struct anyv_trial *trial)
 			ptrace(WSTOPSIG(status) == SIGTRAP ? PTRACE_CONT : PTRACE_LISTEN, pid, NULL,
 			       NULL);
 		}
+	}
+	for (uint32_t i = 1; i <= trial->subject_count; i++) {
+		struct anyv_subject *subject = &trial->subjects[i];
+
+		if (subject->pid && !subject->followed && !subject->ended)
+			subject->ended = has_ended(subject->pid);
 	}
 }
 

@@ -6,10 +6,12 @@ source ./checks.sh
 # A sanitized build would turn the signal into a report and an abort.
 export ASAN_OPTIONS=handle_segv=0
 
+wrapper=()
+
 # sweep STATUS ARGUMENT...
 sweep() {
 	local status=0
-	anyverbs sweep "${@:2}" >"$scratch/client" 2>&1 || status=$?
+	"${wrapper[@]}" anyverbs sweep "${@:2}" >"$scratch/client" 2>&1 || status=$?
 	((status == $1)) || fail_with_output "status $status, not $1, from: ${*:2}"
 }
 
@@ -56,6 +58,19 @@ END
 	expect client '^Failing each of [0-9]+ set-up calls in 2 processes'
 	expect client '^[0-9]+ runs: 0 crashed, 0 hung, '
 	reject client 'never reached'
+}
+
+# As in a container that refuses ptrace, which the leak sanitizer needs too.
+without_ptrace() {
+	wrapper=(strace -o /dev/null -e trace=ptrace -e inject=ptrace:error=EPERM)
+	ASAN_OPTIONS+=:detect_leaks=0
+	sweep 1 -- sh -c 'checking_sloppy brittle; exit $?'
+	expect client 'cannot follow "checking_sloppy" with ptrace'
+	expect client '^crash  ibv_create_cq #1: the program died of SIGSEGV$'
+	expect client '^5 runs: 1 crashed, 0 hung, 0 leaked, 4 fine$'
+	# One failure leaves the script waiting.
+	sweep 0 -- bash -c '[[ $ANYVERBS_FAULT == *ibv_reg_mr* ]] && wait=60; checking_sloppy careful; sleep "${wait-0}"'
+	expect client '^strand ibv_reg_mr #1: checking_sloppy ended'
 }
 
 refusals() {

@@ -39,6 +39,7 @@ void anyv_late_hold(struct anyv_qp *qp, uint32_t count, bool may_wait);
 void anyv_late_release_locked(struct anyv_qp *qp);
 
 /* These do nothing without --check. A QP must be released before it changes or goes. */
+void anyv_late_prepare(void); /* before a QP is made, without the loop lock */
 void anyv_late_release(struct anyv_qp *qp);
 void anyv_late_release_all(void);
 void anyv_late_release_context(const struct anyv_context *context);

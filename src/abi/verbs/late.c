@@ -139,19 +139,24 @@ static void *serve(void *unused)
 	return unused;
 }
 
-static bool start_thread(void)
+/* Hold `lock`. */
+static bool ensure_thread(void)
 {
 	sigset_t all, saved;
 	pthread_t thread;
 	int error;
 
+	if (thread_wakes)
+		return true;
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &saved);
 	error = pthread_create(&thread, NULL, serve, NULL);
 	pthread_sigmask(SIG_SETMASK, &saved, NULL);
-	if (!error)
-		pthread_detach(thread);
-	return !error;
+	if (error)
+		return false;
+	pthread_detach(thread);
+	thread_wakes = 1;
+	return true;
 }
 
 static void forget_parent(void)
@@ -188,6 +193,19 @@ static void register_handlers(void)
 	atexit(finish);
 }
 
+/* The thread's stack is mapped now, since at a post it could fill a hole that ought to be found. */
+void anyv_late_prepare(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	if (!anyv_checking)
+		return;
+	pthread_once(&once, register_handlers);
+	pthread_mutex_lock(&lock);
+	ensure_thread();
+	pthread_mutex_unlock(&lock);
+}
+
 static uint64_t most_delay(const struct anyv_qp *qp, uint32_t first, uint32_t count)
 {
 	for (uint32_t i = first; i < first + count; i++)
@@ -198,19 +216,16 @@ static uint64_t most_delay(const struct anyv_qp *qp, uint32_t first, uint32_t co
 
 void anyv_late_hold(struct anyv_qp *qp, uint32_t count, bool may_wait)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct anyv_held *held = &qp->batch->held;
 	uint32_t before = anyv_load(&held->count);
 	uint64_t delay = most_delay(qp, before, count);
 
 	if (!count)
 		return;
-	pthread_once(&once, register_handlers);
 	anyv_store(&held->count, before + count);
 	pthread_mutex_lock(&lock);
 	/* Starting it takes long enough to spoil the delay. */
-	if (may_wait && !thread_wakes && (may_wait = start_thread()))
-		thread_wakes = 1;
+	may_wait = may_wait && ensure_thread();
 	if (!before) {
 		*held = (struct anyv_held){ .count = count, .qp = qp, .since = anyv_now() };
 		anyv_list_append(&waiting, &held->node);

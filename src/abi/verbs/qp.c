@@ -25,6 +25,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
 	ANYV_WATCH_AS(ANYV_CALL_ibv_create_qp_ex, create_qp_ex, context, attr);
 	struct anyv_qp *qp = NULL;
 
+	anyv_late_prepare();
 	return ANYV_AS_POINTER(ANYV_CONTROL(create(context, attr, &qp)), &qp->verbs);
 }
 
