@@ -54,7 +54,8 @@ static void note_change(void)
 {
 	unsigned classes = 0;
 
-	for_each_entry(entry, ~0U) classes |= anyv_load(&entry->class);
+	for_each_entry (entry, ~0U)
+		classes |= anyv_load(&entry->class);
 	atomic_store(&anyv_rule_classes, classes);
 }
 
@@ -65,7 +66,8 @@ static int add(const struct anyv_rule_list *list, bool injected)
 	uint64_t now = anyv_now();
 	int wanted = 0, room = ANYV_MAX_RULES;
 
-	for_each_entry(entry, ~0U) room--;
+	for_each_entry (entry, ~0U)
+		room--;
 	for (unsigned i = 0; i < list->count; i++)
 		wanted += is_for_this_process(&list->at[i]);
 	if (wanted > room)
@@ -94,8 +96,7 @@ static int add(const struct anyv_rule_list *list, bool injected)
 
 static void count_afresh(void)
 {
-	for_each_entry(entry, ~0U)
-	{
+	for_each_entry (entry, ~0U) {
 		anyv_store(&entry->seen, 0);
 		anyv_store(&entry->struck, 0);
 	}
@@ -145,7 +146,8 @@ int anyv_rules_inject(const struct anyv_rule_list *list)
 
 void anyv_rules_clear(void)
 {
-	for_each_entry(entry, ~0U) anyv_store(&entry->class, 0);
+	for_each_entry (entry, ~0U)
+		anyv_store(&entry->class, 0);
 	note_change();
 	if (watcher)
 		watcher();
@@ -199,12 +201,12 @@ int anyv_rules_fail_call(unsigned call, int usual)
 {
 	int error = 0;
 
-	for_each_entry(entry,
-		       ANYV_RULES_CALL) if (entry->rule.call == call &&
-					    (!entry->rule.process_number ||
-					     entry->rule.process_number == anyv_process_number()) &&
-					    strikes(entry) && !error) error =
-		entry->rule.error ? (int)entry->rule.error : usual;
+	for_each_entry (entry, ANYV_RULES_CALL)
+		if (entry->rule.call == call &&
+		    (!entry->rule.process_number ||
+		     entry->rule.process_number == anyv_process_number()) &&
+		    strikes(entry) && !error)
+			error = entry->rule.error ? (int)entry->rule.error : usual;
 	return error;
 }
 
@@ -212,8 +214,7 @@ enum ibv_wc_status anyv_rules_fail_work(enum anyv_fault fault, uint32_t qpn, boo
 {
 	enum ibv_wc_status status = IBV_WC_SUCCESS;
 
-	for_each_entry(entry, class_of(fault))
-	{
+	for_each_entry (entry, class_of(fault)) {
 		const struct anyv_rule *rule = &entry->rule;
 
 		if ((rule->fault == fault || rule->fault == ANYV_FAULT_SEND) &&
@@ -238,8 +239,7 @@ struct anyv_verdict anyv_rules_judge_packet(uint32_t from_qpn, uint32_t to_qpn,
 {
 	struct anyv_verdict verdict = { 0 };
 
-	for_each_entry(entry, ANYV_RULES_PACKET)
-	{
+	for_each_entry (entry, ANYV_RULES_PACKET) {
 		const struct anyv_rule *rule = &entry->rule;
 
 		if ((rule->qpn && rule->qpn != from_qpn && rule->qpn != to_qpn) ||
@@ -259,7 +259,8 @@ bool anyv_rules_reject(const anyv_rule_marks met)
 {
 	bool rejects = false;
 
-	for_each_entry(entry, ANYV_RULES_REJECT) rejects |= !was_met(entry, met) && strikes(entry);
+	for_each_entry (entry, ANYV_RULES_REJECT)
+		rejects |= !was_met(entry, met) && strikes(entry);
 	return rejects;
 }
 
@@ -267,7 +268,7 @@ void anyv_rules_publish(anyv_rule_marks marks)
 {
 	unsigned count = 0;
 
-	for_each_entry(entry, ANYV_RULES_PACKET | ANYV_RULES_REJECT)
+	for_each_entry (entry, ANYV_RULES_PACKET | ANYV_RULES_REJECT)
 		anyv_store(&marks[count++], entry->mark);
 	if (count < ANYV_MAX_RULES)
 		anyv_store(&marks[count], 0);
@@ -277,8 +278,9 @@ static struct entry *earliest_event(void)
 {
 	struct entry *earliest = NULL;
 
-	for_each_entry(entry, ANYV_RULES_EVENT) if (!earliest || entry->start < earliest->start)
-		earliest = entry;
+	for_each_entry (entry, ANYV_RULES_EVENT)
+		if (!earliest || entry->start < earliest->start)
+			earliest = entry;
 	return earliest;
 }
 
