@@ -43,7 +43,7 @@ findings() {
 	twins unmapped_receive warning memory-unmapped ibv_reg_mr
 	twins unmapped_receive_used error memory-unmapped ibv_reg_mr
 	twins unmapped_target error memory-unmapped ibv_reg_mr
-	twins unmapped_target_of_child error memory-unmapped ibv_reg_mr
+	twins protected_from_peer error memory-unmapped ibv_reg_mr
 	twins protected_send error memory-unmapped ibv_reg_mr
 	twins unmapped_read error memory-unmapped ibv_reg_mr
 	twins deregistered_send error memory-deregistered ibv_reg_mr

@@ -12,6 +12,7 @@
 static struct rig rig;
 static struct ibv_sge remote; /* outlives the target's MR */
 static bool faulty;
+static int writer; /* a socket to another process */
 
 static int post(enum ibv_wr_opcode opcode, unsigned flags)
 {
@@ -156,37 +157,57 @@ static void unmapped_receive_used(void)
 	must(await() == (faulty ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS));
 }
 
+/* The library's thread may notice the fault, and then only the MR's creation leads to the case. */
+static void renew_target(void)
+{
+	deregister(&rig.target);
+	rig.target = new_region(rig.pd);
+	remote = (struct ibv_sge){ (uintptr_t)rig.target->addr, PAGE, rig.target->rkey };
+}
+
 static void unmapped_target(void)
 {
+	renew_target();
 	if (faulty)
 		munmap(rig.target->addr, PAGE);
 	must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
 	must(await() == (faulty ? IBV_WC_REM_ACCESS_ERR : IBV_WC_SUCCESS));
 }
 
-/* Another process copies by a system call, which fails at its end and not at the owner's. */
-static void unmapped_target_of_child(void)
+/* Forked before the first verb, since ASan's allocator is not safe to fork with threads about. */
+static int start_writer(void)
 {
-	struct ibv_qp peer = *rig.far;
-	int ends[2], status;
+	struct ibv_qp peer;
+	int ends[2];
 
 	must(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
-	deregister(&rig.target);
-	rig.target = new_region(rig.pd);
-	remote = (struct ibv_sge){ (uintptr_t)rig.target->addr, PAGE, rig.target->rkey };
-	if (faulty)
-		munmap(rig.target->addr, PAGE);
-	if (!fork()) {
-		open_rig(&rig, 4 * DEPTH);
-		reconnect(rig.near, &peer);
-		must(write(ends[1], rig.near, sizeof(peer)) > 0 && read(ends[1], &status, 1) == 1);
-		must(!post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
-		_exit(await());
+	if (fork()) {
+		close(ends[1]);
+		return ends[0];
 	}
-	close(ends[1]);
-	must(read(ends[0], &peer, sizeof(peer)) == sizeof(peer));
+	close(ends[0]);
+	open_rig(&rig, 4 * DEPTH);
+	must(write(ends[1], rig.near, sizeof(peer)) > 0 && read(ends[1], &peer, sizeof(peer)) > 0);
+	reconnect(rig.near, &peer);
+	must(read(ends[1], &remote, sizeof(remote)) > 0 &&
+	     !post(IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED));
+	_exit(await());
+}
+
+/* Another process copies by a system call, which fails at its end and not at the owner's. */
+static void protected_from_peer(void)
+{
+	struct ibv_qp peer;
+	int status;
+
+	must(read(writer, &peer, sizeof(peer)) > 0);
 	reconnect(rig.far, &peer);
-	must(write(ends[0], "", 1) == 1 && wait(&status) > 0);
+	renew_target();
+	/* Unlike a hole, this cannot be filled by what the library maps for a new peer. */
+	mprotect(rig.target->addr, PAGE, faulty ? PROT_NONE : PROT_READ | PROT_WRITE);
+	must(write(writer, rig.far, sizeof(peer)) > 0 &&
+	     write(writer, &remote, sizeof(remote)) > 0);
+	must(wait(&status) > 0);
 	must(status == W_EXITCODE(faulty ? IBV_WC_REM_ACCESS_ERR : IBV_WC_SUCCESS, 0));
 }
 
@@ -374,7 +395,7 @@ static const struct {
 	CASE(unmapped_receive),
 	CASE(unmapped_receive_used),
 	CASE(unmapped_target),
-	CASE(unmapped_target_of_child),
+	CASE(protected_from_peer),
 	CASE(protected_send),
 	CASE(unmapped_read),
 	CASE(deregistered_send),
@@ -403,6 +424,8 @@ int main(int argc, char **argv)
 		i++;
 	must(cases[i].name);
 	faulty = !strcmp(argv[2], "faulty");
+	if (cases[i].run == protected_from_peer)
+		writer = start_writer();
 	open_rig(&rig, 4 * DEPTH);
 	remote = (struct ibv_sge){ (uintptr_t)rig.target->addr, PAGE, rig.target->rkey };
 	cases[i].run();

@@ -69,6 +69,7 @@ without_ptrace() {
 	expect client '^crash  ibv_create_cq #1: the program died of SIGSEGV$'
 	expect client '^5 runs: 1 crashed, 0 hung, 0 leaked, 4 fine$'
 	# One failure leaves the script waiting.
+	# shellcheck disable=SC2016 # The inner shell expands them.
 	sweep 0 -- bash -c '[[ $ANYVERBS_FAULT == *ibv_reg_mr* ]] && wait=60; checking_sloppy careful; sleep "${wait-0}"'
 	expect client '^strand ibv_reg_mr #1: checking_sloppy ended'
 }
