@@ -318,7 +318,7 @@ static int disconnect(struct anyv_id *id)
 		return anyv_refuse(EINVAL, "rdma_disconnect: the id has never been connected");
 	if (id->connection)
 		anyv_connection_disconnect(id->connection);
-	return id->queued || is_in(id, ANYV_DREQ_SENT);
+	return id->queued.first || is_in(id, ANYV_DREQ_SENT);
 }
 
 int anyv_cm_disconnect(struct rdma_cm_id *rdma)

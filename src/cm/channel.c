@@ -131,12 +131,12 @@ static void enqueue(struct anyv_channel *channel, struct anyv_cm_event *event)
 	if (channel->events.first)
 		take_byte(channel);
 	anyv_list_append(&channel->events, &event->node);
-	anyv_id(event->rdma.id)->queued++;
+	anyv_list_append(&anyv_id(event->rdma.id)->queued, &event->in_id);
 }
 
 static void dequeue(struct anyv_channel *channel, struct anyv_cm_event *event)
 {
-	anyv_id(event->rdma.id)->queued--;
+	anyv_list_remove(&anyv_id(event->rdma.id)->queued, &event->in_id);
 	anyv_list_remove(&channel->events, &event->node);
 	if (!channel->events.first)
 		take_byte(channel);
@@ -180,19 +180,18 @@ int anyv_cm_write_event(struct rdma_cm_id *rdma, enum rdma_cm_event_type type, i
 /* A NULL group stands for all of the id's events. */
 bool anyv_channel_discard_group(struct anyv_id *id, const void *group)
 {
-	unsigned before = id->queued;
+	bool any = false;
 
-	anyv_list_for_each (node, &id->channel->events) {
-		struct anyv_cm_event *event = event_of(node);
+	anyv_list_for_each (node, &id->queued) {
+		struct anyv_cm_event *event = ANYV_CONTAINER(node, struct anyv_cm_event, in_id);
 
-		if (!id->queued)
-			break;
-		if (anyv_id(event->rdma.id) == id && (!group || event->group == group)) {
+		if (!group || event->group == group) {
 			dequeue(id->channel, event);
 			free(event);
+			any = true;
 		}
 	}
-	return id->queued != before;
+	return any;
 }
 
 void anyv_channel_add(struct anyv_channel *channel, struct anyv_id *id)
@@ -323,6 +322,8 @@ static int migrate(struct anyv_id *id, struct anyv_channel *to)
 	anyv_channel_add(to, id);
 	anyv_list_for_each (node, &id->requests)
 		anyv_channel_add(to, ANYV_CONTAINER(node, struct anyv_id, in_list));
+	if (!id->queued.first && !id->requests.first)
+		return 0;
 	anyv_list_for_each (node, &from->events) {
 		struct anyv_cm_event *event = event_of(node);
 

@@ -42,7 +42,7 @@ struct anyv_cm_event {
 	/* The rest is the connection manager's alone. */
 	const void *group;
 	uint8_t private_data[224];
-	struct anyv_node node;
+	struct anyv_node node, in_id;
 };
 
 /* The loop lock, with cancellation held off. */

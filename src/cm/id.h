@@ -34,7 +34,7 @@ struct anyv_id {
 
 	struct anyv_channel *channel;
 	struct anyv_node in_channel;
-	unsigned queued;	 /* events in the channel that name this id */
+	struct anyv_list queued; /* events in the channel that name this id */
 	unsigned unacknowledged; /* guarded by channel.c's own mutex */
 
 	struct anyv_port port;
