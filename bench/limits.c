@@ -1,13 +1,13 @@
 /* limits WORK CPU PEER_CPU: prints what this machine can do with no library in the way.
  *   cache-line    microseconds for a store to reach another process, one way
  *   writev-small  microseconds for one process_vm_writev of 8 bytes
- *   writev-large  MiB/s of process_vm_writev, 1 MiB at a time
- *   memcpy        MiB/s of memcpy, 1 MiB at a time */
+ *   writev-rate   millions of those in a second */
 #include <err.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,38 +17,30 @@
 #include <time.h>
 #include <unistd.h>
 
-#define MIB (1 << 20)
 #define BATCHES 21
 
 static struct {
 	alignas(128) atomic_uint ping;
 	alignas(128) atomic_uint pong;
 } * lines;
-static alignas(4096) char source[MIB], target[MIB];
 static pid_t peer;
 
-static void bounce(size_t size)
+static void bounce(void)
 {
 	static unsigned turn;
 
-	(void)size;
 	atomic_store_explicit(&lines->ping, ++turn, memory_order_release);
 	while (atomic_load_explicit(&lines->pong, memory_order_acquire) != turn)
 		;
 }
 
-static void write_to_peer(size_t size)
+static void write_to_peer(void)
 {
-	struct iovec local = { source, size }, remote = { target, size };
+	static uint64_t word;
+	struct iovec both = { &word, sizeof(word) };
 
-	if (process_vm_writev(peer, &local, 1, &remote, 1, 0) != (ssize_t)size)
+	if (process_vm_writev(peer, &both, 1, &both, 1, 0) != sizeof(word))
 		err(1, "process_vm_writev");
-}
-
-static void copy(size_t size)
-{
-	memcpy(target, source, size);
-	__asm__ volatile("" : : "r"(target) : "memory");
 }
 
 static void pin(const char *cpu)
@@ -95,7 +87,7 @@ static int ascending(const void *a, const void *b)
 }
 
 /* Seconds for one call, in the median batch. */
-static double measure(void (*work)(size_t), size_t size, int calls)
+static double measure(void (*work)(void), int calls)
 {
 	double seconds[BATCHES];
 
@@ -103,7 +95,7 @@ static double measure(void (*work)(size_t), size_t size, int calls)
 		double start = now();
 
 		for (int i = 0; i < calls; i++)
-			work(size);
+			work();
 		seconds[batch] = (now() - start) / calls;
 	}
 	qsort(seconds, BATCHES, sizeof(seconds[0]), ascending);
@@ -113,20 +105,17 @@ static double measure(void (*work)(size_t), size_t size, int calls)
 int main(int argc, char **argv)
 {
 	if (argc != 4)
-		errx(2, "usage: limits cache-line|writev-small|writev-large|memcpy CPU PEER_CPU");
+		errx(2, "usage: limits cache-line|writev-small|writev-rate CPU PEER_CPU");
 	pin(argv[3]);
 	start_peer();
 	pin(argv[2]);
-	bounce(0);
-	memset(source, 1, sizeof(source));
+	bounce();
 	if (strcmp(argv[1], "cache-line") == 0)
-		printf("%f\n", measure(bounce, 0, 10000) / 2 * 1e6);
+		printf("%f\n", measure(bounce, 5000) / 2 * 1e6);
 	else if (strcmp(argv[1], "writev-small") == 0)
-		printf("%f\n", measure(write_to_peer, 8, 5000) * 1e6);
-	else if (strcmp(argv[1], "writev-large") == 0)
-		printf("%f\n", 1 / measure(write_to_peer, MIB, 100));
-	else if (strcmp(argv[1], "memcpy") == 0)
-		printf("%f\n", 1 / measure(copy, MIB, 300));
+		printf("%f\n", measure(write_to_peer, 2000) * 1e6);
+	else if (strcmp(argv[1], "writev-rate") == 0)
+		printf("%f\n", 1e-6 / measure(write_to_peer, 2000));
 	else
 		errx(2, "\"%s\" is no kind of work", argv[1]);
 	return 0;

@@ -5,6 +5,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/../scripts/pair.sh"
 # shellcheck source=scripts/bridges.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/bridges.sh"
 
+# shellcheck disable=SC2034 # for the rows, and for pair.sh
+MiB=1048576 patience=30
+
 # begin BUILD
 begin() {
 	build=$(realpath "$1")
@@ -14,8 +17,14 @@ begin() {
 	((${#cpus[@]} >= 2)) || fail "two spinning processes need two CPUs, and there is only ${cpus[*]}"
 	namespaces=()
 	claim_port
-	trap 'stop_daemons; stop_server; kill "${namespaces[@]}" 2>/dev/null || true; rm -rf "$scratch"' EXIT
+	trap 'stop_everything; rm -rf "$scratch"' EXIT
 	trap 'exit 1' INT TERM
+}
+
+stop_everything() {
+	stop_daemons
+	stop_server
+	kill "${namespaces[@]}" 2>/dev/null || true
 }
 
 allowed_cpus() {
@@ -65,22 +74,38 @@ check_value() {
 	[[ $value =~ ^[0-9.]*[1-9][0-9.]*$ ]] || fail_with_output "no result in the client's output"
 }
 
-# perftest copy|ring|mapped|MTU PROGRAM us|MiB/s|M/s SIZE ITERATIONS
+# figure_from KEY NAME COMMAND...: COMMAND prints lines of a name and a figure. It runs once for each
+# KEY, so that several rows can share a run.
+figure_from() {
+	local figures=$scratch/figures.$1
+	[[ -e $figures ]] || "${@:3}" >"$figures"
+	value=$(awk -v name="$2" '$1 == name { print $2 }' "$figures")
+}
+
+# perftest copy|ring|mapped|rxe|MTU PROGRAM us|MiB/s|M/s SIZE ITERATIONS [FLAG...]
 perftest() {
 	local -A column=([us]=5 [MiB/s]=4 [M/s]=5)
-	local run=("$build/bin/anyverbs" run) command=("$2" -F -p "$port" -s "$4" -n "$5")
-	local client_fabric=$scratch/near
+	local run=("$build/bin/anyverbs" run) command=("$2" -F -p "$port" -s "$4" -n "$5" "${@:6}")
 	[[ $2 == *_bw ]] && command+=(--noPeak)
-	if [[ $1 == [0-9]* ]]; then
+	case $1 in
+	rxe)
+		place local
+		command+=(-d rxe0)
+		;;
+	[0-9]*)
 		place "$1"
 		# Members of one fabric would use shared memory.
-		run+=(--net wire) client_fabric=$scratch/far
-	else
+		at_server+=("${run[@]}" --net wire --fabric "$scratch/near" --)
+		at_client+=("${run[@]}" --net wire --fabric "$scratch/far" --)
+		;;
+	*)
 		place local
-		run+=(--memory "$1")
-	fi
-	start_server "${at_server[@]}" "${run[@]}" --fabric "$scratch/near" -- "${command[@]}"
-	run_client "${at_client[@]}" "${run[@]}" --fabric "$client_fabric" -- "${command[@]}" "$address"
+		run+=(--memory "$1" --fabric "$scratch/near" --)
+		at_server+=("${run[@]}") at_client+=("${run[@]}")
+		;;
+	esac
+	start_server "${at_server[@]}" "${command[@]}"
+	run_client "${at_client[@]}" "${command[@]}" "$address"
 	finish_server
 	value=$(awk -v size="$4" -v column="${column[$3]}" '$1 == size { print $column }' "$scratch/client")
 	check_value
@@ -101,12 +126,13 @@ ucx() {
 	check_value
 }
 
-# machine local WORK UNIT
-machine() {
-	value=$("$build/bench/limits" "$2" "${cpus[1]}" "${cpus[0]}")
-}
-
-# poll local standard|extended|packed ns
-poll() {
-	value=$(taskset -c "${cpus[0]}" "$build/bin/anyverbs" run --private -- "$build/bench/poll" "$2")
+# rstream_pair us|Gbit/s COMMAND...: COMMAND ends with rstream and its flags.
+rstream_pair() {
+	local -A from_end=([us]=0 [Gbit/s]=1)
+	place local
+	start_server "${at_server[@]}" "${@:2}" -p "$port" -b "$address"
+	run_client "${at_client[@]}" "${@:2}" -p "$port" -s "$address"
+	finish_server
+	value=$(awk -v back="${from_end[$1]}" '$1 == "custom" { print $(NF - back) }' "$scratch/client")
+	check_value
 }

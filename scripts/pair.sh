@@ -52,9 +52,9 @@ fail_with_output() {
 	fail "$@"
 }
 
-# run_client COMMAND...: its output goes to $scratch/client.
+# run_client COMMAND...: its output goes to $scratch/client. It has $patience seconds.
 run_client() {
-	timeout --foreground -k 5 90 "$@" >"$scratch/client" 2>&1 ||
+	timeout --foreground -k 5 "${patience:-90}" "$@" >"$scratch/client" 2>&1 ||
 		fail_with_output "status $? from: $*"
 }
 

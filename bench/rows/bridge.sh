@@ -5,11 +5,11 @@
 source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/bridges.sh"
 
 rows+=(
-	"bridge.9p.read|>= 0.7|diod_reads rdma-client read MiB/s|diod_reads direct read MiB/s"
-	"bridge.9p.busy||diod_reads rdma-client busy %|diod_reads direct busy %"
-	"bridge.iser.read|>= 0.7|tgtd_reads rdma-client read MiB/s|tgtd_reads direct read MiB/s"
-	"bridge.iser.busy||tgtd_reads rdma-client busy %|tgtd_reads direct busy %"
-	"bridge.iser.rdma-server.read|>= 0.7|tgtd_reads rdma-server read MiB/s|tgtd_reads direct read MiB/s"
+	"bridge.9p.read|>= 0.7|reads rdma-client diod MiB/s read|reads direct diod MiB/s read"
+	"bridge.9p.busy||reads rdma-client diod % busy|reads direct diod % busy"
+	"bridge.iser.read|>= 0.7|reads rdma-client tgtd MiB/s read|reads direct tgtd MiB/s read"
+	"bridge.iser.busy||reads rdma-client tgtd % busy|reads direct tgtd % busy"
+	"bridge.iser.rdma-server.read|>= 0.7|reads rdma-server tgtd MiB/s read|reads direct tgtd MiB/s read"
 )
 
 # Prints the idle ticks and all ticks of the two CPUs.
@@ -18,22 +18,22 @@ cpu_ticks() {
 		idle += $5 + $6; for (i = 2; i <= 9; i++) all += $i } END { print idle, all }' /proc/stat
 }
 
-# read_from_daemons read|busy COMMAND...: runs the client, whose last figure in MB/s or alone on a line
-# is the result, and stops the daemons.
+# read_from_daemons COMMAND...: runs the client, whose last figure in MB/s or alone on a line is the
+# result.
 read_from_daemons() {
 	local before
 	before=$(cpu_ticks)
-	run_client "${at[@]}" "${@:2}"
-	if [[ $1 == busy ]]; then
-		value=$(echo "$before $(cpu_ticks)" | awk '{ print 100 - 100 * ($3 - $1) / ($4 - $2) }')
-	else
-		value=$(grep -aoP '^\d+$|\d+(?= MB/s)' "$scratch/client" | tail -n 1)
-	fi
-	stop_daemons
-	check_value
+	run_client "${at[@]}" "$@"
+	echo "$before $(cpu_ticks)" | awk '{ print "busy", 100 - 100 * ($3 - $1) / ($4 - $2) }'
+	echo "read $(grep -aoP '^\d+$|\d+(?= MB/s)' "$scratch/client" | tail -n 1)"
 }
 
-# diod_reads direct|rdma-client read|busy UNIT
+# reads direct|rdma-client|rdma-server diod|tgtd MiB/s|% read|busy
+reads() {
+	figure_from "$2.$1.$round" "$4" "$2_reads" "$1"
+}
+
+# diod_reads direct|rdma-client
 diod_reads() {
 	local at=(taskset -c "${cpus[0]},${cpus[1]}") client=("$build/bench/read9p" tcp) tcp_port
 	tcp_port=$(free_port)
@@ -43,10 +43,10 @@ diod_reads() {
 		start_bridge bridge 9p "rdma://127.0.0.1:$tcp_port" "tcp://127.0.0.1:$tcp_port"
 		client=("$build/bin/anyverbs" run --fabric "$scratch/fabric" -- "${client[0]}" rdma)
 	fi
-	read_from_daemons "$2" "${client[@]}" "$tcp_port" "$scratch/export" data
+	read_from_daemons "${client[@]}" "$tcp_port" "$scratch/export" data
 }
 
-# tgtd_reads direct|rdma-client|rdma-server read|busy UNIT: 256 KiB each, the most for iser://.
+# tgtd_reads direct|rdma-client|rdma-server: 256 KiB each, the most for iser://.
 tgtd_reads() {
 	local at=(taskset -c "${cpus[0]},${cpus[1]}") tcp_port portal client=()
 	local run=("$build/bin/anyverbs" run --fabric "$scratch/fabric" --)
@@ -65,6 +65,6 @@ tgtd_reads() {
 		start_bridge bridge iser "rdma://127.0.0.1:$tcp_port" "tcp://127.0.0.1:$tcp_port"
 		portal=iser://127.0.0.1:$tcp_port client=("${run[@]}")
 	fi
-	read_from_daemons "$2" "${client[@]}" iscsi-perf -i "$iqn:client" -t 2 -m 8 -b 512 \
+	read_from_daemons "${client[@]}" iscsi-perf -i "$iqn:client" -t 2 -m 8 -b 512 \
 		"$portal/$iqn:1/1"
 }

@@ -4,18 +4,18 @@ rows+=(
 	"ipoib.datagram.bandwidth||ipoib datagram,split iperf3 MiB/s|veth 4092 iperf3 MiB/s"
 	"ipoib.connected.bandwidth||ipoib connected,split iperf3 MiB/s|veth 65520 iperf3 MiB/s"
 	"ipoib.datagram.latency||ipoib datagram,split ping us|veth 4092 ping us"
-	"ipoib.split-cq.bandwidth||ipoib datagram,split iperf3 MiB/s|ipoib datagram,shared iperf3-one-cq MiB/s"
-	"ipoib.split-cq.latency||ipoib datagram,split ping us|ipoib datagram,shared ping-one-cq us"
+	"ipoib.split-cq.bandwidth||ipoib datagram,split iperf3 MiB/s|ipoib datagram,shared iperf3 MiB/s"
+	"ipoib.split-cq.latency||ipoib datagram,split ping us|ipoib datagram,shared ping us"
 )
 
 # ip_traffic iperf3|ping ADDRESS: half of ping's round trip.
 ip_traffic() {
-	if [[ $1 == ping* ]]; then
+	if [[ $1 == ping ]]; then
 		run_client "${at_client[@]}" ping -q -f -c 5000 "$2"
 		value=$(awk -F / '/^rtt/ { print $5 * 500 }' "$scratch/client")
 	else
 		start_server "${at_server[@]}" iperf3 -s -1 -p "$port"
-		run_client "${at_client[@]}" iperf3 -c "$2" -p "$port" -t 2 -f M
+		run_client "${at_client[@]}" iperf3 -c "$2" -p "$port" -t 1 -f M
 		finish_server
 		value=$(awk '/receiver/ { print $7 }' "$scratch/client")
 	fi

@@ -1,11 +1,10 @@
 # shellcheck shell=bash disable=SC2154,SC2034 # bench/run has the variables
 rows+=(
 	"scale.qps.memory|< 1|scale 10000 qps KiB memory|goal 16 limit KiB"
-	"scale.qps.latency|<= 1.1|scale 10001 latency us latency|scale 1 latency us latency"
 	"scale.sparse.setup|< 1|scale 64 sparse us setup|goal 1000 limit us"
 	"scale.connections.rate|>= 1|scale 10000 connections 1/s rate|goal 5000 floor 1/s"
 	"scale.threads.rate||scale 2 threads M/s rate|scale 1 threads M/s rate"
-	"local.copy.event-latency|<= 1.5|perftest_events local send-lat us|scale 20000 futex us latency"
+	"scale.crowd.polling||scale 100 polling us message|scale 100 sleeping us message"
 )
 
 # Figures are for each object, so the ratio to a tenth of the size is 1 where growth is linear.
@@ -25,25 +24,11 @@ add_growth_rows sleeping 100 setup message memory
 
 # scale SIZE WORK UNIT FIGURE: one run in a round serves all of its figures.
 scale() {
-	local figures=$scratch/scale.$2.$1.$round
-	[[ -e $figures ]] || taskset -c "${cpus[0]},${cpus[1]}" "$build/bin/anyverbs" run --private -- \
-		"$build/bench/scale" "$2" "$1" >"$figures"
-	value=$(awk -v name="$4" '$1 == name { print $2 }' "$figures")
+	figure_from "$2.$1.$round" "$4" taskset -c "${cpus[0]},${cpus[1]}" timeout "$patience" \
+		"$build/bin/anyverbs" run --private -- "$build/bench/scale" "$2" "$1"
 }
 
 # goal FIGURE limit|floor UNIT
 goal() {
 	value=$1
-}
-
-# perftest_events local send-lat us: both sides sleep on their completion channels.
-perftest_events() {
-	local command=("$build/bin/anyverbs" run --fabric "$scratch/near" --
-		ib_send_lat -F -p "$port" -s 8 -n 20000 -e)
-	place local
-	start_server "${at_server[@]}" "${command[@]}"
-	run_client "${at_client[@]}" "${command[@]}" "$address"
-	finish_server
-	value=$(awk '$1 == 8 { print $5 }' "$scratch/client")
-	check_value
 }

@@ -23,7 +23,7 @@ sockperf_on() {
 	place_sockets "$1"
 	start_server "${at_server[@]}" sockperf server --tcp -i "$address" -p "$tcp_port"
 	# It keeps a record of each message, and --mps says how many to expect.
-	run_client "${at_client[@]}" sockperf ping-pong --tcp -i "$address" -p "$tcp_port" -t 2 --mps 2000000
+	run_client "${at_client[@]}" sockperf ping-pong --tcp -i "$address" -p "$tcp_port" -t 1 --mps 2000000
 	stop_server
 	value=$(awk '/percentile 50.000/ { print $NF }' "$scratch/client")
 	check_value
@@ -32,7 +32,7 @@ sockperf_on() {
 iperf3_on() {
 	place_sockets "$1"
 	start_server "${at_server[@]}" iperf3 --server --one-off --bind "$address" --port "$tcp_port"
-	run_client "${at_client[@]}" iperf3 --client "$address" --port "$tcp_port" --time 2 --format M
+	run_client "${at_client[@]}" iperf3 --client "$address" --port "$tcp_port" --time 1 --format M
 	finish_server
 	value=$(awk '/receiver/ { print $(NF - 2) }' "$scratch/client")
 	check_value
@@ -40,7 +40,7 @@ iperf3_on() {
 
 # redis_on sdp|tcp one-client|50-clients
 redis_on() {
-	local -A clients=([one-client]=1 [50-clients]=50) requests=([one-client]=100000 [50-clients]=300000)
+	local -A clients=([one-client]=1 [50-clients]=50) requests=([one-client]=40000 [50-clients]=100000)
 	place_sockets "$1"
 	start_server "${at_server[@]}" redis-server --bind "$address" --port "$tcp_port" --save '' --dir "$scratch"
 	run_client "${at_client[@]}" redis-benchmark -h "$address" -p "$tcp_port" -t get -P 1 \

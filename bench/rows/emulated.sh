@@ -1,0 +1,18 @@
+# shellcheck shell=bash disable=SC2154,SC2034 # bench/run has the variables
+# anyverbs beside Linux Soft-RoCE, both inside a QEMU guest with software emulation.
+rows+=(
+	"emulated.send-latency||guest copy ib_send_lat us|guest rxe ib_send_lat us"
+	"emulated.send-rate||guest copy ib_send_bw M/s|guest rxe ib_send_bw M/s"
+	"emulated.write-bandwidth||guest copy ib_write_bw MiB/s|guest rxe ib_write_bw MiB/s"
+)
+
+# One boot serves every round.
+boot_and_measure() {
+	(cd "$scratch" && RXE_GUEST_TIMEOUT=$((60 + 40 * rounds)) "$bench/../tests/interop/rxe-guest" -- \
+		"$bench/in-guest" "$build" "$rounds") | tee "$scratch/client"
+}
+
+# guest copy|rxe PROGRAM UNIT
+guest() {
+	figure_from guest "$1.$2.$round" boot_and_measure
+}
