@@ -70,6 +70,18 @@ place() {
 	address=192.0.2.1
 }
 
+is_listening() {
+	kill -0 "$server" 2>/dev/null || fail_with_output "the server has ended"
+	grep -qsE "$(printf ':%04X 0+:0000 0A' "$port")" "/proc/$server/net/"tcp{,6}
+}
+
+# start_listener COMMAND...: a quicker start_server, for one that listens on the TCP port $port.
+start_listener() {
+	"$@" >"$scratch/server" 2>&1 &
+	server=$!
+	await "the server to listen" is_listening
+}
+
 check_value() {
 	[[ $value =~ ^[0-9.]*[1-9][0-9.]*$ ]] || fail_with_output "no result in the client's output"
 }
@@ -104,7 +116,7 @@ perftest() {
 		at_server+=("${run[@]}") at_client+=("${run[@]}")
 		;;
 	esac
-	start_server "${at_server[@]}" "${command[@]}"
+	start_listener "${at_server[@]}" "${command[@]}"
 	run_client "${at_client[@]}" "${command[@]}" "$address"
 	finish_server
 	value=$(awk -v size="$4" -v column="${column[$3]}" '$1 == size { print $column }' "$scratch/client")
@@ -118,21 +130,10 @@ ucx() {
 	[[ $1 == local ]] || command=(env UCX_TLS=tcp UCX_NET_DEVICES=wire)
 	command+=(ucx_perftest -p "$port")
 	place "$1"
-	start_server "${at_server[@]}" "${command[@]}"
+	start_listener "${at_server[@]}" "${command[@]}"
 	run_client "${at_client[@]}" "${command[@]}" "$address" -t "$2" -s "$4" -n "$5" -w $(($5 / 10))
 	finish_server
 	value=$(awk -v column="${column[$3]}" -v scale="${scale[$3]}" \
 		'$1 == "Final:" { printf "%f", $column / scale }' "$scratch/client")
-	check_value
-}
-
-# rstream_pair us|Gbit/s COMMAND...: COMMAND ends with rstream and its flags.
-rstream_pair() {
-	local -A from_end=([us]=0 [Gbit/s]=1)
-	place local
-	start_server "${at_server[@]}" "${@:2}" -p "$port" -b "$address"
-	run_client "${at_client[@]}" "${@:2}" -p "$port" -s "$address"
-	finish_server
-	value=$(awk -v back="${from_end[$1]}" '$1 == "custom" { print $(NF - back) }' "$scratch/client")
 	check_value
 }

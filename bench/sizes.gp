@@ -27,6 +27,7 @@ set multiplot layout 1,2
 set title "Latency, one way (µs; lower is better)" textcolor rgb ink
 set key top left
 plot curve("latency send") using 3:4 linestyle 1 title "anyverbs send", \
+	curve("latency write") using 3:4 linestyle 2 title "anyverbs write", \
 	curve("latency ucx") using 3:4 linestyle 3 title "UCX ".ucx." sm", \
 	curve("latency newest-ucx") using 3:4 linestyle 4 title newest_title, \
 	curve("latency libfabric") using 3:4 linestyle 5 title "libfabric shm", \
@@ -35,7 +36,6 @@ plot curve("latency send") using 3:4 linestyle 1 title "anyverbs send", \
 set title "Bandwidth (MiB/s; higher is better)" textcolor rgb ink
 set key bottom right
 plot curve("stream send") using 3:(bandwidth($3, $4)) linestyle 1 title "anyverbs send", \
-	curve("stream write") using 3:(bandwidth($3, $4)) linestyle 2 title "anyverbs write", \
 	curve("stream ucx") using 3:(bandwidth($3, $4)) linestyle 3 title "UCX ".ucx." sm", \
 	curve("stream newest-ucx") using 3:(bandwidth($3, $4)) linestyle 4 title newest_title, \
 	curve("latency libfabric") using 3:(bandwidth($3, $4)) linestyle 5 title "libfabric shm, ping-pong", \

@@ -8,7 +8,7 @@ rows+=(
 
 # One boot serves every round.
 boot_and_measure() {
-	(cd "$scratch" && RXE_GUEST_TIMEOUT=$((60 + 40 * rounds)) "$bench/../tests/interop/rxe-guest" -- \
+	(cd "$scratch" && RXE_GUEST_TIMEOUT=$((120 + 40 * rounds)) "$bench/../tests/interop/rxe-guest" -- \
 		"$bench/in-guest" "$build" "$rounds") | tee "$scratch/client"
 }
 

@@ -6,10 +6,17 @@ rows+=(
 
 # rstream rsocket|tcp LABEL us|Gbit/s SIZE COUNT ITERATIONS
 rstream() {
-	local command=(rstream -T b -S "$4" -C "$5" -I "$6")
+	local -A from_end=([us]=0 [Gbit/s]=1)
+	local command=(rstream -T b -p "$port" -S "$4" -C "$5" -I "$6")
 	if [[ $1 == tcp ]]; then
-		rstream_pair "$3" "${command[@]}" -T s
+		command+=(-T s)
 	else
-		rstream_pair "$3" "$build/bin/anyverbs" run --fabric "$scratch/near" -- "${command[@]}"
+		command=("$build/bin/anyverbs" run --fabric "$scratch/near" -- "${command[@]}")
 	fi
+	place local
+	start_server "${at_server[@]}" "${command[@]}" -b "$address"
+	run_client "${at_client[@]}" "${command[@]}" -s "$address"
+	finish_server
+	value=$(awk -v back="${from_end[$3]}" '$1 == "custom" { print $(NF - back) }' "$scratch/client")
+	check_value
 }

@@ -5,18 +5,18 @@ runner_of["sizes"]=run_sizes
 rows+=(
 	"sizes.send-latency|<= 2.5|send latency|"
 	"sizes.send-bandwidth|<= 2.5|send stream|"
-	"sizes.write-bandwidth|<= 2.5|write stream|"
+	"sizes.write-latency|<= 2.5|write latency|"
 )
 
 # Curve | latency or stream | a call that lacks its size and count | messages a second when small.
 curves=(
 	"send|latency|perftest copy ib_send_lat us|500000"
+	"write|latency|perftest copy ib_write_lat us|200000"
 	"ucx|latency|ucx local tag_lat us|500000"
 	"newest-ucx|latency|newest_ucx local tag_lat us|500000"
 	"libfabric|latency|libfabric shm ping-pong us|500000"
 	"tcp|latency|tcp_messages local ping-pong us|50000"
 	"send|stream|perftest copy ib_send_bw M/s|5000000"
-	"write|stream|perftest copy ib_write_bw M/s|500000"
 	"ucx|stream|ucx local tag_bw M/s|5000000"
 	"newest-ucx|stream|newest_ucx local tag_bw M/s|5000000"
 	"tcp|stream|tcp_messages local stream us|200000"
@@ -28,15 +28,16 @@ fetch_newest_ucx() {
 		timeout 120 micromamba create -qy -p "$build/bench/ucx" --override-channels -c conda-forge ucx
 }
 
+# Its usual way to hook mmap pauses for 0.4 s at each start.
 newest_ucx() {
-	PATH=$build/bench/ucx/bin:$PATH ucx "$@"
+	UCX_MEM_MMAP_HOOK_MODE=reloc PATH=$build/bench/ucx/bin:$PATH ucx "$@"
 }
 
 # libfabric PROVIDER ping-pong us SIZE ITERATIONS
 libfabric() {
 	local command=(fi_pingpong -p "$1" -e rdm -S "$4" -I "$5")
 	place local
-	start_server "${at_server[@]}" "${command[@]}" -B "$port"
+	start_listener "${at_server[@]}" "${command[@]}" -B "$port"
 	run_client "${at_client[@]}" "${command[@]}" -P "$port" "$address"
 	finish_server
 	value=$(awk '$3 ~ /^=/ { print $7 }' "$scratch/client")
@@ -44,9 +45,13 @@ libfabric() {
 
 # tcp_messages local ping-pong|stream us SIZE MESSAGES: both ends spin, as the others do.
 tcp_messages() {
-	local shape=(-C 1 -I "$5")
-	[[ $2 == ping-pong ]] || shape=(-C $(($5 / 2)) -I 1)
-	rstream_pair us rstream -T s -S "$4" "${shape[@]}"
+	local command=(rstream -T s -p "$port" -S "$4" -C 1 -I "$5")
+	[[ $2 == ping-pong ]] || command+=(-C $(($5 / 2)) -I 1)
+	place local
+	start_listener "${at_server[@]}" "${command[@]}" -b "$address"
+	run_client "${at_client[@]}" "${command[@]}" -s "$address"
+	finish_server
+	value=$(awk '$1 == "custom" { print $NF }' "$scratch/client")
 }
 
 # sweep_size SIZE: adds lines of "kind curve size round microseconds" to $samples.
