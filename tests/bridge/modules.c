@@ -284,6 +284,21 @@ static void data_out_must_come_in_order(void **state)
 	assert_closed("Data-Out 0 has 512 bytes at 512; expected number 0, with up to 1024 at 0");
 }
 
+/* To forget a command that still awaits its data would hold back all later ones for good. */
+static void reject_ends_only_a_task_that_was_sent(void **state)
+{
+	(void)state;
+	log_in(false);
+	say_pdu(TCP, READ(1, 512), NULL, 0);
+	say_pdu(TCP, WRITE(2, 512), NULL, 0);
+	say_pdu(RDMA, PDU(REJECT, 0x80, ANYV_ISCSI_NO_TAG, ), &READ(1, 512),
+		sizeof(struct anyv_pdu));
+	assert_int_equal(rig.session->in_flight, 1);
+	say_pdu(RDMA, PDU(REJECT, 0x80, ANYV_ISCSI_NO_TAG, ), &WRITE(2, 512),
+		sizeof(struct anyv_pdu));
+	assert_closed("which has not been sent");
+}
+
 static void command_may_write_and_read(void **state)
 {
 	struct __attribute__((packed)) {
@@ -332,6 +347,7 @@ int main(void)
 		cmocka_unit_test_teardown(management_ends_the_tasks_that_it_names, finish),
 		cmocka_unit_test_teardown(full_arena_delays_commands_in_order, finish),
 		cmocka_unit_test_teardown(data_out_must_come_in_order, finish),
+		cmocka_unit_test_teardown(reject_ends_only_a_task_that_was_sent, finish),
 		cmocka_unit_test_teardown(command_may_write_and_read, finish),
 		cmocka_unit_test_teardown(stream_waits_for_a_slot, finish),
 	};

@@ -429,18 +429,19 @@ static void on_arrived(struct anyv_nexus *nexus, struct anyv_buffer *buffer)
 {
 	struct initiator *initiator = initiator_of(nexus, nexus);
 	struct anyv_pdu *pdu = &anyv_iser_message_in(buffer)->pdu;
-	struct slot *slot = find(initiator, pdu);
 	enum anyv_iscsi_opcode opcode = anyv_pdu_opcode(pdu);
+	struct slot *slot;
 
 	if (!anyv_nexus_check_message(nexus, buffer) || !anyv_nexus_translate(nexus, false, pdu))
 		return;
+	slot = find(initiator, anyv_pdu_subject(pdu));
 	if (opcode == ANYV_ISCSI_DATA_IN || opcode == ANYV_ISCSI_R2T) {
 		anyv_nexus_refuse(nexus, false, "opcode 0x%02x has no place in iSER", opcode);
 		return;
 	}
 	if (slot && slot->queued.linked) {
 		anyv_nexus_refuse(nexus, false, "it answers task 0x%x, which has not been sent",
-				  be32toh(pdu->task_tag));
+				  be32toh(slot->base.request.task_tag));
 		return;
 	}
 	/* tgt's iser driver counts a login as a command, which closes the window that it means. */

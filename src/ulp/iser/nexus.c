@@ -227,18 +227,12 @@ static void retire_aborted(struct anyv_nexus *nexus, struct anyv_iser_task *mana
 void anyv_nexus_conclude(struct anyv_nexus *nexus, struct anyv_pdu *answer)
 {
 	enum anyv_iscsi_opcode opcode = anyv_pdu_opcode(answer);
-	const struct anyv_pdu *rejected = (const struct anyv_pdu *)anyv_pdu_data(answer);
-	uint32_t tag = answer->task_tag;
 	struct anyv_iser_task *task;
 
 	if (opcode == ANYV_ISCSI_LOGOUT_RESPONSE ||
 	    (opcode == ANYV_ISCSI_LOGIN_RESPONSE && answer->login_status[0]))
 		nexus->session.farewell = true;
-	/* A command whose Data-Out is rejected still gets its response. */
-	if (opcode == ANYV_ISCSI_REJECT && anyv_pdu_length(answer) >= sizeof(*rejected) &&
-	    anyv_pdu_opcode(rejected) != ANYV_ISCSI_DATA_OUT)
-		tag = rejected->task_tag;
-	task = anyv_nexus_find(nexus, tag);
+	task = anyv_nexus_find(nexus, anyv_pdu_subject(answer)->task_tag);
 	if (!task)
 		return;
 	if (opcode == ANYV_ISCSI_MANAGE_RESPONSE)

@@ -32,6 +32,18 @@ uint32_t anyv_pdu_read_length(const struct anyv_pdu *command)
 	return 0;
 }
 
+const struct anyv_pdu *anyv_pdu_subject(struct anyv_pdu *answer)
+{
+	const struct anyv_pdu *rejected = (const struct anyv_pdu *)anyv_pdu_data(answer);
+
+	/* A command whose Data-Out is rejected still gets its response. */
+	if (anyv_pdu_opcode(answer) == ANYV_ISCSI_REJECT &&
+	    anyv_pdu_length(answer) >= sizeof(*rejected) &&
+	    anyv_pdu_opcode(rejected) != ANYV_ISCSI_DATA_OUT)
+		return rejected;
+	return answer;
+}
+
 struct anyv_train *anyv_train_make(const struct anyv_pdu *first, struct iovec data,
 				   uint32_t segment, uint32_t burst)
 {

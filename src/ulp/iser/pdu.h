@@ -145,6 +145,10 @@ struct iovec anyv_pdu_padding(uint32_t length);
 uint32_t anyv_pdu_read_length(const struct anyv_pdu *command);
 uint32_t anyv_pdu_write_length(const struct anyv_pdu *command);
 
+/* The header that has the tag of the task which a whole PDU from a server ends: for a Reject, the
+ * one inside it. */
+const struct anyv_pdu *anyv_pdu_subject(struct anyv_pdu *answer);
+
 /* A run of Data-In or Data-Out PDUs for TCP, whose data stays where it is. */
 struct anyv_train {
 	const struct iovec *parts;
