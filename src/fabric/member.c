@@ -3,6 +3,7 @@
 #include "base/loop.h"
 #include "base/random.h"
 #include "base/settings.h"
+#include "fabric/commons.h"
 #include "fabric/directory.h"
 #include "fabric/table.h"
 #include "observe/log.h"
@@ -109,6 +110,7 @@ static void remove_files(bool own_too)
 		char *end;
 		anyv_member owner;
 
+		anyv_commons_sweep(directory_fd, entry->d_name);
 		if (strncmp(entry->d_name, FILE_PREFIX, strlen(FILE_PREFIX)) != 0)
 			continue;
 		owner = (anyv_member)strtoul(entry->d_name + strlen(FILE_PREFIX), &end, 10);

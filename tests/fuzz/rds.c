@@ -1,7 +1,8 @@
 /* Private data and a stream of fragments are refused, or decode to what encodes alike and assemble
- * within their messages' bounds. */
+ * within their messages' bounds. A relay's ring gives only records that lie inside it. */
 /* Links: anyv_rds */
 #include "ulp/rds/assembly.h"
+#include "ulp/rds/ring.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,24 @@ static void check_header(const struct anyv_rds_header *header, const uint8_t *or
 		again.envelope.used_key == header->envelope.used_key);
 }
 
+static void check_ring(const uint8_t *data, size_t size)
+{
+	static struct anyv_rds_ring ring;
+	struct anyv_rds_envelope envelope;
+	struct anyv_rds_record *record;
+	uint64_t position;
+
+	if (size < sizeof(position) + sizeof(envelope))
+		return;
+	memcpy(&position, data, sizeof(position));
+	memcpy(&anyv_rds_ring_at(&ring, position)->envelope, data + sizeof(position),
+	       sizeof(envelope));
+	ring.head = position + 1;
+	record = anyv_rds_ring_next(&ring, &position, &envelope);
+	require(!record ||
+		envelope.length <= (size_t)(ring.bytes + sizeof(ring.bytes) - record->data));
+}
+
 /* Each fragment is a header and one byte, which stands for the size of its data. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
@@ -47,6 +66,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	check_hello(data, size, false);
 	check_hello(data, size, true);
+	check_ring(data, size);
 	while (!anyv_rds_header_decode(&header, data, size) && size > ANYV_RDS_HEADER_SIZE) {
 		uint8_t bytes = data[ANYV_RDS_HEADER_SIZE];
 

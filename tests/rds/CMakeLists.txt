@@ -6,7 +6,7 @@ target_link_libraries(rds_rogue anyv_rds anyv_system_rdma)
 
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 foreach(case calls_local calls_wire calls_relayed reconnect killed_gateways stopped_process
-	rogue qperf_tests)
+	endings rogue qperf_tests)
 	add_test(NAME rds.${case}
 		COMMAND ${here}/../network/two-hosts ${here}/cases.sh ${PROJECT_BINARY_DIR} ${case})
 	set_tests_properties(rds.${case} PROPERTIES PROCESSORS 2 TIMEOUT 120)

@@ -400,6 +400,25 @@ static void the_last_words_of_a_process_arrive(void **state)
 	assert_int_equal(recv(fd, got, MiB, 0), MiB);
 }
 
+/* It congests itself, so that no connection tells of its end. */
+static void congestion_ends_with_its_process(void **state)
+{
+	struct name childs = name_of(host, 82);
+	int status;
+
+	(void)state;
+	if (!fork()) {
+		int sink = bound_socket(host, 82, MiB);
+
+		while (sendto(sink, sent, MiB, MSG_DONTWAIT, &childs.any, childs.size) == MiB)
+			;
+		raise(errno == ENOBUFS ? SIGKILL : SIGTERM);
+	}
+	assert_return_code(wait(&status), errno);
+	assert_int_equal(status, SIGKILL);
+	assert_int_equal(sendto(fd, "lost", 4, 0, &childs.any, childs.size), 4);
+}
+
 /* All of it is sent before the receiver can say that it is congested. */
 static void a_flood_is_held_back_and_not_lost(void **state)
 {
@@ -428,6 +447,34 @@ static void a_flood_is_held_back_and_not_lost(void **state)
 	assert_int_equal(status, 0);
 }
 
+/* The script then kills the peer. */
+static void congestion_ends_with_its_host(void **state)
+{
+	struct name sink = name_of(peer, SINK_PORT);
+
+	(void)state;
+	while (sendto(fd, sent, 4000, MSG_DONTWAIT, &sink.any, sink.size) == 4000) {
+		say("still served");
+		hear("still served");
+	}
+	assert_int_equal(errno, ENOBUFS);
+	usleep(50000); /* an acknowledgement in flight would only make the case slower */
+	announce("congested");
+	assert_int_equal(sendto(fd, "late", 4, 0, &sink.any, sink.size), 4);
+	assert_return_code(setsockopt(fd, SOL_RDS, RDS_CANCEL_SENT_TO, &sink.any, sink.size),
+			   errno);
+}
+
+/* The nap is many times the delay of an acknowledgement. */
+static void die_after_an_answer(void **state)
+{
+	(void)state;
+	say("echo");
+	hear("echo");
+	usleep(200000);
+	raise(SIGKILL);
+}
+
 #define CASE(function) cmocka_unit_test_setup_teardown(function, open_socket, close_socket)
 #define GROUP(name, ...) \
 	if (!strcmp(wanted, name)) { \
@@ -446,7 +493,10 @@ static int run_group(const char *wanted)
 	GROUP("regions", CASE(a_region_is_offered_until_it_is_freed))
 	GROUP("atomics", CASE(atomics_return_the_old_value))
 	GROUP("errors", CASE(a_failed_operation_takes_only_its_message))
-	GROUP("processes", CASE(a_port_has_one_process), CASE(the_last_words_of_a_process_arrive))
+	GROUP("processes", CASE(a_port_has_one_process), CASE(the_last_words_of_a_process_arrive),
+	      CASE(congestion_ends_with_its_process))
+	GROUP("abandoned", CASE(congestion_ends_with_its_host))
+	GROUP("killed", CASE(die_after_an_answer))
 	GROUP("flood", CASE(a_flood_is_held_back_and_not_lost))
 	GROUP("relayed", CASE(rdma_through_a_gateway_is_refused))
 	GROUP("absent", CASE(cancelling_makes_room))

@@ -115,6 +115,38 @@ stopped_process() {
 	done
 }
 
+# expect_directories FABRIC COUNT
+expect_directories() {
+	(($(find "$1" -mindepth 1 -type d | wc -l) == $2)) || fail "expected $2 directories: $(ls -R "$1")"
+}
+
+# An address loses its every process, and the fabric all trace of them.
+endings() {
+	local server caller
+	"${near[@]}" "$calls" 127.0.0.1 thread processes
+	expect_directories left 0
+
+	start "${right[@]}" "$calls" $R
+	"${left[@]}" "$calls" $L $R abandoned >abandoned.log &
+	caller=$!
+	await_line abandoned.log $caller congested
+	stop_all
+	# In place of four seconds of retries, unless those are over.
+	"$build/bin/anyverbs" fault --fabric left completion=send,status=retry_exc_err,nth=1 || true
+	wait $caller
+	expect_directories left 0
+	expect_directories right 1
+	"${right[@]}" "$calls" 127.0.0.1 thread atomics
+	expect_directories right 0
+
+	# The caller asks for no acknowledgement, and its successor must not hear the answer again.
+	start "${left[@]}" "$calls" $L
+	server=$started
+	"${right[@]}" "$calls" $R $L killed || (($? == 128 + 9))
+	"${right[@]}" "$calls" $R $L atomics
+	expect_meter left "$server" retransmissions -eq 0
+}
+
 # The rogue is a third host. An honest one keeps its one connection all the while.
 rogue() {
 	ip -n left address add 198.51.100.3/24 dev wire0

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 # Starts the test programs in the background, from $SCRATCH.
 
-# await_line FILE PID: until the process has said that it is bound.
+# await_line FILE PID [WORD]: until the process has said WORD, or that it is bound.
 await_line() {
-	until grep -qs '^bound' "$1"; do
+	until grep -qs "^${3-bound}" "$1"; do
 		kill -0 "$2" 2>/dev/null || fail "a program did not start: $(<"$1")"
 		sleep 0.01
 	done

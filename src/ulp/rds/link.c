@@ -108,6 +108,7 @@ static void closed(struct anyv_conn *conn, int error)
 			    error ? strerror(-error) : "it disconnected");
 		anyv_rds_session_unlinked(link->session, false);
 	}
+	anyv_alarm_stop(conn->reactor, &link->reminder);
 	anyv_buffers_close(&link->sends);
 	anyv_buffers_close(&link->receives);
 	free(link->incoming);
@@ -131,6 +132,7 @@ static struct anyv_rds_link *new_link(struct anyv_rds_session *session)
 			  .cap = { depth, depth, 1, 1, 0 },
 			  .shares_pd = true },
 		.session = session,
+		.reminder.ring = anyv_rds_link_remind,
 		.depth = depth,
 		.local = local,
 		.nudge_due = local,

@@ -1,5 +1,9 @@
+#include "base/timer.h"
 #include "ulp/rds/link_state.h"
 #include "ulp/rds/rdma.h"
+
+#define ACK_DELAY (10 * ANYV_MS)
+#define PROBE_INTERVAL (500 * ANYV_MS)
 
 bool anyv_rds_link_is_sending(const struct anyv_rds_link *link,
 			      const struct anyv_rds_message *message)
@@ -27,6 +31,7 @@ static void post(struct anyv_rds_link *link, const struct anyv_rds_envelope *env
 		link->credits--;
 	}
 	link->ack_due = false;
+	link->ack_sent = link->ack;
 	anyv_rds_header_encode(&header, buffer->data);
 	if (size)
 		memcpy(buffer->data + ANYV_RDS_HEADER_SIZE, data, size);
@@ -117,10 +122,33 @@ static bool begin_message(struct anyv_rds_link *link)
 	return false;
 }
 
+/* An address forgets its hosts with its last process. So another host is acknowledged without
+ * asking, or it would repeat old messages to a successor; and one that is congested is probed, or
+ * its senders would wait for good. Returns how soon, or 0. */
+static uint64_t unprompted_ack_delay(const struct anyv_rds_link *link)
+{
+	if (link->local || !link->session || link->ack_due)
+		return 0;
+	if (link->ack != link->ack_sent)
+		return ACK_DELAY;
+	return link->session->watching ? PROBE_INTERVAL : 0;
+}
+
+void anyv_rds_link_remind(struct anyv_alarm *alarm)
+{
+	struct anyv_rds_link *link = ANYV_CONTAINER(alarm, struct anyv_rds_link, reminder);
+
+	if (!unprompted_ack_delay(link))
+		return;
+	link->ack_due = true;
+	anyv_rds_link_flush(link);
+}
+
 void anyv_rds_link_flush(struct anyv_rds_link *link)
 {
 	/* On a local link, the map's flag with no map says to look in shared memory. */
 	static const struct anyv_rds_envelope nudge = { .flags = ANYV_RDS_MAP }, bare;
+	uint64_t delay;
 
 	if (link->nudge_due && may_post(link, false)) {
 		link->nudge_due = false;
@@ -132,6 +160,8 @@ void anyv_rds_link_flush(struct anyv_rds_link *link)
 	if ((link->ack_due || anyv_rds_link_owes_many(link)) &&
 	    may_post(link, anyv_rds_link_owes_many(link)))
 		post(link, &bare, NULL, 0, IBV_SEND_SOLICITED);
+	if (!link->reminder.node.linked && (delay = unprompted_ack_delay(link)))
+		anyv_alarm_start(link->conn.reactor, &link->reminder, delay);
 }
 
 void anyv_rds_link_acknowledge(struct anyv_rds_link *link)

@@ -19,7 +19,8 @@ struct anyv_rds_link {
 	uint32_t owed;	  /* ours that it has yet to hear of */
 
 	/* It starts at 0 on each link, since the peer may have lost its count. */
-	uint64_t ack;
+	uint64_t ack, ack_sent;
+	struct anyv_alarm reminder;
 	bool ack_due, nudge_due, map_due;
 	uint32_t map_version;
 
@@ -45,5 +46,6 @@ static inline bool anyv_rds_link_owes_many(const struct anyv_rds_link *link)
 void anyv_rds_link_disown(struct anyv_rds_link *link, int error, bool replaced);
 void anyv_rds_link_violated(struct anyv_rds_link *link, const char *rule);
 
+void anyv_rds_link_remind(struct anyv_alarm *alarm);
 void anyv_rds_link_sent(struct anyv_request *request, const struct ibv_wc *wc);
 void anyv_rds_link_received(struct anyv_request *request, const struct ibv_wc *wc);

@@ -2,8 +2,10 @@
 
 #include "base/settings.h"
 #include "base/timer.h"
+#include "fabric/commons.h"
 #include "observe/log.h"
 #include "ulp/rds/address.h"
+#include "ulp/socket/socket.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,6 +17,8 @@
 
 /* In the directory's name. Change it with any shared layout. */
 #define FORMAT 1
+
+#define REGISTRY(pointer) ANYV_CONTAINER(pointer, struct anyv_rds_registry, node)
 
 static struct anyv_list registries;
 
@@ -38,32 +42,30 @@ int anyv_rds_map_file(int directory, const char *name, size_t size, void **memor
 
 struct anyv_rds_registry *anyv_rds_registry_find(const struct in6_addr *address)
 {
-	anyv_list_for_each (node, &registries) {
-		struct anyv_rds_registry *registry =
-			ANYV_CONTAINER(node, struct anyv_rds_registry, node);
-
-		if (anyv_rds_same(&registry->address, address))
-			return registry;
-	}
+	anyv_list_for_each (node, &registries)
+		if (anyv_rds_same(&REGISTRY(node)->address, address))
+			return REGISTRY(node);
 	return NULL;
 }
 
-static int open_directory(const struct in6_addr *address)
+static int hold_directory(const struct in6_addr *address)
 {
+	const char *path = anyv_settings()->fabric;
+	int fabric = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC), directory = -errno;
 	struct stat netns = { 0 };
-	char path[PATH_MAX + 128];
-	int directory, error;
+	char name[32 + INET6_ADDRSTRLEN];
 
 	stat("/proc/thread-self/ns/net", &netns);
-	snprintf(path, sizeof(path), "%s/rds%d-%ju-%s", anyv_settings()->fabric, FORMAT,
-		 (uintmax_t)netns.st_ino, anyv_rds_address_text(address).text);
-	if (mkdir(path, S_IRWXU) && errno != EEXIST)
-		directory = -1;
-	else
-		directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	error = errno;
-	return directory >= 0 ? directory
-			      : anyv_fail(error, "RDS: cannot open %s: %s", path, strerror(error));
+	snprintf(name, sizeof(name), "rds%d-%ju-%s", FORMAT, (uintmax_t)netns.st_ino,
+		 anyv_rds_address_text(address).text);
+	if (fabric >= 0) {
+		directory = anyv_commons_hold(fabric, name);
+		close(fabric);
+	}
+	return directory >= 0
+		       ? directory
+		       : anyv_fail(-directory, "RDS: cannot make a directory in the fabric %s: %s",
+				   path, strerror(-directory));
 }
 
 int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_registry **registry)
@@ -76,7 +78,7 @@ int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_regis
 		return 0;
 	if ((local = anyv_rds_is_local(address)) <= 0)
 		return local ? local : -EADDRNOTAVAIL;
-	if ((made.directory = open_directory(address)) < 0)
+	if ((made.directory = hold_directory(address)) < 0)
 		return made.directory;
 	*registry = malloc(sizeof(made));
 	made.file =
@@ -96,8 +98,21 @@ int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_regis
 
 void anyv_rds_registries_forked(void)
 {
+	while (registries.first) {
+		struct anyv_rds_registry *registry = REGISTRY(anyv_list_pop(&registries));
+
+		munmap(registry->table, sizeof(*registry->table));
+		close(registry->file);
+		close(registry->directory);
+		free(registry);
+	}
+}
+
+/* After the sockets have finished, and before libibverbs sweeps the fabric. */
+__attribute__((destructor(ANYV_SOCKETS_END - 1))) static void let_directories_go(void)
+{
 	anyv_list_for_each (node, &registries)
-		ANYV_CONTAINER(node, struct anyv_rds_registry, node)->self = 0;
+		close(REGISTRY(node)->directory);
 }
 
 /* A member lives while it locks its byte. The kernel releases such a lock at death and exec, and a

@@ -1,4 +1,4 @@
-/* What the processes on one local address share, in a file of the fabric: the state that Linux
+/* What the processes on one local address share, in a commons of the fabric: the state that Linux
  * keeps once for the host. Every change is one atomic store, so a writer may die anywhere. */
 #pragma once
 
@@ -49,7 +49,7 @@ struct anyv_rds_registry {
 struct anyv_rds_registry *anyv_rds_registry_find(const struct in6_addr *address);
 /* -EADDRNOTAVAIL if the address is not local. */
 int anyv_rds_registry_open(const struct in6_addr *address, struct anyv_rds_registry **registry);
-/* In the child of a fork, which is no member. */
+/* Closes them all in the child of a fork, which is no member. */
 void anyv_rds_registries_forked(void);
 
 int anyv_rds_registry_join(struct anyv_rds_registry *registry, uint16_t cm_port);

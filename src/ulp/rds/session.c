@@ -198,6 +198,9 @@ bool anyv_rds_session_congested(struct anyv_rds_session *session, uint16_t port)
 {
 	if (anyv_likely(!anyv_rds_map_has(session->congested, port)))
 		return false;
+	/* A process that was killed has left its mark. */
+	if (session->route == ANYV_RDS_SELF && !anyv_rds_bound(&session->peer, port))
+		return false;
 	session->seen[port / 8] |= (uint8_t)(1U << port % 8);
 	session->watching = true;
 	return true;

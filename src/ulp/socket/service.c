@@ -309,7 +309,7 @@ __attribute__((constructor)) static void note_main_thread(void)
 }
 
 /* The thread must be gone before a dlclose() unmaps its code. Other destructors go first. */
-__attribute__((destructor(1000))) static void stop_service(void)
+__attribute__((destructor(ANYV_SOCKETS_END))) static void stop_service(void)
 {
 	bool joins;
 

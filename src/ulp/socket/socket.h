@@ -142,6 +142,9 @@ struct anyv_reactor *anyv_sockets_reactor(void);
  * bytes: +1, later -1. Exit closes every socket, then waits for 0 while anything completes. */
 void anyv_sockets_linger(int change);
 
+/* The priority of the destructor that does so. Those with lower ones run after it. */
+#define ANYV_SOCKETS_END 1000
+
 /* Helpers for options that are an int. Both return 0 or -EINVAL. */
 int anyv_option_read(const void *value, socklen_t length, int *number);
 int anyv_option_write(void *value, socklen_t *length, int number);
