@@ -45,12 +45,10 @@ static inline int anyv_sockaddr_import(union anyv_sockaddr *address, int family,
 {
 	if (!given)
 		return -EFAULT;
-	if (length < sizeof(struct sockaddr_in))
+	if (length < anyv_sockaddr_size(family))
 		return -EINVAL;
 	if (given->sa_family != family)
 		return -EAFNOSUPPORT;
-	if (length < anyv_sockaddr_size(family))
-		return -EINVAL;
 	*address = (union anyv_sockaddr){ .v6 = { 0 } };
 	memcpy(address, given, anyv_sockaddr_size(family));
 	anyv_sockaddr_unmap(address);

@@ -88,7 +88,7 @@ void make_hello(uint8_t hello[92], uint16_t buffers, uint32_t buffer_size)
 	write_number(hello + 24, 4, buffer_size);
 }
 
-bool peer_dial(struct peer *peer, union anyv_sdp_address address, const uint8_t hello[92])
+bool peer_dial(struct peer *peer, union anyv_sockaddr address, const uint8_t hello[92])
 {
 	struct rdma_conn_param param;
 
@@ -104,7 +104,7 @@ bool peer_dial(struct peer *peer, union anyv_sdp_address address, const uint8_t 
 
 void peer_open(struct peer *peer, uint16_t buffers, uint32_t buffer_size)
 {
-	union anyv_sdp_address address;
+	union anyv_sockaddr address;
 	int listener = new_listener(&address);
 	uint8_t hello[92];
 
@@ -116,7 +116,7 @@ void peer_open(struct peer *peer, uint16_t buffers, uint32_t buffer_size)
 	peer_expect_silence(peer);
 }
 
-void peer_answer(struct peer *peer, const uint8_t *answer, union anyv_sdp_address *address)
+void peer_answer(struct peer *peer, const uint8_t *answer, union anyv_sockaddr *address)
 {
 	struct rdma_conn_param param;
 	struct rdma_cm_id *listener;

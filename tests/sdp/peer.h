@@ -47,11 +47,11 @@ void write_number(uint8_t *bytes, size_t size, uint64_t value);
 
 void make_hello(uint8_t hello[92], uint16_t buffers, uint32_t buffer_size);
 /* Returns false if the listener rejects it. */
-bool peer_dial(struct peer *peer, union anyv_sdp_address address, const uint8_t hello[92]);
+bool peer_dial(struct peer *peer, union anyv_sockaddr address, const uint8_t hello[92]);
 /* Connects to a new listener of the product's. */
 void peer_open(struct peer *peer, uint16_t buffers, uint32_t buffer_size);
 /* Has the product connect, without waiting for it, and answers with these 24 bytes. */
-void peer_answer(struct peer *peer, const uint8_t *answer, union anyv_sdp_address *address);
+void peer_answer(struct peer *peer, const uint8_t *answer, union anyv_sockaddr *address);
 void peer_close(struct peer *peer);
 
 void peer_header(struct peer *peer, uint8_t *header, uint8_t type, uint8_t flags, size_t size);

@@ -2,13 +2,13 @@
 
 #include <arpa/inet.h>
 
-union anyv_sdp_address host;
+union anyv_sockaddr host;
 
 void read_arguments(int count, char **arguments)
 {
-	if (count > 1 && inet_pton(AF_INET, arguments[1], &host.in.sin_addr) == 1)
+	if (count > 1 && inet_pton(AF_INET, arguments[1], &host.v4.sin_addr) == 1)
 		host.any.sa_family = AF_INET;
-	else if (count > 1 && inet_pton(AF_INET6, arguments[1], &host.in6.sin6_addr) == 1)
+	else if (count > 1 && inet_pton(AF_INET6, arguments[1], &host.v6.sin6_addr) == 1)
 		host.any.sa_family = AF_INET6;
 	else
 		exit(2);
@@ -27,16 +27,16 @@ int new_socket(void)
 	return fd;
 }
 
-union anyv_sdp_address name_of(int fd, bool peer)
+union anyv_sockaddr name_of(int fd, bool peer)
 {
-	union anyv_sdp_address address = { .in6 = { 0 } };
+	union anyv_sockaddr address = { .v6 = { 0 } };
 	socklen_t length = sizeof(address);
 
 	assert_int_equal(anyv_fd_name(fd, peer, &address.any, &length), 0);
 	return address;
 }
 
-int new_listener(union anyv_sdp_address *address)
+int new_listener(union anyv_sockaddr *address)
 {
 	int fd = new_socket();
 
@@ -48,7 +48,7 @@ int new_listener(union anyv_sdp_address *address)
 
 void connect_pair(int *client, int *server)
 {
-	union anyv_sdp_address address;
+	union anyv_sockaddr address;
 	int listener = new_listener(&address);
 
 	*client = new_socket();

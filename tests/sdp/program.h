@@ -24,15 +24,15 @@
 	}
 
 /* The address that the tests use, with port 0. */
-extern union anyv_sdp_address host;
+extern union anyv_sockaddr host;
 
 /* Arguments: ADDRESS [PATTERN of test names]. */
 void read_arguments(int count, char **arguments);
 
 int new_socket(void);
-int new_listener(union anyv_sdp_address *address);
+int new_listener(union anyv_sockaddr *address);
 void connect_pair(int *client, int *server);
-union anyv_sdp_address name_of(int fd, bool peer);
+union anyv_sockaddr name_of(int fd, bool peer);
 
 void set_option(int fd, int level, int name, int value);
 int get_option(int fd, int level, int name);

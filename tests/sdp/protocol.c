@@ -14,7 +14,7 @@ static void dials_with_a_hello(void **state)
 {
 	static const uint8_t answer[24] = { 1, 0, 0, 8, 0, 0, 0, 196, [16] = 0x22, [22] = 0x80 };
 	uint8_t hello[92];
-	union anyv_sdp_address address;
+	union anyv_sockaddr address;
 
 	(void)state;
 	peer_answer(&peer, answer, &address);
@@ -22,9 +22,9 @@ static void dials_with_a_hello(void **state)
 	make_hello(hello, 32, 4096);
 	write_number(hello + 44, 4, 0x7f000001);
 	write_number(hello + 60, 4, 0x7f000001);
-	write_number(hello + 28, 2, ntohs(name_of(peer.fd, false).in.sin_port));
+	write_number(hello + 28, 2, ntohs(name_of(peer.fd, false).v4.sin_port));
 	assert_memory_equal(peer.greeting, hello, sizeof(hello));
-	assert_int_equal(name_of(peer.fd, true).in.sin_port, address.in.sin_port);
+	assert_int_equal(name_of(peer.fd, true).v4.sin_port, address.v4.sin_port);
 	assert_int_equal(get_option(peer.fd, SOL_SOCKET, SO_ERROR), 0);
 	put_text(peer.fd, "first", 0);
 	peer_expect_text(&peer, 0, "first");
@@ -39,7 +39,7 @@ static void answers_with_a_hello_ack(void **state)
 	(void)state;
 	peer_open(&peer, 8, 32768);
 	assert_memory_equal(peer.greeting, answer, sizeof(answer));
-	assert_int_equal(name_of(peer.fd, true).in.sin_port, rdma_get_src_port(peer.id));
+	assert_int_equal(name_of(peer.fd, true).v4.sin_port, rdma_get_src_port(peer.id));
 	peer_send_text(&peer, 0, "ping");
 	expect_text(peer.fd, "ping", MSG_PEEK);
 	expect_text(peer.fd, "ping", 0);

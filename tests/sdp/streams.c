@@ -21,12 +21,12 @@ static int close_pair(void **state)
 
 static void carries_names_and_a_half_close(void **state)
 {
-	union anyv_sdp_address local = name_of(ends[0], false), seen = name_of(ends[1], true);
+	union anyv_sockaddr local = name_of(ends[0], false), seen = name_of(ends[1], true);
 
 	(void)state;
 	assert_memory_equal(&local, &seen, sizeof(local));
-	assert_int_not_equal(local.in.sin_port, 0);
-	local.in.sin_port = 0;
+	assert_int_not_equal(local.v4.sin_port, 0);
+	local.v4.sin_port = 0;
 	assert_memory_equal(&local, &host, sizeof(local));
 	put_text(ends[0], "a", 0);
 	put_text(ends[0], "b!", MSG_OOB);
@@ -118,7 +118,7 @@ static void buffers_what_tcp_would(void **state)
 
 static void carries_a_refusal(void **state)
 {
-	union anyv_sdp_address address;
+	union anyv_sockaddr address;
 	int listener = new_listener(&address), fd = new_socket();
 
 	(void)state;
@@ -136,20 +136,22 @@ static void carries_a_refusal(void **state)
 
 static void takes_ipv4_on_an_ipv6_wildcard(void **state)
 {
-	union anyv_sdp_address any = { .in6.sin6_family = AF_INET6 }, seen;
+	union anyv_sockaddr any = { .v6.sin6_family = AF_INET6 }, seen;
 	struct sockaddr_in loopback = { .sin_family = AF_INET, .sin_addr = { htonl(0x7f000001) } };
 	int listener = anyv_fd_socket(anyv_sdp_socket, AF_INET6, SOCK_STREAM, 0);
 
 	(void)state;
 	ends[0] = anyv_fd_socket(anyv_sdp_socket, AF_INET, SOCK_STREAM, 0);
+	assert_int_equal(anyv_fd_bind(listener, (void *)&loopback, sizeof(loopback)), -EINVAL);
+	assert_int_equal(anyv_fd_bind(ends[0], &any.any, sizeof(any)), -EAFNOSUPPORT);
 	assert_int_equal(anyv_fd_bind(listener, &any.any, sizeof(any)), 0);
 	assert_int_equal(anyv_fd_listen(listener, 1), 0);
-	loopback.sin_port = name_of(listener, false).in6.sin6_port;
+	loopback.sin_port = name_of(listener, false).v6.sin6_port;
 	assert_int_equal(anyv_fd_bind(ends[0], (void *)&loopback, sizeof(loopback)), -EADDRINUSE);
 	assert_int_equal(anyv_fd_connect(ends[0], (void *)&loopback, sizeof(loopback)), 0);
 	ends[1] = anyv_fd_accept(listener, NULL, NULL, 0);
 	seen = name_of(ends[1], true);
-	assert_memory_equal(&seen.in6.sin6_addr, "\0\0\0\0\0\0\0\0\0\0\xff\xff\x7f\0\0\1", 16);
+	assert_memory_equal(&seen.v6.sin6_addr, "\0\0\0\0\0\0\0\0\0\0\xff\xff\x7f\0\0\1", 16);
 	anyv_fd_close(listener);
 }
 
@@ -173,7 +175,7 @@ static bool recall(struct anyv_socket *socket)
 static void carries_a_recall_past_a_full_window(void **state)
 {
 	enum { SIZE = 1 << 20 };
-	union anyv_sdp_address address;
+	union anyv_sockaddr address;
 	int listener = new_listener(&address);
 
 	(void)state;

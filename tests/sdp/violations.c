@@ -90,7 +90,7 @@ static void rejects_a_bad_hello(void **state)
 	/* The type, the buffers, the version, the advertisements, the size and the tag. */
 	static const uint8_t changes[][2] = { { 0, 1 },	 { 3, 2 },  { 16, 0x11 },
 					      { 19, 0 }, { 26, 0 }, { 91, 1 } };
-	union anyv_sdp_address address;
+	union anyv_sockaddr address;
 	int listener = new_listener(&address);
 	uint8_t hello[92];
 	struct peer peer;
@@ -114,7 +114,7 @@ static void fails_to_connect_on_a_bad_hello_ack(void **state)
 {
 	static const uint8_t no_buffers[24] = { 1, [16] = 0x22, [22] = 0x80 };
 	uint64_t before = meter(ANYV_SDP_VIOLATIONS);
-	union anyv_sdp_address address;
+	union anyv_sockaddr address;
 	struct peer peer;
 
 	(void)state;

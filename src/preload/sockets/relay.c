@@ -1,10 +1,10 @@
 #include "preload/sockets/relay.h"
 
+#include "base/sockaddr.h"
 #include "observe/log.h"
 #include "preload/sockets/descriptors.h"
 
 #include <fcntl.h>
-#include <netinet/in.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -61,8 +61,7 @@ int anyv_proxy_name(int fd, bool peer, struct sockaddr *address, socklen_t *leng
 
 	if (!read_name(fd, &name) || !name.address[peer].sin6_family)
 		return (int)anyv_fd_result(-ENOTCONN);
-	size = name.address[peer].sin6_family == AF_INET ? sizeof(struct sockaddr_in)
-							 : sizeof(struct sockaddr_in6);
+	size = anyv_sockaddr_size(name.address[peer].sin6_family);
 	memcpy(address, &name.address[peer], ANYV_MIN(*length, size));
 	*length = size;
 	return 0;

@@ -1,4 +1,5 @@
 /* How the two ends of a TCP connection find each other's SDP. */
+#include "base/sockaddr.h"
 #include "preload/sockets/tcp.h"
 #include "ulp/sdp/socket.h"
 
@@ -9,49 +10,31 @@
 #define OFFER_TIME (5 * ANYV_SECOND) /* from the first byte; also bounds a dial */
 #define LOCAL_DIAL_PATIENCE (50 * ANYV_MS)
 
-union address {
-	struct sockaddr any;
-	struct sockaddr_in v4;
-	struct sockaddr_in6 v6;
-};
-
-/* Returns its length, or 0 for another family. */
-static socklen_t unmap(union address *address)
-{
-	if (address->any.sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address->v6.sin6_addr)) {
-		struct sockaddr_in v4 = { .sin_family = AF_INET,
-					  .sin_port = address->v6.sin6_port,
-					  .sin_addr.s_addr = address->v6.sin6_addr.s6_addr32[3] };
-
-		*address = (union address){ .v4 = v4 };
-	}
-	return address->any.sa_family == AF_INET    ? sizeof(address->v4)
-	       : address->any.sa_family == AF_INET6 ? sizeof(address->v6)
-						    : 0;
-}
-
-static socklen_t name_of(int fd, bool peer, union address *address)
+/* Returns its length, or 0. */
+static socklen_t name_of(int fd, bool peer, union anyv_sockaddr *address)
 {
 	socklen_t length = sizeof(*address);
 
-	*address = (union address){ .v6 = { 0 } };
+	*address = (union anyv_sockaddr){ .v6 = { 0 } };
 	if (peer ? getpeername(fd, &address->any, &length)
 		 : getsockname(fd, &address->any, &length))
 		return 0;
-	return unmap(address);
+	anyv_sockaddr_unmap(address);
+	return anyv_sockaddr_size(address->any.sa_family);
 }
 
-static struct in6_addr host_of(const union address *address)
+static struct in6_addr host_of(const union anyv_sockaddr *address)
 {
-	struct in6_addr host = { 0 };
-
-	if (address->any.sa_family == AF_INET6)
-		return address->v6.sin6_addr;
-	host.s6_addr32[3] = address->v4.sin_addr.s_addr;
-	return host;
+	return anyv_sockaddr_export(address, AF_INET6).v6.sin6_addr;
 }
 
-static bool is_local(const union address *own, const union address *peer)
+static bool is_wildcard(const union anyv_sockaddr *address)
+{
+	return address->any.sa_family == AF_INET ? !address->v4.sin_addr.s_addr
+						 : IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+}
+
+static bool is_local(const union anyv_sockaddr *own, const union anyv_sockaddr *peer)
 {
 	struct in6_addr ours = host_of(own), theirs = host_of(peer);
 
@@ -70,9 +53,9 @@ static void take_sdp(struct anyv_tcp *tcp, struct anyv_socket *sdp)
 
 /* The client's address and port name the SDP listener. The tag adds the server's, so that a dial
  * reaches this very connection or nothing. */
-static int open_sdp(struct anyv_tcp *tcp, struct in6_addr host, const union address *server)
+static int open_sdp(struct anyv_tcp *tcp, struct in6_addr host, const union anyv_sockaddr *server)
 {
-	uint8_t tag[24] = { 0 };
+	uint8_t tag[ANYV_SDP_TAG_SIZE] = { 0 };
 	struct anyv_socket *sdp;
 	int error = anyv_sockets_start();
 
@@ -90,22 +73,20 @@ static int open_sdp(struct anyv_tcp *tcp, struct in6_addr host, const union addr
 
 void anyv_tcp_offer(struct anyv_tcp *tcp, const struct sockaddr *peer, socklen_t length)
 {
-	union address own, server = { .v6 = { 0 } };
+	union anyv_sockaddr own, server = { .v6 = { 0 } };
 	socklen_t own_length = name_of(tcp->socket.fd, false, &own);
-	struct in6_addr host;
 
 	memcpy(&server, peer, ANYV_MIN(length, sizeof(server)));
-	if (!own_length || unmap(&server) != own_length) {
+	anyv_sockaddr_unmap(&server);
+	if (!own_length || server.any.sa_family != own.any.sa_family) {
 		anyv_tcp_give_up(tcp);
 		return;
 	}
-	host = host_of(&server);
-	if (IN6_IS_ADDR_UNSPECIFIED(&host))
-		host = host_of(&own);
-	tcp->server = host;
+	tcp->server = host_of(is_wildcard(&server) ? &own : &server);
 	tcp->phase = ANYV_TCP_OFFERING;
 	tcp->peer_is_local = is_local(&own, &server);
-	if (open_sdp(tcp, host, &server) || tcp->sdp->ops->bind(tcp->sdp, &own.any, own_length) ||
+	if (open_sdp(tcp, tcp->server, &server) ||
+	    tcp->sdp->ops->bind(tcp->sdp, &own.any, own_length) ||
 	    tcp->sdp->ops->listen(tcp->sdp, 1))
 		anyv_tcp_give_up(tcp);
 }
@@ -116,7 +97,7 @@ static bool has_heard_from_peer(const struct anyv_tcp *tcp)
 }
 
 /* On this machine a free port shows that nobody listens, for far less than a dial costs. */
-static bool port_is_free(const union address *client, socklen_t length)
+static bool port_is_free(const union anyv_sockaddr *client, socklen_t length)
 {
 	struct anyv_socket *probe;
 	bool is_free;
@@ -132,7 +113,7 @@ static bool port_is_free(const union address *client, socklen_t length)
 static void dial(struct anyv_tcp *tcp)
 {
 	bool final = has_heard_from_peer(tcp);
-	union address own, client;
+	union anyv_sockaddr own, client;
 	socklen_t length = name_of(tcp->socket.fd, true, &client);
 	int result = length && name_of(tcp->socket.fd, false, &own) ? 0 : -ENOTCONN;
 
@@ -174,7 +155,7 @@ static bool take_dial(struct anyv_tcp *tcp)
 	while (!tcp->sdp->ops->accept(tcp->sdp, &child)) {
 		union {
 			struct sockaddr_storage storage;
-			union address address;
+			union anyv_sockaddr address;
 		} own = { 0 }, peer = { 0 };
 		struct in6_addr host;
 

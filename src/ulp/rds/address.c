@@ -1,44 +1,35 @@
 #include "ulp/rds/address.h"
 
-#include <errno.h>
+#include "base/sockaddr.h"
+
 #include <ifaddrs.h>
-#include <string.h>
 
-int anyv_rds_address_read(const void *name, size_t size, struct in6_addr *address, uint16_t *port)
+int anyv_rds_address_read(const void *name, socklen_t size, struct in6_addr *address,
+			  uint16_t *port)
 {
-	struct sockaddr_in6 six;
-	struct sockaddr_in four;
+	const struct sockaddr *given = name;
+	union anyv_sockaddr read;
+	int error;
 
-	if (!name || size < sizeof(four))
+	if (!given || size < sizeof(read.v4))
 		return -EINVAL;
-	memcpy(&four, name, sizeof(four));
-	*port = ntohs(four.sin_port);
-	if (four.sin_family == AF_INET) {
-		*address = (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(UINT16_MAX),
-							     four.sin_addr.s_addr } };
-		return 0;
-	}
-	if (four.sin_family != AF_INET6)
-		return -EAFNOSUPPORT;
-	if (size < sizeof(six))
-		return -EINVAL;
-	memcpy(&six, name, sizeof(six));
-	*address = six.sin6_addr;
+	error = anyv_sockaddr_import(&read, given->sa_family == AF_INET6 ? AF_INET6 : AF_INET,
+				     given, size);
+	if (error)
+		return error;
+	*address = anyv_sockaddr_export(&read, AF_INET6).v6.sin6_addr;
+	*port = ntohs(read.v4.sin_port);
 	return 0;
 }
 
 socklen_t anyv_rds_address_write(const struct in6_addr *address, uint16_t port,
 				 struct sockaddr_storage *name)
 {
-	struct sockaddr_in four = { AF_INET, htons(port), { address->s6_addr32[3] }, { 0 } };
-	struct sockaddr_in6 six = { AF_INET6, htons(port), 0, *address, 0 };
+	union anyv_sockaddr written = { .v6 = { AF_INET6, htons(port), .sin6_addr = *address } };
 
-	if (IN6_IS_ADDR_V4MAPPED(address)) {
-		memcpy(name, &four, sizeof(four));
-		return sizeof(four);
-	}
-	memcpy(name, &six, sizeof(six));
-	return sizeof(six);
+	anyv_sockaddr_unmap(&written);
+	memcpy(name, &written, sizeof(written));
+	return anyv_sockaddr_size(written.any.sa_family);
 }
 
 struct anyv_rds_address_text anyv_rds_address_text(const struct in6_addr *address)

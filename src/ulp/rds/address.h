@@ -12,7 +12,8 @@ static inline bool anyv_rds_same(const struct in6_addr *a, const struct in6_addr
 }
 
 /* Takes a struct sockaddr of either family. Returns 0, -EINVAL or -EAFNOSUPPORT. */
-int anyv_rds_address_read(const void *name, size_t size, struct in6_addr *address, uint16_t *port);
+int anyv_rds_address_read(const void *name, socklen_t size, struct in6_addr *address,
+			  uint16_t *port);
 socklen_t anyv_rds_address_write(const struct in6_addr *address, uint16_t port,
 				 struct sockaddr_storage *name);
 

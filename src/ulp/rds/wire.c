@@ -1,6 +1,7 @@
 #include "ulp/rds/wire.h"
 
 #include "base/checksum.h"
+#include "base/sockaddr.h"
 
 #include <endian.h>
 #include <string.h>
@@ -114,7 +115,7 @@ uint8_t anyv_rds_hello_encode(const struct anyv_rds_hello *hello, uint8_t *bytes
 const char *anyv_rds_hello_decode(struct anyv_rds_hello *hello, bool ipv6, const uint8_t *bytes,
 				  size_t size)
 {
-	const struct in6_addr mapped = { .s6_addr = { [10] = 0xff, 0xff } };
+	const struct in6_addr mapped = anyv_ipv4_mapped(&(in_addr_t){ 0 });
 	size_t width = ipv6 ? 16 : 4;
 	struct terms terms;
 

@@ -1,3 +1,4 @@
+/* From the XDR of RFC 7863 (all minor versions) and RFC 8276 (extended attributes). */
 #include "ulp/rpcrdma/nfs_layouts.h"
 
 #include "base/util.h"

@@ -1,6 +1,7 @@
 /* What the CLIENT and the SVCXPRT share. */
 #pragma once
 
+#include "base/sockaddr.h"
 #include "observe/log.h"
 #include "ulp/rpcrdma/transport.h"
 
@@ -25,17 +26,11 @@ static inline int anyv_tirpc_check(const char *function, const struct sockaddr *
 	return 0;
 }
 
-static inline socklen_t anyv_tirpc_address_size(const struct sockaddr *address)
-{
-	return address->sa_family == AF_INET ? sizeof(struct sockaddr_in)
-					     : sizeof(struct sockaddr_in6);
-}
-
 /* Copies the address to `storage`, and describes that. */
 static inline struct netbuf anyv_tirpc_address(struct sockaddr_in6 *storage,
 					       const struct sockaddr *address)
 {
-	socklen_t size = anyv_tirpc_address_size(address);
+	socklen_t size = anyv_sockaddr_size(address->sa_family);
 
 	return (struct netbuf){ sizeof(*storage), size, memcpy(storage, address, size) };
 }

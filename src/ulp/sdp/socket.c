@@ -29,48 +29,6 @@ static enum rdma_port_space port_space(void)
 	return known ? known : SDP_PORT_SPACE;
 }
 
-static socklen_t address_size(int family)
-{
-	return family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-}
-
-/* Inside, an IPv4 address is never a mapped one. */
-static int read_address(const struct anyv_sdp *stream, const struct sockaddr *given,
-			socklen_t length, union anyv_sdp_address *address)
-{
-	if (length < address_size(stream->socket.family))
-		return -EINVAL;
-	if (given->sa_family != stream->socket.family)
-		return -EAFNOSUPPORT;
-	*address = (union anyv_sdp_address){ .in6 = { 0 } };
-	memcpy(address, given, address_size(given->sa_family));
-	if (given->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address->in6.sin6_addr)) {
-		struct sockaddr_in in = { .sin_family = AF_INET,
-					  .sin_port = address->in6.sin6_port,
-					  .sin_addr = { address->in6.sin6_addr.s6_addr32[3] } };
-
-		address->in = in;
-	}
-	return 0;
-}
-
-static int write_address(const struct anyv_sdp *stream, union anyv_sdp_address address,
-			 struct sockaddr_storage *to)
-{
-	int family = stream->socket.family;
-
-	if (family == AF_INET6 && address.any.sa_family == AF_INET) {
-		struct sockaddr_in6 mapped = { .sin6_port = address.in.sin_port };
-
-		mapped.sin6_addr.s6_addr16[5] = UINT16_MAX;
-		mapped.sin6_addr.s6_addr32[3] = address.in.sin_addr.s_addr;
-		address.in6 = mapped;
-	}
-	address.any.sa_family = (sa_family_t)family;
-	memcpy(to, &address, address_size(family));
-	return (int)address_size(family);
-}
-
 static bool adopt(struct anyv_sdp *listener, const struct rdma_cm_event *request)
 {
 	const struct rdma_conn_param *param = &request->param.conn;
@@ -124,7 +82,7 @@ static void give_up_port(struct anyv_sdp *stream)
 	}
 }
 
-static int take_port(struct anyv_sdp *stream, union anyv_sdp_address address)
+static int take_port(struct anyv_sdp *stream, union anyv_sockaddr address)
 {
 	int error = anyv_reactor_create_id(anyv_sockets_reactor(), &stream->port_handler,
 					   port_space(), &stream->port);
@@ -144,7 +102,7 @@ static int take_port(struct anyv_sdp *stream, union anyv_sdp_address address)
 	}
 	error = -errno;
 	/* The CM has one error for a foreign address and for a clash with a wildcard. */
-	address.in.sin_port = 0;
+	address.v4.sin_port = 0;
 	if (error == -EADDRNOTAVAIL && !rdma_bind_addr(stream->port, &address.any))
 		error = -EADDRINUSE;
 	give_up_port(stream);
@@ -154,8 +112,8 @@ static int take_port(struct anyv_sdp *stream, union anyv_sdp_address address)
 static int bind_socket(struct anyv_socket *socket, const struct sockaddr *given, socklen_t length)
 {
 	struct anyv_sdp *stream = anyv_sdp(socket);
-	union anyv_sdp_address address;
-	int error = read_address(stream, given, length, &address);
+	union anyv_sockaddr address;
+	int error = anyv_sockaddr_import(&address, socket->family, given, length);
 
 	if (error)
 		return error;
@@ -167,7 +125,7 @@ static int bind_socket(struct anyv_socket *socket, const struct sockaddr *given,
 static int listen_socket(struct anyv_socket *socket, int backlog)
 {
 	struct anyv_sdp *stream = anyv_sdp(socket);
-	union anyv_sdp_address address = stream->bound;
+	union anyv_sockaddr address = stream->bound;
 	int error = 0;
 
 	(void)backlog;
@@ -210,7 +168,7 @@ static int connect_socket(struct anyv_socket *socket, const struct sockaddr *giv
 	} else if (stream->phase != ANYV_SDP_IDLE) {
 		return -EISCONN;
 	}
-	error = read_address(stream, given, length, &stream->peer);
+	error = anyv_sockaddr_import(&stream->peer, socket->family, given, length);
 	if (error)
 		return error;
 	give_up_port(stream);
@@ -224,8 +182,6 @@ static int shut_socket(struct anyv_socket *socket, int how)
 	struct anyv_sdp *stream = anyv_sdp(socket);
 	int state = anyv_sdp_tcp_state(stream);
 
-	if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR)
-		return -EINVAL;
 	if (state == TCP_CLOSE || state == TCP_TIME_WAIT)
 		return -ENOTCONN;
 	if (state == TCP_SYN_SENT) {
@@ -245,12 +201,15 @@ static int shut_socket(struct anyv_socket *socket, int how)
 static int name_socket(struct anyv_socket *socket, bool peer, struct sockaddr_storage *address)
 {
 	const struct anyv_sdp *stream = anyv_sdp(socket);
+	union anyv_sockaddr shown =
+		anyv_sockaddr_export(peer ? &stream->peer : &stream->local, socket->family);
 	int state = anyv_sdp_tcp_state(stream);
 
 	if (peer && (state == TCP_CLOSE || state == TCP_TIME_WAIT || state == TCP_SYN_SENT ||
 		     state == TCP_LISTEN))
 		return -ENOTCONN;
-	return write_address(stream, peer ? stream->peer : stream->local, address);
+	memcpy(address, &shown, anyv_sockaddr_size(socket->family));
+	return (int)anyv_sockaddr_size(socket->family);
 }
 
 static int control_socket(struct anyv_socket *socket, unsigned long request, void *argument)

@@ -2,14 +2,12 @@
  * is to be sent in answer is owed until anyv_sdp_serve() has the credits for it. */
 #pragma once
 
+#include "base/sockaddr.h"
 #include "observe/meters.h"
 #include "ulp/reactor/buffers.h"
 #include "ulp/reactor/connection.h"
 #include "ulp/sdp/bytes.h"
 #include "ulp/sdp/wire.h"
-
-#include <errno.h>
-#include <netinet/in.h>
 
 enum {
 	ANYV_SDP_RECEIVES = 32,
@@ -118,12 +116,6 @@ struct anyv_sdp_advert {
 	struct anyv_alarm patience;
 };
 
-union anyv_sdp_address {
-	struct sockaddr any;
-	struct sockaddr_in in;
-	struct sockaddr_in6 in6;
-};
-
 enum anyv_sdp_phase {
 	ANYV_SDP_IDLE,
 	ANYV_SDP_LISTENING,
@@ -136,7 +128,7 @@ struct anyv_sdp {
 	int options[ANYV_SDP_OPTIONS];
 	uint8_t tag[ANYV_SDP_TAG_SIZE];
 	bool tagged;
-	union anyv_sdp_address bound, local, peer;
+	union anyv_sockaddr bound, local, peer; /* never mapped */
 
 	struct rdma_cm_id *port; /* of a socket that is bound or listens */
 	struct anyv_id_handler port_handler;
