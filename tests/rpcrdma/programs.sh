@@ -120,6 +120,7 @@ refused() {
 	printf %b "$1" >&3
 	await "the reason '$2'" logged front "closing.*$2"
 	[[ $(timeout 30 wc -c <&3) == 0 ]] || fail_with_logs "an answer to $1"
+	exec 3>&-
 }
 
 bad_ends() {
