@@ -1,10 +1,15 @@
 /* Cases of fork, exec, exit and death. */
 #include "pairs.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 
 enum { SOME = 50000 };
 
@@ -291,11 +296,104 @@ static void death_with_bytes_queued_is_a_reset(enum kind kind)
 	FAILS(got, ECONNRESET);
 }
 
+static void stop_then_echo(int fd)
+{
+	echo_for_a_while(fd);
+	put(fd, 0, 100);
+	raise(SIGSTOP);
+	echo_the_rest(fd);
+}
+
+static int with_stopped_client(enum kind kind, pid_t *client)
+{
+	int fd = with_client(kind, stop_then_echo, client);
+
+	talk_until_on_sdp(kind, fd);
+	CHECK(waitpid(*client, NULL, WUNTRACED) == *client);
+	put(fd, 100, SOME);
+	return fd;
+}
+
+static void fork_briefly(void)
+{
+	pid_t child = fork();
+
+	if (!child)
+		_exit(0);
+	await_child(child);
+}
+
+static void *continue_soon(void *pid)
+{
+	usleep(30000);
+	kill(*(pid_t *)pid, SIGCONT);
+	return NULL;
+}
+
+static void fork_waits_for_a_stopped_peer(enum kind kind)
+{
+	pthread_t thread;
+	pid_t client;
+	int fd = with_stopped_client(kind, &client);
+
+	CHECK(!pthread_create(&thread, NULL, continue_soon, &client));
+	fork_briefly();
+	expect(fd, 0, 100 + SOME);
+	CHECK(!shutdown(fd, SHUT_WR) && !pthread_join(thread, NULL));
+	expect_end(fd);
+	await_child(client);
+}
+
+static _Thread_local bool hurried;
+
+/* In libc's place, for the library too. A hurried thread gains a second with each look. */
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+	static _Atomic(__typeof__(clock_gettime) *) next;
+	static _Thread_local time_t gained;
+	int result;
+
+	if (!next)
+		next = dlsym(RTLD_NEXT, "clock_gettime");
+	result = next(clock, time);
+	time->tv_sec += gained += hurried;
+	return result;
+}
+
+static void fork_gives_up_on_a_stopped_peer(enum kind kind)
+{
+	int fd, log = memfd_create("log", 0), saved = dup(STDERR_FILENO);
+	char line[200] = "";
+	pid_t client;
+
+	if (kind == KERNEL) /* which needs no answer */
+		return;
+	fd = with_stopped_client(kind, &client);
+	CHECK(dup2(log, STDERR_FILENO) >= 0);
+	hurried = true;
+	fork_briefly();
+	hurried = false;
+	CHECK(dup2(saved, STDERR_FILENO) >= 0 && pread(log, line, sizeof(line) - 1, 0) > 0);
+	CHECK(strstr(line, "its peer did not answer for 10 s"));
+	CHECK(!kill(client, SIGKILL) && waitpid(client, NULL, 0) == client);
+	expect(fd, 0, 100);
+	FAILS(read(fd, &(char){ 0 }, 1), ECONNRESET);
+	syscall(SYS_exit_group, 0); /* the library's alarms are now far off */
+}
+
 const struct test_case process_cases[] = {
-	CASE(child_serves_from_the_start),	  CASE(child_takes_over),
-	CASE(parent_and_child_take_turns),	  CASE(program_takes_over),
-	CASE(spawned_program_takes_over),	  CASE(fork_with_full_buffers),
-	CASE(workers_share_a_listener),		  CASE(pass_to_another_process),
-	CASE(exit_delivers_what_was_written),	  TCP_CASE(death_is_an_end),
-	CASE(death_with_bytes_queued_is_a_reset), { 0 },
+	CASE(child_serves_from_the_start),
+	CASE(child_takes_over),
+	CASE(parent_and_child_take_turns),
+	CASE(program_takes_over),
+	CASE(spawned_program_takes_over),
+	CASE(fork_with_full_buffers),
+	CASE(workers_share_a_listener),
+	CASE(pass_to_another_process),
+	CASE(exit_delivers_what_was_written),
+	TCP_CASE(death_is_an_end),
+	CASE(death_with_bytes_queued_is_a_reset),
+	CASE(fork_waits_for_a_stopped_peer),
+	TCP_CASE(fork_gives_up_on_a_stopped_peer),
+	{ 0 },
 };

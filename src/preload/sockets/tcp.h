@@ -10,6 +10,7 @@
  * ends both SDP streams, and what is unread waits in a file that other processes can share. */
 #pragma once
 
+#include "preload/sockets/greeting.h"
 #include "preload/sockets/unread.h"
 #include "ulp/socket/layer.h"
 
@@ -30,10 +31,6 @@ struct anyv_tcp_counts {
 	atomic_uint holders;		    /* processes */
 };
 
-struct anyv_tcp_greeting {
-	uint8_t ready, offset[8];
-};
-
 struct anyv_tcp {
 	struct anyv_socket socket;
 	enum anyv_tcp_phase phase;
@@ -41,14 +38,13 @@ struct anyv_tcp {
 	struct anyv_tcp_counts *counts, own_counts;
 	struct anyv_unread unread;
 
-	struct anyv_tcp_greeting greeting; /* the peer's */
-	unsigned greeted;		   /* how much of it has come */
-	uint64_t offset;		   /* the peer's N */
+	struct anyv_greeting greeting; /* the peer's, with its N */
+	size_t drained;		       /* from SDP, since a recall */
 	bool writes_moved, sdp_write_ended, sdp_read_ended;
 	bool read_shut, write_shut, wants_room, has_spoken;
 	bool recalling; /* it waits for the peer to answer its recall */
 	bool broken;	/* SDP has failed; the kernel is yet to say whether the peer lives */
-	bool closed, lingers, shared, peer_is_local, hung_up, overdue;
+	bool closed, lingers, shared, peer_is_local, hung_up, probing, overdue;
 	int kernel_error;	/* one that came before the bytes that precede it */
 	struct in6_addr server; /* the host that may dial */
 	unsigned dials;
@@ -75,7 +71,7 @@ static inline struct anyv_tcp *anyv_as_tcp(struct anyv_socket *socket)
 
 static inline bool anyv_tcp_knows_offset(const struct anyv_tcp *tcp)
 {
-	return tcp->greeted == sizeof(tcp->greeting);
+	return !anyv_greeting_lacks(&tcp->greeting);
 }
 
 /* Whether bytes may still come over SDP. */
@@ -87,11 +83,12 @@ static inline bool anyv_tcp_expects_sdp(const struct anyv_tcp *tcp)
 /* How many of the kernel's bytes come before the next byte of SDP. */
 static inline uint64_t anyv_tcp_prefix(const struct anyv_tcp *tcp)
 {
-	uint64_t consumed = anyv_load(&tcp->counts->consumed);
+	uint64_t consumed = anyv_load(&tcp->counts->consumed), offset;
 
 	if (!anyv_tcp_expects_sdp(tcp) || !anyv_tcp_knows_offset(tcp))
 		return UINT64_MAX;
-	return tcp->offset > consumed ? tcp->offset - consumed : 0;
+	offset = anyv_greeting_offset(&tcp->greeting);
+	return offset > consumed ? offset - consumed : 0;
 }
 
 /* tcp.c: the program's calls. These take the lock themselves. */

@@ -3,17 +3,17 @@
 #include "preload/sockets/tcp.h"
 #include "ulp/sdp/socket.h"
 
-#include <endian.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
-#define READY 'S'
 #define VERDICT_TIME ANYV_SECOND
 #define RECALL_PATIENCE (10 * ANYV_SECOND)
 #define LINGER_CHECK (100 * ANYV_MS)
 #define LINGER_TIME (120 * ANYV_SECOND)
+/* A peer stops writing at a recall, when it has at most 4 MiB queued and less on the way. */
+#define MOST_DRAINED (16 << 20)
 
 static unsigned recalls;
 
@@ -102,7 +102,7 @@ static void join(struct anyv_tcp *tcp)
 {
 	tcp->phase = ANYV_TCP_JOINED;
 	stop_alarm(tcp);
-	greet(tcp, &(uint8_t){ READY }, 1);
+	greet(tcp, &(uint8_t){ ANYV_GREETING_READY }, 1);
 	anyv_tcp_watch_kernel(tcp);
 }
 
@@ -117,25 +117,22 @@ static void end_sdp_writes(struct anyv_tcp *tcp)
 /* Returns false if the peer does not speak this protocol. */
 static bool exchange_greetings(struct anyv_tcp *tcp)
 {
-	uint64_t offset;
+	uint8_t bytes[ANYV_GREETING_SIZE];
 	ssize_t got;
 
 	if (anyv_tcp_knows_offset(tcp) || tcp->sdp_read_ended)
 		return true;
-	got = read_sdp(tcp, (uint8_t *)&tcp->greeting + tcp->greeted,
-		       sizeof(tcp->greeting) - tcp->greeted, false);
+	got = read_sdp(tcp, bytes, anyv_greeting_lacks(&tcp->greeting), false);
 	if (got <= 0)
 		return true;
-	tcp->greeted += (unsigned)got;
-	if (tcp->greeting.ready != READY)
+	if (!anyv_greeting_take(&tcp->greeting, bytes, (size_t)got))
 		return false;
 	if (!tcp->writes_moved && !tcp->sdp_write_ended) {
-		offset = htobe64(anyv_load(&tcp->counts->written));
+		uint64_t offset = htobe64(anyv_load(&tcp->counts->written));
+
 		tcp->writes_moved = true;
 		greet(tcp, &offset, sizeof(offset));
 	}
-	memcpy(&offset, tcp->greeting.offset, sizeof(offset));
-	tcp->offset = be64toh(offset);
 	anyv_socket_changed(&tcp->socket, (tcp->wants_room ? POLLOUT : 0) |
 						  (tcp->sdp->ops->poll(tcp->sdp) & POLLIN));
 	return exchange_greetings(tcp);
@@ -156,7 +153,7 @@ static int drain(struct anyv_tcp *tcp)
 	static char buffer[64 * 1024]; /* under the lock */
 
 	while (!tcp->sdp_read_ended && anyv_tcp_knows_offset(tcp) && sdp_readable(tcp)) {
-		uint64_t prefix = tcp->closed ? 0 : anyv_tcp_prefix(tcp);
+		uint64_t prefix = anyv_tcp_prefix(tcp);
 		ssize_t got = read_sdp(tcp, buffer,
 				       prefix ? ANYV_MIN(prefix, sizeof(buffer)) : sizeof(buffer),
 				       prefix);
@@ -164,9 +161,10 @@ static int drain(struct anyv_tcp *tcp)
 
 		if (got <= 0)
 			return got ? (int)got : -ECONNRESET;
-		error = tcp->closed ? 0
-				    : anyv_unread_append(&tcp->unread, tcp->socket.fd, buffer,
-							 (size_t)got);
+		tcp->drained += prefix ? 0 : (size_t)got;
+		if (tcp->drained > MOST_DRAINED)
+			return -EPROTO;
+		error = anyv_unread_append(&tcp->unread, tcp->socket.fd, buffer, (size_t)got);
 		if (error)
 			return error;
 	}
@@ -201,6 +199,18 @@ static void judge_failure(struct anyv_tcp *tcp, bool recalled)
 		anyv_tcp_give_up(tcp);
 }
 
+/* Across a network, only a probe finds that the peer's process has died. */
+static void probe_if_orphaned(struct anyv_tcp *tcp)
+{
+	bool wanted = tcp->hung_up && !(tcp->sdp->ops->poll(tcp->sdp) & POLLRDHUP);
+
+	if (wanted == tcp->probing)
+		return;
+	tcp->probing = wanted;
+	anyv_tcp_set_sdp_option(tcp, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+	anyv_tcp_set_sdp_option(tcp, SOL_SOCKET, SO_KEEPALIVE, wanted);
+}
+
 static void advance_joined(struct anyv_tcp *tcp)
 {
 	bool recalled = anyv_sdp_recalled(tcp->sdp), ending = recalled || tcp->recalling;
@@ -211,18 +221,14 @@ static void advance_joined(struct anyv_tcp *tcp)
 		return;
 	}
 	tcp->broken |= anyv_socket_events(tcp->sdp) & POLLERR;
-	if (!tcp->greeted && (tcp->broken || tcp->sdp_read_ended)) {
+	if (!tcp->greeting.length && (tcp->broken || tcp->sdp_read_ended)) {
 		anyv_tcp_give_up(tcp);
 		return;
 	}
 	if (ending || (tcp->write_shut && tcp->writes_moved))
 		end_sdp_writes(tcp);
 	if (!ending && !tcp->broken) {
-		/* Across a network, only a probe finds that the peer's process has died. */
-		if (tcp->overdue && !(tcp->sdp->ops->poll(tcp->sdp) & POLLRDHUP)) {
-			anyv_tcp_set_sdp_option(tcp, IPPROTO_TCP, TCP_KEEPIDLE, 1);
-			anyv_tcp_set_sdp_option(tcp, SOL_SOCKET, SO_KEEPALIVE, 1);
-		}
+		probe_if_orphaned(tcp);
 		if (tcp->sdp_read_ended && tcp->sdp_write_ended)
 			anyv_tcp_give_up(tcp);
 		return;
@@ -322,11 +328,7 @@ static void kernel_changed(struct anyv_source *source, uint32_t events)
 {
 	struct anyv_tcp *tcp = ANYV_CONTAINER(source, struct anyv_tcp, source);
 
-	if (events & (POLLRDHUP | POLLHUP | POLLERR) && !tcp->hung_up) {
-		tcp->hung_up = true;
-		if (tcp->phase == ANYV_TCP_JOINED && !tcp->alarm.node.linked)
-			anyv_tcp_start_alarm(tcp, VERDICT_TIME);
-	}
+	tcp->hung_up |= !!(events & (POLLRDHUP | POLLHUP | POLLERR));
 	anyv_socket_changed(&tcp->socket, events);
 	defer(tcp);
 }
