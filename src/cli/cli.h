@@ -1,48 +1,33 @@
-/* What the subcommands of `anyverbs` share. Any of these may print one line and exit. */
+/* What every subcommand of `anyverbs` uses. Any function in cli/ may print one line and exit. */
 #pragma once
 
-#include "base/settings.h"
-
+#include <stdbool.h>
+#include <stdlib.h>
 #include <stdnoreturn.h>
 
 /* As env(1) has them, so that they stand apart from the program's own statuses. */
 enum { ANYV_EXIT_FAILED = 125, ANYV_EXIT_CANNOT_RUN = 126, ANYV_EXIT_NOT_FOUND = 127 };
 
-struct anyv_options {
-	struct anyv_settings settings;
-	struct anyv_setting_input inputs[ANYV_SETTING_COUNT];
-	bool dockerfile;
-	char **operands; /* what follows the flags */
+struct anyv_flag {
+	const char *name;     /* without its dashes */
+	const char *argument; /* as the help shows it; NULL for a switch */
+	const char *help;
 };
 
-/* main.c */
+struct anyv_command {
+	const char *name, *usage, *summary;
+	struct anyv_flag own; /* the one flag that `run` lacks, if it has a name */
+	bool only_fabric;     /* it takes no other flag of `run` */
+	void (*run)(const struct anyv_command *command, char **arguments); /* never returns */
+};
+
+extern const struct anyv_command anyv_run_command, anyv_env_command, anyv_fault_command,
+	anyv_sweep_command, anyv_ps_command, anyv_top_command, anyv_doctor_command,
+	anyv_ping_command, anyv_bridge_command, anyv_ipoib_command;
+
 __attribute__((format(printf, 1, 2))) void anyv_cli_warn(const char *format, ...);
 #define anyv_cli_exit(status, ...) (anyv_cli_warn(__VA_ARGS__), exit(status))
 #define anyv_cli_fail(...) anyv_cli_exit(ANYV_EXIT_FAILED, __VA_ARGS__)
-noreturn void anyv_cli_help(void);
+
 /* Exits with success, unless standard output could not be written. */
 noreturn void anyv_cli_finish(void);
-
-/* options.c */
-/* Compares as people type: in any case, and with a script's carriage return. */
-bool anyv_cli_is(const char *argument, const char *word);
-/* Reads the flags, over the environment. */
-void anyv_options_parse(struct anyv_options *options, char **arguments);
-/* Checks them against this machine, then makes the fabric's directory: a new one if private. */
-void anyv_options_prepare(struct anyv_options *options);
-
-/* environment.c. The directory of our libraries, which the caller frees. */
-char *anyv_find_libraries(void);
-/* Both call `set` for each variable that a program needs. */
-typedef void anyv_setter(const char *name, const char *value);
-void anyv_export_loader(const struct anyv_options *options, anyv_setter *set);
-void anyv_export_settings(const struct anyv_options *options, anyv_setter *set);
-
-noreturn void anyv_command_run(char **arguments);
-noreturn void anyv_command_env(char **arguments);
-noreturn void anyv_command_fault(char **arguments);
-noreturn void anyv_command_sweep(char **arguments);
-noreturn void anyv_command_ps(char **arguments);
-noreturn void anyv_command_top(char **arguments);
-noreturn void anyv_command_doctor(char **arguments);
-noreturn void anyv_command_tool(const char *name, char **arguments);

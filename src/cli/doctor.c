@@ -1,6 +1,6 @@
 /* anyverbs doctor: tries what each fast path needs, as this user and in this container. */
 #include "base/util.h"
-#include "cli/cli.h"
+#include "cli/environment.h"
 #include "fabric/directory.h"
 
 #include <errno.h>
@@ -13,6 +13,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -49,10 +50,9 @@ static int try_proc_mem(void)
 
 static int try_userfaultfd(void)
 {
-	return syscall(SYS_userfaultfd, 0L) < 0 &&
-			       syscall(SYS_userfaultfd, (long)UFFD_USER_MODE_ONLY) < 0
-		       ? errno
-		       : 0;
+	if (syscall(SYS_userfaultfd, 0L) >= 0)
+		return 0;
+	return syscall(SYS_userfaultfd, (long)UFFD_USER_MODE_ONLY) < 0 ? errno : 0;
 }
 
 static int try_cores(void)
@@ -66,8 +66,9 @@ static int try_limit(int resource, rlim_t least)
 {
 	struct rlimit limit;
 
-	return !getrlimit((__rlimit_resource_t)resource, &limit) && limit.rlim_cur < least ? ERANGE
-											   : 0;
+	if (getrlimit((__rlimit_resource_t)resource, &limit))
+		return errno;
+	return limit.rlim_cur < least ? ERANGE : 0;
 }
 
 static int try_address_space(void)
@@ -84,10 +85,9 @@ static int try_udp_offload(void)
 {
 	int fd = socket(AF_INET, SOCK_DGRAM, 0), size = 1024;
 
-	return fd < 0 || setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof(size)) ||
-			       setsockopt(fd, SOL_UDP, UDP_GRO, &size, sizeof(size))
-		       ? errno
-		       : 0;
+	if (fd < 0 || setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof(size)))
+		return errno;
+	return setsockopt(fd, SOL_UDP, UDP_GRO, &size, sizeof(size)) ? errno : 0;
 }
 
 static int try_udp_buffers(void)
@@ -114,7 +114,7 @@ static int try_tun(void)
 	return open("/dev/net/tun", O_RDWR) < 0 ? errno : 0;
 }
 
-enum { MEMFD, PROCESS_VM, PROC_MEM };
+enum { MEMFD, PROCESS_VM, PROC_MEM, USERFAULTFD };
 
 static const struct check {
 	const char *name, *purpose, *advice;
@@ -125,11 +125,13 @@ static const struct check {
 	[PROCESS_VM] = { "process_vm", "the copy path at full speed",
 			 "sysctl kernel.yama.ptrace_scope=0; in a container, --cap-add SYS_PTRACE",
 			 try_process_vm },
-	[PROC_MEM] = { "proc_mem", "the copy path at half speed, where process_vm is refused",
+	[PROC_MEM] = { "proc_mem",
+		       "the copy path where process_vm is refused and between containers",
 		       "mount /proc, and let processes write to their own /proc/self/mem",
 		       try_proc_mem },
-	{ "userfaultfd", "--memory mapped in programs with several threads",
-	  "allow userfaultfd in the seccomp profile, or register a memfd", try_userfaultfd },
+	[USERFAULTFD] = { "userfaultfd", "--memory mapped in programs with several threads",
+			  "allow userfaultfd in the seccomp profile, or register a memfd",
+			  try_userfaultfd },
 	{ "cores", "two programs that poll at once",
 	  "allow two cores (taskset, --cpuset-cpus), or wait for completion events", try_cores },
 	{ "address_space", "many peers, each of which maps 1 GiB that it hardly uses",
@@ -201,44 +203,76 @@ static json_t *run_checks(void)
 	return results;
 }
 
-static bool passed(const json_t *results, size_t index)
+static const char *cause_of(const json_t *results, size_t check)
 {
-	return json_is_true(json_object_get(json_array_get(results, index), "ok"));
+	return json_string_value(json_object_get(json_array_get(results, check), "cause"));
 }
 
-static void print(const json_t *results, const char *path, const char *means)
+struct route {
+	const char *path, *means;
+};
+
+/* process_vm_writev takes a pid, so it reaches only a peer `in_our_namespace`. */
+static struct route choose_route(const json_t *results, enum anyv_memory_path wanted,
+				 bool in_our_namespace)
+{
+	if (wanted == ANYV_MEMORY_MAPPED)
+		return (struct route){ "mapped", "shared memory" };
+	if (wanted == ANYV_MEMORY_COPY && in_our_namespace && !cause_of(results, PROCESS_VM))
+		return (struct route){ "copy", "process_vm_writev" };
+	if (wanted == ANYV_MEMORY_COPY && !cause_of(results, PROC_MEM))
+		return (struct route){ "copy", "/proc/self/mem" };
+	return (struct route){ "ring", "shared memory" };
+}
+
+static void print_checks(const json_t *results)
 {
 	for (size_t i = 0; i < ANYV_COUNT(checks); i++) {
-		printf("%-4s%-15s%s\n", passed(results, i) ? "ok" : "NO", checks[i].name,
-		       checks[i].purpose);
-		if (!passed(results, i))
-			printf("%19sCause: %s\n%19sTo get it: %s\n", "",
-			       json_string_value(
-				       json_object_get(json_array_get(results, i), "cause")),
-			       "", checks[i].advice);
+		const char *cause = cause_of(results, i);
+
+		printf("%-4s%-15s%s\n", cause ? "NO" : "ok", checks[i].name, checks[i].purpose);
+		if (cause)
+			printf("%19sCause: %s\n%19sTo get it: %s\n", "", cause, "",
+			       checks[i].advice);
 	}
-	printf("\nThe memory path in use is %s, through %s.\n", path, means);
-	if (strcmp(path, "mapped") != 0)
-		puts("The fastest is mapped: give --memory mapped, or register a memfd.");
 }
 
-void anyv_command_doctor(char **arguments)
+static void print_routes(const json_t *results, enum anyv_memory_path wanted)
 {
-	const char *path = "ring", *means = "shared memory";
-	struct anyv_options options;
-	bool json = false, usable;
-	json_t *results;
-	size_t kept = 0;
+	struct route near = choose_route(results, wanted, true),
+		     far = choose_route(results, wanted, false);
+	const char *refusal = cause_of(results, PROCESS_VM);
 
-	for (size_t i = 0; arguments[i]; i++) {
-		if (anyv_cli_is(arguments[i], "--json"))
-			json = true;
-		else
-			arguments[kept++] = arguments[i];
-	}
-	arguments[kept] = NULL;
-	anyv_options_parse(&options, arguments);
-	if (options.operands[0] || options.dockerfile)
+	printf("\nThe memory path in use is %s, through %s.\n", near.path, near.means);
+	if (strcmp(near.means, far.means) != 0)
+		printf("To a peer in another container it is %s, through %s.\n", far.path,
+		       far.means);
+	if (wanted != ANYV_MEMORY_RING && refusal && !strcmp(refusal, strsignal(SIGSYS)))
+		puts("But the seccomp filter kills a program that tries process_vm: give --memory ring.");
+	else if (wanted != ANYV_MEMORY_MAPPED)
+		puts("The fastest is mapped: give --memory mapped, or register a memfd.");
+	else if (cause_of(results, USERFAULTFD))
+		puts("A program with several threads stays on copy, for want of userfaultfd.");
+}
+
+static void print_json(json_t *results, enum anyv_memory_path wanted)
+{
+	json_t *report = json_pack("{ss sO}", "memory_path",
+				   choose_route(results, wanted, true).path, "checks", results);
+
+	json_dumpf(report, stdout, JSON_INDENT(2));
+	json_decref(report);
+	putchar('\n');
+}
+
+static noreturn void doctor(const struct anyv_command *command, char **arguments)
+{
+	struct anyv_options options;
+	json_t *results;
+	bool usable;
+
+	anyv_options_parse(&options, command, arguments);
+	if (options.operands[0])
 		anyv_cli_fail("doctor takes only --json and the flags of `anyverbs run`");
 	free(anyv_find_libraries());
 	anyv_options_prepare(&options);
@@ -246,25 +280,23 @@ void anyv_command_doctor(char **arguments)
 		anyv_directory_remove(options.settings.fabric);
 
 	results = run_checks();
-	if (options.settings.memory == ANYV_MEMORY_MAPPED) {
-		path = "mapped";
-	} else if (options.settings.memory == ANYV_MEMORY_COPY &&
-		   (passed(results, PROCESS_VM) || passed(results, PROC_MEM))) {
-		path = "copy";
-		means = passed(results, PROCESS_VM) ? "process_vm_writev" : "/proc/self/mem";
-	}
-	if (json) {
-		json_t *report = json_pack("{ss sO}", "memory_path", path, "checks", results);
-
-		json_dumpf(report, stdout, JSON_INDENT(2));
-		json_decref(report);
-		putchar('\n');
+	if (options.own) {
+		print_json(results, options.settings.memory);
 	} else {
-		print(results, path, means);
+		print_checks(results);
+		print_routes(results, options.settings.memory);
 	}
-	usable = passed(results, MEMFD);
+	usable = !cause_of(results, MEMFD);
 	json_decref(results);
 	if (!usable)
 		exit(EXIT_FAILURE);
 	anyv_cli_finish();
 }
+
+const struct anyv_command anyv_doctor_command = {
+	.name = "doctor",
+	.usage = "[--json] [FLAG...]",
+	.summary = "Say which fast paths this machine allows",
+	.own = { "json", NULL, "Print the findings as JSON" },
+	.run = doctor,
+};

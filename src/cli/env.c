@@ -1,5 +1,5 @@
 /* anyverbs env */
-#include "cli/cli.h"
+#include "cli/environment.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,23 +23,44 @@ static void print_for_dockerfile(const char *name, const char *value)
 	puts("\"");
 }
 
-void anyv_command_env(char **arguments)
+/* An image runs elsewhere, with other interfaces, another /tmp and perhaps another user. */
+static void check_for_image(const struct anyv_options *options)
+{
+	char *libraries = anyv_find_libraries();
+
+	if (options->settings.private_fabric)
+		anyv_cli_fail(
+			"--private does not go with --dockerfile; a container's default fabric is its own");
+	if (!anyv_loader_can_take(libraries))
+		anyv_cli_fail(
+			"LD_PRELOAD cannot name %s; move it to a path with no space, colon, semicolon or $",
+			libraries);
+	free(libraries);
+}
+
+static noreturn void env(const struct anyv_command *command, char **arguments)
 {
 	struct anyv_options options;
 	anyv_setter *print;
 
-	anyv_options_parse(&options, arguments);
+	anyv_options_parse(&options, command, arguments);
 	if (options.operands[0])
 		anyv_cli_fail("env takes only flags, not \"%s\"; `anyverbs run` runs a program",
 			      options.operands[0]);
-	if (options.dockerfile && options.settings.private_fabric)
-		anyv_cli_fail(
-			"--private does not go with --dockerfile; a container's default fabric is its own");
-	/* An image runs elsewhere, with other interfaces and perhaps as another user. */
-	if (!options.dockerfile)
+	if (options.own)
+		check_for_image(&options);
+	else
 		anyv_options_prepare(&options);
-	print = options.dockerfile ? print_for_dockerfile : print_for_shell;
+	print = options.own ? print_for_dockerfile : print_for_shell;
 	anyv_export_loader(&options, print);
 	anyv_export_settings(&options, print);
 	anyv_cli_finish();
 }
+
+const struct anyv_command anyv_env_command = {
+	.name = "env",
+	.usage = "[--dockerfile] [FLAG...]",
+	.summary = "Print the variables that run sets: eval \"$(anyverbs env)\"",
+	.own = { "dockerfile", NULL, "Print them as ENV lines" },
+	.run = env,
+};

@@ -1,7 +1,8 @@
-/* The variables that put a program on anyverbs. Applying them twice changes nothing. */
+#include "cli/environment.h"
+
 #include "base/hash.h"
 #include "base/util.h"
-#include "cli/cli.h"
+#include "cli/flags.h"
 #include "fabric/directory.h"
 
 #include <errno.h>
@@ -64,6 +65,11 @@ char *anyv_find_libraries(void)
 	for (size_t i = 0; i < ALWAYS_PRELOADED; i++)
 		require(directory, libraries[i]);
 	return directory;
+}
+
+bool anyv_loader_can_take(const char *path)
+{
+	return !strpbrk(path, LOADER_SYNTAX);
 }
 
 /* Gives `directory` a second name that the loader can take, in the user's default fabric. */
@@ -142,14 +148,9 @@ void anyv_export_loader(const struct anyv_options *options, anyv_setter *set)
 
 	if (options->settings.sockets)
 		require(directory, libraries[ALWAYS_PRELOADED]);
-	if (strpbrk(directory, LOADER_SYNTAX)) {
-		char *alias;
+	if (!anyv_loader_can_take(directory)) {
+		char *alias = make_alias(directory);
 
-		if (options->dockerfile)
-			anyv_cli_fail(
-				"LD_PRELOAD cannot name %s; move it to a path with no space, colon, semicolon or $",
-				directory);
-		alias = make_alias(directory);
 		free(directory);
 		directory = alias;
 	}
@@ -165,8 +166,7 @@ void anyv_export_settings(const struct anyv_options *options, anyv_setter *set)
 		const char *name = anyv_setting_table[i].variable, *text = options->inputs[i].text;
 		bool given = text && !anyv_cli_is(text, "");
 
-		/* The fabric goes on as an absolute path, and --private as the fabric that it made.
-		 */
+		/* The fabric goes on as an absolute path, and --private as the one it made. */
 		if (!strcmp(name, "ANYVERBS_FABRIC") && (given || options->settings.private_fabric))
 			set(name, options->settings.fabric);
 		else if (!strcmp(name, "ANYVERBS_PRIVATE") && getenv(name))
@@ -174,4 +174,10 @@ void anyv_export_settings(const struct anyv_options *options, anyv_setter *set)
 		else if (strcmp(name, "ANYVERBS_PRIVATE") != 0 && text)
 			set(name, text);
 	}
+}
+
+void anyv_set_variable(const char *name, const char *value)
+{
+	if (setenv(name, value, 1))
+		anyv_cli_fail("cannot set %s: %s", name, strerror(errno));
 }

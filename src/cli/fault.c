@@ -1,6 +1,5 @@
 /* anyverbs fault */
 #include "base/timer.h"
-#include "cli/cli.h"
 #include "cli/survey.h"
 #include "observe/rule.h"
 
@@ -24,9 +23,9 @@ static char *read_rules(char **arguments)
 	return text;
 }
 
-void anyv_command_fault(char **arguments)
+static noreturn void fault(const struct anyv_command *command, char **arguments)
 {
-	bool clears = anyv_survey_parse(arguments, "--clear"), failed = false;
+	bool clears = anyv_survey_parse(command, arguments), failed = false;
 	unsigned reached = 0, waiting = 0;
 	json_t *processes, *process;
 	char *rules;
@@ -67,3 +66,12 @@ void anyv_command_fault(char **arguments)
 		exit(EXIT_FAILURE);
 	anyv_cli_finish();
 }
+
+const struct anyv_command anyv_fault_command = {
+	.name = "fault",
+	.usage = "[--fabric DIR] RULE... | --clear",
+	.summary = "Inject faults into the programs that are running",
+	.own = { "clear", NULL, "Remove all rules, those of the launch too" },
+	.only_fabric = true,
+	.run = fault,
+};

@@ -1,6 +1,6 @@
 #include "cli/notes.h"
 
-#include "cli/cli.h"
+#include "cli/environment.h"
 #include "fabric/directory.h"
 #include "observe/calls.h"
 

@@ -1,9 +1,8 @@
-/* The receiving end of observe/supervisor.h, and what `run` and `sweep` share. */
+/* The receiving end of observe/supervisor.h. */
 #pragma once
 
 #include "observe/supervisor.h"
 
-#include <stdnoreturn.h>
 #include <sys/types.h>
 
 struct anyv_listener {
@@ -17,11 +16,3 @@ void anyv_listener_close(struct anyv_listener *listener);
 
 /* Gives -1 if no note waits. Otherwise its sender may wait until the descriptor given is closed. */
 int anyv_listener_take(struct anyv_listener *listener, struct anyv_note *note, pid_t *sender);
-
-/* symbols.c. Prints a report to stderr, with the function and line of each frame. */
-void anyv_print_report(char *text);
-
-/* run.c */
-void anyv_set_variable(const char *name, const char *value);
-noreturn void anyv_become(char **program);
-noreturn void anyv_end_as(int wait_status);

@@ -1,4 +1,6 @@
-#include "cli/cli.h"
+#include "cli/options.h"
+
+#include "cli/flags.h"
 #include "fabric/directory.h"
 #include "fabric/identity.h"
 #include "observe/capture.h"
@@ -10,34 +12,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#define BLANKS " \t\r\n"
-
-/* What follows `word` in `argument`, or NULL if it does not start that way. */
-static const char *after(const char *argument, const char *word)
-{
-	size_t length = strlen(word);
-
-	argument += strspn(argument, BLANKS);
-	return strncasecmp(argument, word, length) ? NULL : argument + length;
-}
-
-bool anyv_cli_is(const char *argument, const char *word)
-{
-	const char *rest = after(argument, word);
-
-	return rest && !rest[strspn(rest, BLANKS)];
-}
-
 /* Those of the flags, each of which may be repeated. */
 static struct anyv_rule_list rules;
 
-static struct anyv_setting_input *input_of(struct anyv_options *options, const char *flag)
+struct anyv_setting_input *anyv_options_input(struct anyv_options *options, const char *flag)
 {
-	size_t row = 0;
-
-	while (strcmp(anyv_setting_table[row].flag, flag) != 0)
-		row++;
-	return &options->inputs[row];
+	return &options->inputs[anyv_setting_named(flag) - anyv_setting_table];
 }
 
 static void take_rules(const char *flag, const char *text, const char *source)
@@ -50,8 +30,8 @@ static void take_rules(const char *flag, const char *text, const char *source)
 /* Programs get all rules in one variable, since a file may be a pipe or out of their reach. */
 static void gather_rules(struct anyv_options *options)
 {
-	struct anyv_setting_input *fault = input_of(options, "fault"),
-				  *faults = input_of(options, "faults");
+	struct anyv_setting_input *fault = anyv_options_input(options, "fault"),
+				  *faults = anyv_options_input(options, "faults");
 	struct anyv_settings *settings = &options->settings;
 	static char gathered[sizeof(settings->fault)];
 	char *text;
@@ -74,31 +54,6 @@ static void gather_rules(struct anyv_options *options)
 	settings->faults[0] = '\0';
 	fault->text = gathered;
 	faults->text = getenv("ANYVERBS_FAULTS") ? "" : NULL;
-}
-
-/* Returns how many arguments the flag took. */
-static int take_flag(struct anyv_options *options, char **arguments)
-{
-	const char *name = after(arguments[0], "--");
-
-	for (size_t i = 0; name && i < ANYV_SETTING_COUNT; i++) {
-		const struct anyv_setting *row = &anyv_setting_table[i];
-		const char *rest = after(name, row->flag);
-		bool attached = rest && *rest == '=', separate = !attached && row->argument;
-		const char *text = attached ? rest + 1 : separate ? arguments[1] : "1";
-
-		if (!attached && !anyv_cli_is(name, row->flag))
-			continue;
-		/* A blank value is most often an unset shell variable, not a wish for the default.
-		 */
-		if (!text || anyv_cli_is(text, "") || (separate && after(text, "--")))
-			anyv_cli_fail("--%s needs a value: %s", row->flag,
-				      row->argument ? row->argument : "1 or 0");
-		take_rules(row->flag, text, "");
-		options->inputs[i] = (struct anyv_setting_input){ text, true };
-		return 1 + separate;
-	}
-	anyv_cli_fail("\"%s\" is not a flag; `anyverbs --help` lists them", arguments[0]);
 }
 
 /* The row of a flag that was given and that overrides `variable`, or NULL. */
@@ -128,34 +83,44 @@ static void take_environment(struct anyv_options *options)
 	}
 }
 
-void anyv_options_parse(struct anyv_options *options, char **arguments)
+/* Returns what follows the flags. */
+static char **take_flags(struct anyv_options *options, const struct anyv_command *command,
+			 char **arguments)
+{
+	while (*arguments && anyv_starts_with_dash(*arguments)) {
+		struct anyv_given given;
+
+		if (anyv_cli_is(*arguments, "--"))
+			return arguments + 1;
+		given = anyv_take_flag(command, arguments);
+		if (given.setting) {
+			take_rules(given.setting->flag, given.value, "");
+			*anyv_options_input(options, given.setting->flag) =
+				(struct anyv_setting_input){ given.value, true };
+			arguments += given.length;
+			continue;
+		}
+		options->own = given.value;
+		for (char **to = arguments; (*to = to[given.length]); to++)
+			continue;
+	}
+	return arguments;
+}
+
+void anyv_options_parse(struct anyv_options *options, const struct anyv_command *command,
+			char **arguments)
 {
 	static char capture[PATH_MAX];
 
 	memset(options, 0, sizeof(*options));
-	rules.count = 0;
-	while (*arguments && after(*arguments, "-")) {
-		if (anyv_cli_is(*arguments, "--")) {
-			arguments++;
-			break;
-		}
-		if (anyv_cli_is(*arguments, "--help") || anyv_cli_is(*arguments, "-h"))
-			anyv_cli_help();
-		if (anyv_cli_is(*arguments, "--dockerfile")) {
-			options->dockerfile = true;
-			arguments++;
-		} else {
-			arguments += take_flag(options, arguments);
-		}
-	}
-	options->operands = arguments;
+	options->operands = take_flags(options, command, arguments);
 	take_environment(options);
 	if (!anyv_settings_parse(&options->settings, options->inputs))
 		anyv_cli_fail("%s", options->settings.error);
 	gather_rules(options);
 	/* The program may change its directory. */
 	if (options->settings.pcap[0])
-		input_of(options, "pcap")->text =
+		anyv_options_input(options, "pcap")->text =
 			memcpy(capture, options->settings.pcap, sizeof(capture));
 }
 
@@ -183,7 +148,8 @@ void anyv_options_prepare(struct anyv_options *options)
 		check_net(settings);
 	if (settings->pcap[0]) {
 		/* A launcher within a run adds to that run's capture. */
-		fd = anyv_capture_open(settings->pcap, input_of(options, "pcap")->from_flag, why,
+		fd = anyv_capture_open(settings->pcap,
+				       anyv_options_input(options, "pcap")->from_flag, why,
 				       sizeof(why));
 		if (fd < 0)
 			anyv_cli_fail("%s", why);

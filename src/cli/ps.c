@@ -1,16 +1,16 @@
 /* anyverbs ps */
 #include "base/timer.h"
-#include "cli/cli.h"
 #include "cli/survey.h"
+#include "cli/tables.h"
 
 #include <stdlib.h>
 #include <sys/ioctl.h>
 
 #define PATIENCE (2 * ANYV_SECOND)
 
-void anyv_command_ps(char **arguments)
+static noreturn void ps(const struct anyv_command *command, char **arguments)
 {
-	bool as_json = anyv_survey_parse(arguments, "--json");
+	bool as_json = anyv_survey_parse(command, arguments);
 	struct winsize terminal = { 0 };
 	json_t *report, *lines, *line;
 	size_t i;
@@ -31,3 +31,12 @@ void anyv_command_ps(char **arguments)
 	json_decref(report);
 	anyv_cli_finish();
 }
+
+const struct anyv_command anyv_ps_command = {
+	.name = "ps",
+	.usage = "[--fabric DIR] [--json]",
+	.summary = "List a fabric's processes, QPs and CQs",
+	.own = { "json", NULL, "Print one JSON document" },
+	.only_fabric = true,
+	.run = ps,
+};

@@ -1,6 +1,8 @@
 /* anyverbs run */
-#include "cli/cli.h"
+#include "cli/environment.h"
 #include "cli/notes.h"
+#include "cli/program.h"
+#include "cli/symbols.h"
 #include "fabric/directory.h"
 
 #include <errno.h>
@@ -9,7 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -21,30 +22,6 @@ struct findings {
 	unsigned errors, warnings;
 	bool passed_on;
 };
-
-void anyv_set_variable(const char *name, const char *value)
-{
-	if (setenv(name, value, 1))
-		anyv_cli_fail("cannot set %s: %s", name, strerror(errno));
-}
-
-void anyv_become(char **program)
-{
-	bool searched = !strchr(program[0], '/');
-	const char *why;
-	int error;
-
-	execvp(program[0], program);
-	error = errno;
-	if (searched && error == ENOENT)
-		why = "not found in PATH";
-	else if (searched && error == EACCES) /* which one closed directory is enough for */
-		why = "not found in PATH with permission to run it";
-	else
-		why = strerror(error);
-	anyv_cli_exit(error == ENOENT ? ANYV_EXIT_NOT_FOUND : ANYV_EXIT_CANNOT_RUN,
-		      "cannot run \"%s\": %s", program[0], why);
-}
 
 static void take_reports(struct findings *findings)
 {
@@ -100,23 +77,6 @@ static int judge(struct findings *findings, int status)
 	return !status && findings->errors ? W_EXITCODE(EXIT_MISUSE, 0) : status;
 }
 
-void anyv_end_as(int status)
-{
-	const struct rlimit no_core = { 0 };
-	sigset_t fatal;
-
-	if (WIFEXITED(status))
-		exit(WEXITSTATUS(status));
-	/* Our core file would replace the program's. */
-	setrlimit(RLIMIT_CORE, &no_core);
-	signal(WTERMSIG(status), SIG_DFL);
-	sigemptyset(&fatal);
-	sigaddset(&fatal, WTERMSIG(status));
-	sigprocmask(SIG_UNBLOCK, &fatal, NULL);
-	raise(WTERMSIG(status));
-	exit(128 + WTERMSIG(status));
-}
-
 /* Stays as the program's parent, to hear its reports and to remove a private fabric after it. */
 static noreturn void supervise(char **program, const struct anyv_settings *settings)
 {
@@ -158,13 +118,11 @@ static noreturn void supervise(char **program, const struct anyv_settings *setti
 	anyv_end_as(status);
 }
 
-void anyv_command_run(char **arguments)
+static noreturn void run(const struct anyv_command *command, char **arguments)
 {
 	struct anyv_options options;
 
-	anyv_options_parse(&options, arguments);
-	if (options.dockerfile)
-		anyv_cli_fail("--dockerfile is a flag of `anyverbs env`");
+	anyv_options_parse(&options, command, arguments);
 	if (!options.operands[0])
 		anyv_cli_fail("no program to run; try `anyverbs run -- ibv_devinfo`");
 	anyv_export_loader(&options, anyv_set_variable);
@@ -174,3 +132,10 @@ void anyv_command_run(char **arguments)
 		supervise(options.operands, &options.settings);
 	anyv_become(options.operands);
 }
+
+const struct anyv_command anyv_run_command = {
+	.name = "run",
+	.usage = "[FLAG...] -- PROGRAM [ARGUMENT...]",
+	.summary = "Run PROGRAM and its children with the RDMA device anyv0",
+	.run = run,
+};

@@ -1,7 +1,8 @@
 #include "cli/survey.h"
 
 #include "base/timer.h"
-#include "cli/cli.h"
+#include "cli/environment.h"
+#include "cli/flags.h"
 #include "fabric/directory.h"
 #include "fabric/table.h"
 
@@ -19,39 +20,32 @@ struct question {
 	char name[ANYV_PROCESS_NAME_SIZE];
 };
 
-bool anyv_survey_parse(char **arguments, const char *option)
+bool anyv_survey_parse(const struct anyv_command *command, char **arguments)
 {
 	char **kept = arguments;
 	struct rlimit files;
-	bool given = false;
+	bool own = false;
 
 	while (*arguments) {
-		const char *fabric = NULL;
-		char *argument = *arguments++;
+		struct anyv_given given;
 
-		if (anyv_cli_is(argument, "--help") || anyv_cli_is(argument, "-h"))
-			anyv_cli_help();
-		if (anyv_cli_is(argument, option))
-			given = true;
-		else if (anyv_cli_is(argument, "--fabric"))
-			fabric = *arguments ? *arguments++ : "";
-		else if (!strncasecmp(argument, "--fabric=", strlen("--fabric=")))
-			fabric = argument + strlen("--fabric=");
-		else if (argument[0] != '-')
-			*kept++ = argument;
-		else if (!anyv_cli_is(argument, "--"))
-			anyv_cli_fail("\"%s\" is not a flag here; there are --fabric DIR and %s",
-				      argument, option);
-		if (fabric && anyv_cli_is(fabric, ""))
-			anyv_cli_fail("--fabric needs a value: DIR");
-		if (fabric)
-			setenv("ANYVERBS_FABRIC", fabric, 1);
+		if (!anyv_starts_with_dash(*arguments)) {
+			*kept++ = *arguments++;
+		} else if (anyv_cli_is(*arguments, "--")) {
+			arguments++;
+		} else {
+			given = anyv_take_flag(command, arguments);
+			if (given.setting)
+				anyv_set_variable(given.setting->variable, given.value);
+			own |= !given.setting;
+			arguments += given.length;
+		}
 	}
 	*kept = NULL;
 	/* Each process takes two descriptors. */
 	if (!getrlimit(RLIMIT_NOFILE, &files))
 		setrlimit(RLIMIT_NOFILE, &(struct rlimit){ files.rlim_max, files.rlim_max });
-	return given;
+	return own;
 }
 
 /* -1 if no process has used the fabric. */

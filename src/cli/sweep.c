@@ -1,6 +1,7 @@
 /* anyverbs sweep */
 #include "base/timer.h"
 #include "base/util.h"
+#include "cli/flags.h"
 #include "cli/trial.h"
 
 #include <ctype.h>
@@ -23,47 +24,14 @@ static struct anyv_trial clean, trial;
 
 static uint64_t parse_timeout(const char *text)
 {
-	char *end = NULL;
-	double seconds = text ? strtod(text, &end) : 0;
+	char *end;
+	double seconds = strtod(text, &end);
 
-	if (!text || !(seconds >= 0.001 && seconds <= MOST_SECONDS) ||
+	if (!(seconds >= 0.001 && seconds <= MOST_SECONDS) ||
 	    !(anyv_cli_is(end, "") || anyv_cli_is(end, "s")))
-		anyv_cli_fail("--timeout is \"%s\"; it takes seconds, from 0.001 to %d",
-			      text ? text : "", MOST_SECONDS);
+		anyv_cli_fail("--timeout is \"%s\"; it takes seconds, from 0.001 to %d", text,
+			      MOST_SECONDS);
 	return (uint64_t)(seconds * ANYV_SECOND);
-}
-
-static bool takes_value(const char *flag)
-{
-	flag += strspn(flag, " \t-");
-	for (size_t i = 0; i < ANYV_SETTING_COUNT; i++)
-		if (anyv_cli_is(flag, anyv_setting_table[i].flag))
-			return anyv_setting_table[i].argument;
-	return false;
-}
-
-/* Removes the one flag that `anyverbs run` lacks. */
-static uint64_t take_timeout(char **arguments)
-{
-	char **kept = arguments;
-	uint64_t limit = 0;
-
-	while (*arguments && arguments[0][strspn(*arguments, " \t")] == '-' &&
-	       !anyv_cli_is(*arguments, "--")) {
-		if (anyv_cli_is(*arguments, "--timeout")) {
-			limit = parse_timeout(arguments[1]);
-			arguments += 2;
-		} else if (!strncasecmp(*arguments, "--timeout=", strlen("--timeout="))) {
-			limit = parse_timeout(strchr(*arguments++, '=') + 1);
-		} else {
-			if (takes_value(*arguments) && arguments[1])
-				*kept++ = *arguments++;
-			*kept++ = *arguments++;
-		}
-	}
-	while ((*kept++ = *arguments++))
-		continue;
-	return limit;
 }
 
 static void print_word(const char *word)
@@ -269,22 +237,20 @@ static void learn(uint64_t limit, int output)
 	anyv_cli_fail("cannot sweep: with no fault, %s", why);
 }
 
-void anyv_command_sweep(char **arguments)
+static noreturn void sweep(const struct anyv_command *command, char **arguments)
 {
-	uint64_t limit = take_timeout(arguments);
 	unsigned counts[VERDICTS] = { 0 };
 	static struct anyv_options options;
+	uint64_t limit;
 	int output = -1;
 
-	anyv_options_parse(&options, arguments);
-	if (options.dockerfile)
-		anyv_cli_fail("--dockerfile is a flag of `anyverbs env`");
+	anyv_options_parse(&options, command, arguments);
+	limit = options.own ? parse_timeout(options.own) : 0;
 	if (!options.operands[0])
 		anyv_cli_fail("no program to sweep; try `anyverbs sweep -- ibv_devinfo`");
-	for (size_t i = 0; i < ANYV_SETTING_COUNT; i++)
-		if (options.inputs[i].from_flag && !strcmp(anyv_setting_table[i].flag, "fabric"))
-			anyv_cli_fail(
-				"--fabric does not go with sweep, which gives each run a private one");
+	if (anyv_options_input(&options, "fabric")->from_flag)
+		anyv_cli_fail(
+			"--fabric does not go with sweep, which gives each run a private one");
 	if (options.settings.verbosity != ANYV_VERBOSE && !options.settings.trace)
 		output = memfd_create("output", MFD_CLOEXEC);
 	anyv_trials_begin(&options, output);
@@ -310,3 +276,12 @@ void anyv_command_sweep(char **arguments)
 		exit(EXIT_FAILURE);
 	anyv_cli_finish();
 }
+
+const struct anyv_command anyv_sweep_command = {
+	.name = "sweep",
+	.usage = "[--timeout SECONDS] [FLAG...] -- PROGRAM [ARGUMENT...]",
+	.summary = "Fail each set-up call in turn, and list the runs that crash, hang or leak",
+	.own = { "timeout", "SECONDS",
+		 "The limit of each run (default: ten times the clean run, and 5 at least)" },
+	.run = sweep,
+};

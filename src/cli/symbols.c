@@ -1,14 +1,17 @@
 /* Adds functions and lines to a report's frames. Where addr2line is absent or knows nothing, a
  * frame stays as MODULE+OFFSET. */
+#include "cli/symbols.h"
+
 #include "base/util.h"
-#include "cli/notes.h"
 
 #include <ctype.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <spawn.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 

@@ -1,7 +1,10 @@
 /* What `ps` and `top` show. A table is an array of rows, each an array of strings. */
-#include "cli/survey.h"
+#include "cli/tables.h"
+
+#include "base/util.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_COLUMNS = 16, MAX_LINE = 512 };
 

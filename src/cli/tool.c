@@ -1,6 +1,7 @@
 /* anyverbs ping, bridge and ipoib. Each is a program of its own in lib/anyverbs, linked as a user's
  * would be, so that it can run on the system's libraries and a real adapter. */
-#include "cli/cli.h"
+#include "cli/environment.h"
+#include "cli/flags.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -26,46 +27,30 @@ static char *tidy(char *argument)
 	return argument;
 }
 
-/* What follows --NAME: "" or "=VALUE". NULL for any other argument. */
-static const char *after_flag(const char *argument, const char *name)
-{
-	size_t length = strlen(name);
-
-	if (strncmp(argument, "--", 2) != 0 || strcspn(argument + 2, "=") != length)
-		return NULL;
-	return strncmp(argument + 2, name, length) ? NULL : argument + 2 + length;
-}
-
-/* How many arguments, from the first, are one flag of `run`. */
-static int run_flag_length(char **arguments)
-{
-	for (size_t i = 0; i < ANYV_SETTING_COUNT; i++) {
-		const char *rest = after_flag(arguments[0], anyv_setting_table[i].flag);
-
-		if (rest)
-			return 1 + (!*rest && anyv_setting_table[i].argument && arguments[1]);
-	}
-	return 0;
-}
-
 static const char *find_device(char **arguments)
 {
-	const char *device = "anyv0", *rest;
+	static const char attached[] = "--device=";
+	const char *device = "anyv0";
 
-	for (; *arguments; arguments++)
-		if ((rest = after_flag(*arguments, "device")) && (*rest || arguments[1]))
-			device = *rest ? rest + 1 : arguments[1];
+	for (; *arguments; arguments++) {
+		if (!strncmp(*arguments, attached, strlen(attached)))
+			device = *arguments + strlen(attached);
+		else if (!strcmp(*arguments, "--device") && arguments[1])
+			device = arguments[1];
+	}
 	return device;
 }
 
-void anyv_command_tool(const char *name, char **arguments)
+static noreturn void start_tool(const struct anyv_command *command, char **arguments)
 {
 	size_t count = 0, flags = 0, own = 1;
 	char path[PATH_MAX + NAME_MAX], *libraries = anyv_find_libraries();
+	bool only_help;
 
 	for (; arguments[count]; count++)
 		arguments[count] = tidy(arguments[count]);
-	snprintf(path, sizeof(path), "%s/anyverbs-%s", libraries, name);
+	only_help = count == 1 && anyv_asks_for_help(arguments[0]);
+	snprintf(path, sizeof(path), "%s/anyverbs-%s", libraries, command->name);
 	free(libraries);
 
 	char *run[count + 3], *tool[count + 2];
@@ -74,17 +59,17 @@ void anyv_command_tool(const char *name, char **arguments)
 	memset(tool, 0, sizeof(tool));
 	tool[0] = path;
 	while (*arguments) {
-		int length = run_flag_length(arguments);
+		int length = anyv_take_setting(arguments).length;
 
 		if (!length)
 			tool[own++] = *arguments++;
 		while (length--)
 			run[flags++] = *arguments++;
 	}
-	if (strncasecmp(find_device(tool), "anyv", 4) == 0) {
+	if (!only_help && strncasecmp(find_device(tool), "anyv", 4) == 0) {
 		run[flags++] = "--";
 		memcpy(run + flags, tool, own * sizeof(*tool));
-		anyv_command_run(run);
+		anyv_run_command.run(&anyv_run_command, run);
 	}
 	if (flags)
 		anyv_cli_fail("%s is a flag of the anyv devices, and --device is \"%s\"", run[0],
@@ -92,3 +77,24 @@ void anyv_command_tool(const char *name, char **arguments)
 	execv(path, tool);
 	anyv_cli_fail("cannot run %s: %s", path, strerror(errno));
 }
+
+const struct anyv_command anyv_ping_command = {
+	.name = "ping",
+	.usage = "--server | --client -a ADDRESS [FLAG...]",
+	.summary = "Test a connection, its latency or its bandwidth; it talks to rping",
+	.run = start_tool,
+};
+
+const struct anyv_command anyv_bridge_command = {
+	.name = "bridge",
+	.usage = "nfs|iser|9p --listen URL --to URL [FLAG...]",
+	.summary = "Carry a storage protocol between RDMA and TCP",
+	.run = start_tool,
+};
+
+const struct anyv_command anyv_ipoib_command = {
+	.name = "ipoib",
+	.usage = "--address CIDR [--mode datagram|connected] [FLAG...]",
+	.summary = "Make a network interface that carries IP over RDMA",
+	.run = start_tool,
+};

@@ -1,7 +1,7 @@
 /* anyverbs top */
 #include "base/timer.h"
-#include "cli/cli.h"
 #include "cli/survey.h"
+#include "cli/tables.h"
 
 #include <curses.h>
 #include <stdlib.h>
@@ -175,9 +175,9 @@ static noreturn void show(void)
 	exit(EXIT_SUCCESS);
 }
 
-void anyv_command_top(char **arguments)
+static noreturn void top(const struct anyv_command *command, char **arguments)
 {
-	bool as_json = anyv_survey_parse(arguments, "--json");
+	bool as_json = anyv_survey_parse(command, arguments);
 
 	if (*arguments)
 		anyv_cli_fail("top takes only flags, not \"%s\"", *arguments);
@@ -188,3 +188,12 @@ void anyv_command_top(char **arguments)
 			"top needs a terminal; for a script, use `anyverbs top --json` or `anyverbs ps`");
 	show();
 }
+
+const struct anyv_command anyv_top_command = {
+	.name = "top",
+	.usage = "[--fabric DIR] [--json]",
+	.summary = "Watch a fabric's processes, QPs and CQs, with rates",
+	.own = { "json", NULL, "Print a line of JSON each second" },
+	.only_fabric = true,
+	.run = top,
+};

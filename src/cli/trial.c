@@ -4,6 +4,8 @@
 
 #include "base/timer.h"
 #include "base/util.h"
+#include "cli/environment.h"
+#include "cli/program.h"
 #include "fabric/directory.h"
 
 #include <ctype.h>

@@ -1,8 +1,8 @@
 /* One run of the program under `anyverbs sweep`. */
 #pragma once
 
-#include "cli/cli.h"
 #include "cli/notes.h"
+#include "cli/options.h"
 #include "observe/calls.h"
 
 #define ANYV_MOST_PROCESSES 1024

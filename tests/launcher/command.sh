@@ -49,6 +49,12 @@ errors() {
 	refused 125 '--net is "nowhere0": no interface' run --net nowhere0 true
 	refused 125 'cannot go with --link-layer ib' run --net lo --link-layer ib true
 	refused 125 'env takes only flags' env true
+	refused 125 '"--dockerfile" is not a flag here; `anyverbs run --help`' run --dockerfile true
+	refused 125 '"--quiet" is not a flag here; `anyverbs ps --help`' ps --quiet
+	refused 125 '"--json=0" is not a flag' doctor --json=0
+	refused 125 '--timeout needs a value: SECONDS' sweep --timeout
+	refused 125 '--fabric needs a value' top --fabric --json
+	refused 125 '--private does not go with --dockerfile' env --private --dockerfile
 	refused 126 'cannot run "./pair.sh": Permission denied' run ./pair.sh
 	PATH=$PWD/bin:/usr/bin:/bin refused 127 'cannot run "absent": not found' run --private absent
 	PATH=$PWD:$PATH refused 126 'not found in PATH with permission' run pair.sh
@@ -65,6 +71,9 @@ flags() {
 	equal "$(anyverbs run -- printf '[%s]' --help '' 'a b' --)" '[--help][][a b][--]'
 	run_client anyverbs --help
 	expect client '--link-layer roce\|ib +ANYVERBS_LINK_LAYER'
+	equal "$(anyverbs help sweep)" "$(anyverbs Sweep --quiet $'--HELP\r')"
+	run_client anyverbs sweep -h
+	expect client '^  --timeout SECONDS$'
 	run_client anyverbs --version
 	expect client '^anyverbs [0-9]+\.[0-9]+\.[0-9]+$'
 }
@@ -148,6 +157,8 @@ odd_path() {
 		rm "${LD_LIBRARY_PATH%%:*}"'
 	expect client '^anyv0$'
 	expect client 'My Projects.*libibverbs'
+	! "./$place/bin/anyverbs" env --dockerfile >server 2>client || fail "an image cannot use that path"
+	expect client 'LD_PRELOAD cannot name'
 }
 
 "$@"
