@@ -1,0 +1,7 @@
+configure_file(container ${PROJECT_BINARY_DIR}/tests/programs/container COPYONLY)
+
+foreach(case namespaces seccomp strictest mapped fatal_filter)
+	add_test(NAME containers.${case} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox
+		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/cases.sh ${case})
+	set_tests_properties(containers.${case} PROPERTIES PROCESSORS 2)
+endforeach()
