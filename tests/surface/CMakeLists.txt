@@ -1,0 +1,5 @@
+foreach(case symbols commands settings rules json)
+	configure_file(${case}.txt ${PROJECT_BINARY_DIR}/tests/programs/surface/${case}.txt COPYONLY)
+	add_test(NAME surface.${case} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox
+		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/cases.sh ${case})
+endforeach()
