@@ -35,6 +35,7 @@ endforeach()
 
 add_subdirectory(src)
 add_subdirectory(bench)
+add_subdirectory(packaging)
 if(ANYV_TESTS)
 	add_subdirectory(tests)
 endif()

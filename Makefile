@@ -2,11 +2,13 @@
 BUILD ?= build
 WERROR ?= OFF
 FUZZ_SECONDS ?= 5
+export PREFIX DESTDIR
 
 PACKAGES = scripts/install-packages build
 CMAKE = cmake -S . -G Ninja --log-level=WARNING -DANYV_WERROR=$(WERROR)
 CTEST = ctest --output-on-failure --no-tests=error --timeout 300 $(CTEST_FLAGS)
 
+.PHONY: install uninstall package test-fresh
 .PHONY: all demo bench test test-build test-sanitize test-interop fuzz lint clean
 .NOTPARALLEL:
 
@@ -14,6 +16,16 @@ all:
 	@$(PACKAGES)
 	$(CMAKE) -B $(BUILD) -DANYV_TESTS=OFF
 	cmake --build $(BUILD)
+
+install: all
+	@packaging/install "$(BUILD)"
+
+uninstall:
+	@packaging/install "$(BUILD)" --undo
+
+package: all
+	@$(PACKAGES) package
+	@packaging/make-deb "$(BUILD)"
 
 demo: all
 	@$(PACKAGES) demo
@@ -34,6 +46,10 @@ test: test-build
 test-interop: test-build
 	@$(PACKAGES) interop
 	cd $(BUILD) && $(CTEST) -L interop
+
+test-fresh:
+	@$(PACKAGES) fresh
+	tests/install/fresh-debian $(BUILD)-fresh
 
 test-sanitize:
 	@$(PACKAGES) test
