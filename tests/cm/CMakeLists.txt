@@ -4,9 +4,7 @@ foreach(name codec ids protocol)
 	target_link_libraries(cm_${name} anyv_core cmocka)
 	add_test(NAME cm.${name} COMMAND cm_${name})
 endforeach()
-target_link_libraries(cm_codec pcap)
-target_compile_definitions(cm_codec PRIVATE
-	GOLDEN_PCAP="${PROJECT_SOURCE_DIR}/tests/data/rxe-packets.pcap")
+target_link_libraries(cm_codec network_golden)
 
 # Built as a user's program is, against the system's libraries.
 add_executable(cm_api api.c pair.c)

@@ -1,38 +1,24 @@
 /* The message codec, and our answers, against what Linux sent. */
+#include "../network/golden.h"
 #include "script.h"
-
-#include <pcap.h>
-
-/* Ethernet, IPv4, UDP, BTH and DETH. */
-#define MAD_OFFSET (14 + 20 + 8 + 12 + 8)
 
 enum { REJ = 10, REP, DREP, RPING_REQ = 37, NINEP_REQ, NVME_REQ, NFS_REQ, RDS_REQ };
 
-static uint8_t golden[RDS_REQ + 1][ANYV_MAD_SIZE]; /* numbered from 1, as tshark does */
-
-static int read_golden(void **state)
+static const uint8_t *mad_of(int frame)
 {
-	char error[PCAP_ERRBUF_SIZE];
-	pcap_t *capture = pcap_open_offline(GOLDEN_PCAP, error);
-	struct pcap_pkthdr *header;
-	const uint8_t *bytes;
+	struct anyv_packet packet;
+	const uint8_t *mad;
 
-	(void)state;
-	assert_non_null(capture);
-	for (int i = 1; i <= RDS_REQ; i++) {
-		assert_int_equal(pcap_next_ex(capture, &header, &bytes), 1);
-		if (header->caplen >= MAD_OFFSET + ANYV_MAD_SIZE)
-			memcpy(golden[i], bytes + MAD_OFFSET, ANYV_MAD_SIZE);
-	}
-	pcap_close(capture);
-	return 0;
+	assert_null(anyv_packet_decode(golden[frame].bytes, golden[frame].size, &packet, &mad));
+	assert_int_equal(packet.length, ANYV_MAD_SIZE);
+	return mad;
 }
 
 static struct anyv_cm_message decoded(int frame)
 {
 	struct anyv_cm_message message;
 
-	assert_true(anyv_cm_decode(golden[frame], &message));
+	assert_true(anyv_cm_decode(mad_of(frame), &message));
 	return message;
 }
 
@@ -47,7 +33,7 @@ static void golden_messages_encode_alike(void **state)
 		uint8_t mad[ANYV_MAD_SIZE];
 
 		anyv_cm_encode(&message, mad);
-		assert_memory_equal(mad, golden[frames[i]], sizeof(mad));
+		assert_memory_equal(mad, mad_of(frames[i]), sizeof(mad));
 	}
 }
 
@@ -87,7 +73,7 @@ static void other_datagrams_are_not_messages(void **state)
 	for (size_t i = 0; i < ANYV_COUNT(bytes); i++) {
 		uint8_t mad[ANYV_MAD_SIZE];
 
-		memcpy(mad, golden[RPING_REQ], sizeof(mad));
+		memcpy(mad, mad_of(RPING_REQ), sizeof(mad));
 		mad[bytes[i]] ^= 0x40;
 		assert_false(anyv_cm_decode(mad, &message));
 	}
@@ -119,7 +105,7 @@ static void our_request_is_rpings_but_for_its_random_numbers(void **state)
 	ours.local_id = theirs.local_id;
 	ours.psn = theirs.psn;
 	anyv_cm_encode(&ours, mad);
-	assert_memory_equal(mad, golden[RPING_REQ], sizeof(mad));
+	assert_memory_equal(mad, mad_of(RPING_REQ), sizeof(mad));
 }
 
 static void linux_requests_are_served(void **state)
@@ -129,14 +115,14 @@ static void linux_requests_are_served(void **state)
 	struct rdma_cm_id *id;
 
 	(void)state;
-	fake_deliver(ANYV_WIRE, FAKE_WIRE_ADDRESS, golden[RPING_REQ]);
+	fake_deliver(ANYV_WIRE, FAKE_WIRE_ADDRESS, mad_of(RPING_REQ));
 	ours = expect_sent(ANYV_CM_REJ);
 	ours.transaction = ours.remote_id = 1;
 	anyv_cm_encode(&ours, last_sent.mad);
-	assert_memory_equal(last_sent.mad, golden[REJ], ANYV_MAD_SIZE);
+	assert_memory_equal(last_sent.mad, mad_of(REJ), ANYV_MAD_SIZE);
 
 	listen_on(tcp_id(), "0.0.0.0", 1);
-	fake_deliver(ANYV_WIRE, FAKE_WIRE_ADDRESS, golden[RPING_REQ]);
+	fake_deliver(ANYV_WIRE, FAKE_WIRE_ADDRESS, mad_of(RPING_REQ));
 	id = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST, 0);
 	assert_int_equal(ntohs(id->route.addr.dst_sin.sin_port), 0x8b52);
 	assert_int_equal(attr_for(id, IBV_QPS_RTR, 0).dest_qp_num, 0x14);
@@ -160,5 +146,5 @@ int main(void)
 		CASE(linux_requests_are_served),
 	};
 
-	return cmocka_run_group_tests(tests, read_golden, NULL);
+	return cmocka_run_group_tests(tests, golden_read, NULL);
 }

@@ -3,10 +3,13 @@ set(here ${CMAKE_CURRENT_SOURCE_DIR})
 add_library(network_frame STATIC frame.c)
 target_link_libraries(network_frame anyv_core)
 
-add_executable(network_codec codec.c)
-target_compile_definitions(network_codec PRIVATE
+add_library(network_golden STATIC golden.c)
+target_compile_definitions(network_golden PRIVATE
 	GOLDEN_PCAP="${PROJECT_SOURCE_DIR}/tests/data/rxe-packets.pcap")
-target_link_libraries(network_codec network_frame cmocka pcap)
+target_link_libraries(network_golden network_frame cmocka pcap)
+
+add_executable(network_codec codec.c)
+target_link_libraries(network_codec network_golden)
 add_test(NAME network.codec COMMAND network_codec)
 
 function(two_host_test name)

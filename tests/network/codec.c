@@ -1,36 +1,14 @@
 /* The codec and the ICRC, against packets that Linux sent and against seeded random ones. */
 #include "link/roce/codec.h"
 
-#include "frame.h"
+#include "golden.h"
+#include "link/roce/crc.h"
 
-#include <pcap.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
 
 #include <cmocka.h>
-
-#define GOLDEN_FRAMES 41
-
-static struct frame golden[GOLDEN_FRAMES + 1]; /* numbered from 1, as tshark does */
-
-static int read_golden(void **state)
-{
-	char error[PCAP_ERRBUF_SIZE];
-	pcap_t *capture = pcap_open_offline(GOLDEN_PCAP, error);
-	struct pcap_pkthdr *header;
-	const uint8_t *bytes;
-
-	(void)state;
-	assert_non_null(capture);
-	for (int i = 1; i <= GOLDEN_FRAMES; i++) {
-		assert_int_equal(pcap_next_ex(capture, &header, &bytes), 1);
-		assert_true(frame_parse(bytes, header->caplen, &golden[i]));
-	}
-	assert_int_equal(pcap_next_ex(capture, &header, &bytes), PCAP_ERROR_BREAK);
-	pcap_close(capture);
-	return 0;
-}
 
 static struct anyv_packet decoded(const struct frame *frame)
 {
@@ -152,6 +130,30 @@ static void draw_bytes(uint8_t *bytes, size_t size)
 		bytes[size] = (uint8_t)draw();
 }
 
+/* Each size up to a packet's, at each alignment in turn, against the definition. */
+static void the_crc_is_ethernets_at_every_size(void **state)
+{
+	static uint8_t data[ANYV_MAX_PACKET];
+	const uint32_t start = draw();
+	uint32_t expected = ~start;
+
+	(void)state;
+	assert_int_equal(anyv_crc32(0, "123456789", 9), 0xcbf43926);
+	draw_bytes(data, sizeof(data));
+	for (size_t size = 1; size <= sizeof(data); size++) {
+		/* It ends with the data, so that ASan sees a read past the end. */
+		size_t offset = size / 32 % 32;
+		uint8_t *copy = malloc(offset + size);
+
+		expected ^= data[size - 1];
+		for (int bit = 0; bit < 8; bit++)
+			expected = expected >> 1 ^ (expected & 1 ? 0xedb88320 : 0);
+		memcpy(copy + offset, data, size);
+		assert_int_equal(anyv_crc32(start, copy + offset, size), ~expected);
+		free(copy);
+	}
+}
+
 /* Sets just the fields that the opcode carries. */
 static void draw_packet(struct anyv_packet *packet, uint8_t opcode)
 {
@@ -260,9 +262,10 @@ int main(void)
 		cmocka_unit_test(golden_fields_are_in_their_places),
 		cmocka_unit_test(no_flipped_bit_passes_but_the_congestion_byte),
 		cmocka_unit_test(xrc_and_cnp_have_the_standard_layout),
+		cmocka_unit_test(the_crc_is_ethernets_at_every_size),
 		cmocka_unit_test(random_packets_survive_a_round_trip),
 		cmocka_unit_test(each_broken_rule_is_named),
 	};
 
-	return cmocka_run_group_tests(tests, read_golden, NULL);
+	return cmocka_run_group_tests(tests, golden_read, NULL);
 }
