@@ -47,6 +47,7 @@ static bool acknowledge_before(struct anyv_qp *qp, uint32_t psn)
 static void resend_after_loss(struct anyv_qp *qp)
 {
 	struct anyv_requester *requester = &qp->transport->requester;
+	uint64_t now = anyv_now();
 
 	if (requester->rewound)
 		return;
@@ -57,8 +58,8 @@ static void resend_after_loss(struct anyv_qp *qp)
 		return;
 	}
 	requester->rewound = true;
-	anyv_congestion_signalled(&requester->congestion, requester->high_psn);
-	anyv_requester_restart_clock(qp, anyv_now());
+	anyv_congestion_lost(&requester->congestion, requester->high_psn, now);
+	anyv_requester_restart_clock(qp, now);
 	anyv_requester_rewind(qp);
 }
 

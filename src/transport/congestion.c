@@ -6,6 +6,8 @@
 enum { FIRST_WINDOW = 32, MIN_WINDOW = 4, MAX_PROBE_DOUBLINGS = 10 };
 
 #define MIN_PROBE_DELAY (2 * ANYV_MS)
+#define MIN_WARY_PROBE_DELAY (250 * ANYV_US)
+#define WARINESS (100 * ANYV_MS)
 #define FIRST_ROUND_TRIP (5 * ANYV_MS)
 
 void anyv_congestion_start(struct anyv_congestion *congestion)
@@ -58,15 +60,23 @@ void anyv_congestion_signalled(struct anyv_congestion *congestion, uint32_t high
 		ANYV_MAX(congestion->window * 5 / 8, MIN_WINDOW);
 }
 
+void anyv_congestion_lost(struct anyv_congestion *congestion, uint32_t high_psn, uint64_t now)
+{
+	anyv_congestion_signalled(congestion, high_psn);
+	congestion->wary_until = now + WARINESS;
+}
+
 void anyv_congestion_stalled(struct anyv_congestion *congestion, uint32_t high_psn)
 {
 	anyv_congestion_signalled(congestion, high_psn);
 	congestion->window = MIN_WINDOW;
 }
 
-uint64_t anyv_congestion_probe_delay(const struct anyv_congestion *congestion, unsigned probes)
+uint64_t anyv_congestion_probe_delay(const struct anyv_congestion *congestion, unsigned probes,
+				     uint64_t now)
 {
 	uint64_t round_trip = congestion->round_trip ? congestion->round_trip : FIRST_ROUND_TRIP;
+	uint64_t least = now < congestion->wary_until ? MIN_WARY_PROBE_DELAY : MIN_PROBE_DELAY;
 
-	return ANYV_MAX(4 * round_trip, MIN_PROBE_DELAY) << ANYV_MIN(probes, MAX_PROBE_DOUBLINGS);
+	return ANYV_MAX(4 * round_trip, least) << ANYV_MIN(probes, MAX_PROBE_DOUBLINGS);
 }

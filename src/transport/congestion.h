@@ -14,6 +14,8 @@ struct anyv_congestion {
 	bool recovering, timing;
 	uint32_t timed_psn;
 	uint64_t timed_at, round_trip;
+	uint64_t
+		wary_until; /* until then, silence is more likely loss than a peer without a core */
 };
 
 void anyv_congestion_start(struct anyv_congestion *congestion);
@@ -24,11 +26,15 @@ void anyv_congestion_sent(struct anyv_congestion *congestion, uint32_t psn, uint
 void anyv_congestion_acked(struct anyv_congestion *congestion, uint32_t packets,
 			   uint32_t unacked_psn, uint64_t now);
 
-/* A loss that later packets revealed, or a congestion mark. */
+/* A congestion mark. */
 void anyv_congestion_signalled(struct anyv_congestion *congestion, uint32_t high_psn);
+
+/* A loss that later packets revealed. */
+void anyv_congestion_lost(struct anyv_congestion *congestion, uint32_t high_psn, uint64_t now);
 
 /* Silence. */
 void anyv_congestion_stalled(struct anyv_congestion *congestion, uint32_t high_psn);
 
 /* How long to wait before the next unprompted resend, after `probes` of them. */
-uint64_t anyv_congestion_probe_delay(const struct anyv_congestion *congestion, unsigned probes);
+uint64_t anyv_congestion_probe_delay(const struct anyv_congestion *congestion, unsigned probes,
+				     uint64_t now);

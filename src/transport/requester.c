@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-enum { ACK_INTERVAL = 32 };
+enum { ACK_INTERVAL = 60 };
 
 static enum anyv_operation segment_operation(const struct anyv_send *send, bool first, bool last)
 {
@@ -81,10 +81,13 @@ static bool admit(struct anyv_qp *qp, const struct anyv_send *send, struct anyv_
 		return false;
 	if (anyv_expects_data(send) && requester->reads >= ANYV_MAX(qp->attr.max_rd_atomic, 1))
 		return false;
-	/* After silence every packet asks, so that whichever gets through shows progress. */
-	if (sent == send->packets || sent % ANYV_MIN(ACK_INTERVAL, window / 2) == 0 ||
-	    in_flight + psns >= window || anyv_expects_data(send) || requester->probes ||
-	    requester->retries)
+	/* Two packets of any full window ask. Asking at its edge as well would split each burst in
+	 * two, round after round. After silence every packet asks, so that whichever gets through
+	 * shows progress. */
+	if (sent == send->packets ||
+	    requester->unasked + 1U >= ANYV_MIN(ACK_INTERVAL, window / 2) ||
+	    anyv_expects_data(send) || requester->probes ||
+	    (requester->retries && !requester->rewound))
 		packet->flags |= ANYV_ACK_REQUEST;
 	return true;
 }
@@ -97,6 +100,7 @@ static void note_sent(struct anyv_qp *qp, const struct anyv_packet *packet, uint
 	requester->send_psn += psns;
 	if (!anyv_qp_is_reliable(qp))
 		return;
+	requester->unasked = packet->flags & ANYV_ACK_REQUEST ? 0 : requester->unasked + 1;
 	if ((int32_t)(requester->send_psn - requester->high_psn) <= 0) {
 		qp->traffic.of[ANYV_COUNT_RETRANSMITS]++;
 		return;

@@ -16,6 +16,7 @@ struct anyv_requester {
 	uint32_t unsent;		      /* started requests that have packets left to send */
 	uint32_t reads;			      /* READs and atomics in flight */
 	uint8_t retries, rnr_retries, probes; /* used since the last progress */
+	uint8_t unasked;		      /* packets since the last that asked for an answer */
 	bool rewound;	   /* at this unacked_psn; further signs of the same loss mean nothing */
 	bool rnr_is_local; /* no packet was sent, so trying again early costs nothing */
 	bool out_of_sequence;

@@ -36,7 +36,7 @@ static void schedule_probe(struct anyv_qp *qp, uint64_t now)
 	requester->probe_at = UINT64_MAX;
 	if (anyv_carrier_is_lossy(qp) && qp->attr.retry_cnt)
 		requester->probe_at = now + anyv_congestion_probe_delay(&requester->congestion,
-									requester->probes);
+									requester->probes, now);
 }
 
 void anyv_requester_restart_clock(struct anyv_qp *qp, uint64_t now)
