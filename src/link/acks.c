@@ -44,18 +44,24 @@ bool anyv_acks_send_owed(void)
 	return any;
 }
 
-void anyv_acks_append_deferred(struct anyv_endpoint *endpoint)
+bool anyv_acks_take_deferred(struct anyv_endpoint *endpoint, struct anyv_packet *ack)
 {
-	struct anyv_qp *qp = endpoint->transport.qp;
 	uint64_t deferred = anyv_load(&endpoint->deferred_ack);
-	struct anyv_packet ack;
 
 	if (!deferred || !(deferred = atomic_exchange(&endpoint->deferred_ack, 0)))
-		return;
-	ack = anyv_packet_for(qp, ANYV_ACKNOWLEDGE, (uint32_t)deferred);
-	ack.syndrome = ANYV_ACK_NO_CREDITS;
-	ack.msn = (deferred >> 32) & ANYV_PSN_MASK;
-	anyv_wire_send(&qp->path, &ack, NULL, 0);
+		return false;
+	*ack = anyv_packet_for(endpoint->transport.qp, ANYV_ACKNOWLEDGE, (uint32_t)deferred);
+	ack->syndrome = ANYV_ACK_NO_CREDITS;
+	ack->msn = (deferred >> 32) & ANYV_PSN_MASK;
+	return true;
+}
+
+void anyv_acks_append_deferred(struct anyv_endpoint *endpoint)
+{
+	struct anyv_packet ack;
+
+	if (anyv_acks_take_deferred(endpoint, &ack))
+		anyv_wire_send(&endpoint->transport.qp->path, &ack, NULL, 0);
 }
 
 /* With the QP's lock, or a request that is being posted could overtake the acknowledgement. */

@@ -10,7 +10,9 @@ bool anyv_acks_send_owed(void);
 void anyv_acks_send_deferred(void);
 void anyv_acks_forget(struct anyv_endpoint *endpoint);
 
-/* Adds the QP's deferred acknowledgement, if it has one, to the wire's batch. */
+/* The QP's deferred acknowledgement, if it has one: for the caller to send, or added to the wire's
+ * batch. */
+bool anyv_acks_take_deferred(struct anyv_endpoint *endpoint, struct anyv_packet *ack);
 void anyv_acks_append_deferred(struct anyv_endpoint *endpoint);
 
 /* In a forked child. */

@@ -186,11 +186,17 @@ static bool send_to_member(struct anyv_qp *qp, anyv_member member, const struct 
 	return is_request(packet) ? !wait_for(qp, member) : !anyv_member_alive(member);
 }
 
-static void send_on_wire(const struct anyv_path *path, const struct anyv_packet *packet,
-			 const struct anyv_spans *payload)
+/* A request takes the QP's deferred acknowledgement along. */
+static void send_on_wire(struct anyv_endpoint *endpoint, const struct anyv_path *path,
+			 const struct anyv_packet *packet, const struct anyv_spans *payload)
 {
+	unsigned pieces = payload ? payload->count : 0;
+	bool request = is_request(packet);
 	struct iovec iovecs[ANYV_MAX_SGE];
+	struct anyv_packet ack;
 
+	if (request)
+		anyv_store(&endpoint->converses, true);
 	if (anyv_is_tapped(ANYV_TAP_PACKETS)) {
 		anyv_tap_send((struct anyv_route){ ANYV_ROUTE_WIRE, ANYV_WIRE }, path, packet,
 			      payload);
@@ -198,20 +204,11 @@ static void send_on_wire(const struct anyv_path *path, const struct anyv_packet 
 	}
 	if (payload)
 		anyv_spans_to_iovecs(payload, iovecs);
-	anyv_wire_send(path, packet, iovecs, payload ? payload->count : 0);
+	if (request && anyv_acks_take_deferred(endpoint, &ack))
+		anyv_wire_send_with_ack(path, packet, iovecs, pieces, &ack);
+	else
+		anyv_wire_send(path, packet, iovecs, pieces);
 	wire_unflushed = true;
-}
-
-/* A deferred acknowledgement shares the segmented send of the first packet, where the shorter of
- * the two must come last. The receiver takes the acknowledgement first either way. */
-static void send_request_on_wire(struct anyv_endpoint *endpoint, const struct anyv_path *path,
-				 const struct anyv_packet *packet, const struct anyv_spans *payload)
-{
-	anyv_store(&endpoint->converses, true);
-	if (!packet->length && (packet->opcode & ANYV_OPERATION_MASK) == ANYV_SEND_ONLY)
-		anyv_acks_append_deferred(endpoint);
-	send_on_wire(path, packet, payload);
-	anyv_acks_append_deferred(endpoint);
 }
 
 /* Waits until all can take it, so that none gets it twice. */
@@ -230,7 +227,7 @@ static bool send_to_group(struct anyv_qp *qp, const struct anyv_path *path,
 	for (anyv_member member = 0; (member = anyv_group_next(&group, member));)
 		send_to_member(qp, member, path, packet, payload);
 	if (anyv_settings()->net[0])
-		send_on_wire(path, packet, payload);
+		send_on_wire(anyv_endpoint_of(qp), path, packet, payload);
 	return true;
 }
 
@@ -256,10 +253,7 @@ bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
 	case ANYV_ROUTE_GROUP:
 		return !path || send_to_group(qp, path, packet, payload);
 	case ANYV_ROUTE_WIRE:
-		if (is_request(packet))
-			send_request_on_wire(endpoint, path ? path : &qp->path, packet, payload);
-		else
-			send_on_wire(path ? path : &qp->path, packet, payload);
+		send_on_wire(endpoint, path ? path : &qp->path, packet, payload);
 		return true;
 	default:
 		if (path)

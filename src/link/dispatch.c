@@ -73,8 +73,9 @@ void anyv_dispatch(anyv_member from, const struct anyv_path *path, const struct 
 	}
 	/* More is about to follow these, and a local sender waits for its answer. */
 	anyv_progress_note_traffic(
-		from != ANYV_WIRE && !(traits & ANYV_IS_RESPONSE) &&
-		((traits & (ANYV_IS_READ | ANYV_IS_ATOMIC)) || !(traits & ANYV_ENDS)));
+		!(traits & (ANYV_IS_RESPONSE | ANYV_IS_CNP)) &&
+		(!(traits & ANYV_ENDS) ||
+		 (from != ANYV_WIRE && (traits & (ANYV_IS_READ | ANYV_IS_ATOMIC)))));
 	/* A sibling that listens hands over strays for any member. */
 	if (from == ANYV_WIRE && !anyv_settings()->net[0])
 		qp = NULL;

@@ -32,11 +32,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	/* Whatever identification the check accepts must give the very ICRC that was carried. */
 	if (anyv_icrc_verify(&envelope, data, size)) {
-		uint32_t crc = anyv_icrc_begin(&envelope, data, size);
 		size_t end = size - ANYV_ICRC_SIZE;
 
-		anyv_icrc_store(anyv_icrc_add(crc, data + ANYV_BTH_SIZE, end - ANYV_BTH_SIZE),
-				copy);
+		anyv_icrc_store(anyv_icrc_begin(&envelope, data, data + end, size), copy);
 		require(memcmp(copy, data + end, ANYV_ICRC_SIZE) == 0);
 	}
 	return 0;

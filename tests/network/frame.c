@@ -15,11 +15,9 @@ void frame_build(struct frame *frame, const struct anyv_packet *packet, const vo
 	if (packet->length)
 		memcpy(frame->bytes + headers, payload, packet->length);
 	frame->size = end + ANYV_ICRC_SIZE;
-
-	uint32_t crc = anyv_icrc_begin(&frame->envelope, frame->bytes, frame->size);
-
-	anyv_icrc_store(anyv_icrc_add(crc, frame->bytes + ANYV_BTH_SIZE, end - ANYV_BTH_SIZE),
-			frame->bytes + end);
+	anyv_icrc_store(
+		anyv_icrc_begin(&frame->envelope, frame->bytes, frame->bytes + end, frame->size),
+		frame->bytes + end);
 }
 
 static uint16_t read16(const uint8_t *field)

@@ -28,7 +28,6 @@ static const struct socket_option {
 	{ SOL_IP, IP_FREEBIND, 1, false },
 	{ SOL_IP, IP_TOS, ANYV_USUAL_TRAFFIC_CLASS, false },
 	{ SOL_IP, IP_TTL, ANYV_USUAL_HOP_LIMIT, false },
-	{ SOL_IP, IP_PKTINFO, 1, false },
 	{ SOL_IP, IP_RECVTOS, 1, false },
 	{ SOL_IP, IP_RECVTTL, 1, false },
 	{ SOL_IP, IP_MULTICAST_ALL, 0, false },
@@ -72,6 +71,9 @@ int anyv_endpoint_socket(int family)
 		if (family == AF_INET6 || !option->ipv6_only)
 			error = anyv_socket_set(fd, option->level, option->name, option->value);
 	}
+	/* IPV6_RECVPKTINFO tells of IPv4 packets too. */
+	if (!error && family == AF_INET)
+		error = anyv_socket_set(fd, SOL_IP, IP_PKTINFO, 1);
 	if (!error && setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof(wait)))
 		error = -errno;
 	if (error)

@@ -3,9 +3,9 @@
 #include "base/util.h"
 #include "fabric/identity.h"
 #include "link/roce/codec.h"
+#include "link/roce/crc.h"
 
 #include <endian.h>
-#include <isa-l/crc.h>
 #include <netinet/in.h>
 #include <pthread.h>
 #include <string.h>
@@ -17,6 +17,9 @@
 #define IPV6_SIZE 40
 #define UDP_SIZE 8
 
+/* Up to here, copying a packet next to its envelope costs less than summing the two apart. */
+#define SHORT_PACKET 128
+
 /* Polynomials are reflected: the top bit is the constant term. */
 #define POLYNOMIAL 0xedb88320U
 #define ONE 0x80000000U
@@ -27,14 +30,17 @@ static void put16(uint8_t *field, size_t value)
 	field[1] = (uint8_t)value;
 }
 
-uint32_t anyv_icrc_begin(const struct anyv_envelope *envelope, const uint8_t *bth, size_t size)
+uint32_t anyv_icrc_begin(const struct anyv_envelope *envelope, const uint8_t *bth,
+			 const uint8_t *end, size_t size)
 {
-	uint8_t masked[LRH_SIZE + IPV6_SIZE + UDP_SIZE + ANYV_BTH_SIZE];
+	size_t present = (size_t)(end - bth);
+	size_t copied = present <= SHORT_PACKET ? present : ANYV_BTH_SIZE;
+	uint8_t masked[LRH_SIZE + IPV6_SIZE + UDP_SIZE + SHORT_PACKET];
 	uint8_t *ip = masked + LRH_SIZE;
 	uint8_t *udp;
 
 	/* Fields that a router may change count as ones. */
-	memset(masked, 0xff, sizeof(masked));
+	memset(masked, 0xff, sizeof(masked) - SHORT_PACKET);
 	if (anyv_gid_is_ipv4(&envelope->destination)) {
 		ip[0] = 0x45;
 		put16(ip + 2, IPV4_SIZE + UDP_SIZE + size);
@@ -55,14 +61,10 @@ uint32_t anyv_icrc_begin(const struct anyv_envelope *envelope, const uint8_t *bt
 	put16(udp, envelope->source_port);
 	put16(udp + 2, ANYV_ROCE_PORT);
 	put16(udp + 4, UDP_SIZE + size);
-	memcpy(udp + UDP_SIZE, bth, ANYV_BTH_SIZE);
+	memcpy(udp + UDP_SIZE, bth, copied);
 	udp[UDP_SIZE + ANYV_BTH_QPN_OFFSET] = 0xff; /* the congestion bits */
-	return anyv_icrc_add(0, masked, (size_t)(udp - masked) + UDP_SIZE + ANYV_BTH_SIZE);
-}
-
-uint32_t anyv_icrc_add(uint32_t crc, const void *bytes, size_t size)
-{
-	return size ? crc32_gzip_refl(crc, bytes, size) : crc;
+	return anyv_crc32(anyv_crc32(0, masked, (size_t)(udp - masked) + UDP_SIZE + copied),
+			  bth + copied, present - copied);
 }
 
 void anyv_icrc_store(uint32_t crc, uint8_t *trailer)
@@ -115,8 +117,7 @@ static bool solve_id(struct anyv_envelope *envelope, uint32_t difference, size_t
 
 bool anyv_icrc_verify(struct anyv_envelope *envelope, const uint8_t *bytes, size_t size)
 {
-	uint32_t crc = anyv_icrc_add(anyv_icrc_begin(envelope, bytes, size), bytes + ANYV_BTH_SIZE,
-				     size - ANYV_BTH_SIZE - ANYV_ICRC_SIZE);
+	uint32_t crc = anyv_icrc_begin(envelope, bytes, bytes + size - ANYV_ICRC_SIZE, size);
 	uint32_t carried;
 
 	memcpy(&carried, bytes + size - ANYV_ICRC_SIZE, sizeof(carried));

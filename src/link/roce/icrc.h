@@ -14,9 +14,10 @@ struct anyv_envelope {
 	uint16_t id; /* IPv4's identification */
 };
 
-/* The CRC up to the end of the BTH, for a UDP payload of `size` bytes with its ICRC. */
-uint32_t anyv_icrc_begin(const struct anyv_envelope *envelope, const uint8_t *bth, size_t size);
-uint32_t anyv_icrc_add(uint32_t crc, const void *bytes, size_t size);
+/* The CRC up to `end`, which is past the BTH, for a UDP payload of `size` bytes with its ICRC.
+ * anyv_crc32() adds what lies elsewhere. */
+uint32_t anyv_icrc_begin(const struct anyv_envelope *envelope, const uint8_t *bth,
+			 const uint8_t *end, size_t size);
 void anyv_icrc_store(uint32_t crc, uint8_t *trailer);
 
 /* Checks a UDP payload that anyv_packet_decode() accepted. An IPv4 packet passes if any

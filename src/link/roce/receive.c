@@ -156,13 +156,14 @@ static bool accept_packet(struct arrival *arrival, const uint8_t *bytes, size_t 
 	return !why && !(arrival->group && is_echo(arrival, packet));
 }
 
-/* A request and the acknowledgement that rode with it. That is the older of the two: the request
- * may be the answer to what it acknowledges, which must complete first. */
-static bool carries_acknowledgement(const uint8_t *bytes, size_t size, size_t segment_size)
+/* Whether the rest of a train is a request and the acknowledgement that rode with it. That is the
+ * older of the two: the request may be the answer to what it acknowledges, which must complete
+ * first. */
+static bool carries_acknowledgement(const uint8_t *rest, size_t size, size_t segment_size)
 {
-	return size > segment_size && size <= 2 * segment_size &&
-	       !(anyv_opcode_traits(bytes[0]) & ANYV_IS_RESPONSE) &&
-	       (anyv_opcode_traits(bytes[segment_size]) & ANYV_IS_RESPONSE);
+	return size > segment_size && size < 2 * segment_size &&
+	       !(anyv_opcode_traits(rest[0]) & ANYV_IS_RESPONSE) &&
+	       (anyv_opcode_traits(rest[segment_size]) & ANYV_IS_RESPONSE);
 }
 
 /* Returns how many packets it delivered. */
@@ -190,7 +191,8 @@ static unsigned deliver_train(struct mmsghdr *message, const union ibv_gid *grou
 				anyv_steering_missed(slot, inbox.steering_version);
 			if ((arrival.path.traffic_class & IPTOS_ECN_MASK) == IPTOS_ECN_CE)
 				packet.flags |= ANYV_CONGESTED;
-			if (!offset && carries_acknowledgement(bytes, size, arrival.segment_size)) {
+			if (carries_acknowledgement(bytes + offset, size - offset,
+						    arrival.segment_size)) {
 				request = packet;
 				request_payload = payload;
 				holds_request = true;
@@ -207,6 +209,18 @@ static unsigned deliver_train(struct mmsghdr *message, const union ibv_gid *grou
 	return delivered;
 }
 
+/* Not libc's wrappers, where a thread could be cancelled with our locks held. */
+static long take_datagrams(int fd, long wanted)
+{
+	long size;
+
+	if (wanted > 1)
+		return syscall(SYS_recvmmsg, fd, inbox.messages, wanted, MSG_DONTWAIT, NULL);
+	size = syscall(SYS_recvmsg, fd, &inbox.messages[0].msg_hdr, MSG_DONTWAIT);
+	inbox.messages[0].msg_len = (unsigned)size;
+	return size >= 0;
+}
+
 static unsigned receive(int fd, const union ibv_gid *group)
 {
 	int saved_errno = errno;
@@ -221,8 +235,7 @@ static unsigned receive(int fd, const union ibv_gid *group)
 		prepare_message(i);
 	inbox.prepared = true;
 
-	/* Not libc's wrapper, where a thread could be cancelled with our locks held. */
-	long count = syscall(SYS_recvmmsg, fd, inbox.messages, wanted, MSG_DONTWAIT, NULL);
+	long count = take_datagrams(fd, wanted);
 
 	inbox.busy = true;
 	for (unsigned i = 0; i < count; i++) {

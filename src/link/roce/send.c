@@ -5,6 +5,7 @@
 #include "fabric/member.h"
 #include "link/roce/codec.h"
 #include "link/roce/counters.h"
+#include "link/roce/crc.h"
 #include "link/roce/endpoint.h"
 #include "link/roce/icrc.h"
 #include "link/roce/wire.h"
@@ -143,6 +144,16 @@ static void lose_train(const struct train *train, int error)
 	anyv_wire_count(ANYV_WIRE_UNSENT, train->segments - 1);
 }
 
+/* Not libc's wrappers, where a thread could be cancelled with our locks held. */
+static long send_messages(struct mmsghdr *messages, unsigned count, int flags)
+{
+	int fd = anyv_endpoint.watch.fd;
+
+	if (count > 1)
+		return syscall(SYS_sendmmsg, fd, messages, count, flags);
+	return syscall(SYS_sendmsg, fd, &messages->msg_hdr, flags) < 0 ? -1 : 1;
+}
+
 static void send_batch(void)
 {
 	int saved_errno = errno;
@@ -152,9 +163,7 @@ static void send_batch(void)
 	for (unsigned i = 0; i < batch.train_count; i++)
 		address_message(&batch.messages[i].msg_hdr, &batch.trains[i]);
 	for (unsigned next = 0; next < batch.train_count;) {
-		/* Not libc's wrapper, where a thread could be cancelled with our locks held. */
-		long sent = syscall(SYS_sendmmsg, anyv_endpoint.watch.fd, &batch.messages[next],
-				    batch.train_count - next, flags);
+		long sent = send_messages(&batch.messages[next], batch.train_count - next, flags);
 
 		if (sent < 0 && errno != EINTR) {
 			if (errno == EAGAIN)
@@ -244,13 +253,19 @@ static uint8_t *append_arena(size_t size)
 	return bytes;
 }
 
+static size_t size_of(const struct anyv_packet *packet)
+{
+	return anyv_headers_size(anyv_opcode_traits(packet->opcode)) + packet->length +
+	       anyv_padding(packet->length) + ANYV_ICRC_SIZE;
+}
+
 static void add_packet(const struct route *route, const struct anyv_packet *packet,
 		       const struct iovec *payload, unsigned pieces)
 {
 	uint32_t traits = anyv_opcode_traits(packet->opcode);
 	size_t headers = anyv_headers_size(traits);
 	size_t padding = anyv_padding(packet->length);
-	size_t size = headers + packet->length + padding + ANYV_ICRC_SIZE;
+	size_t size = size_of(packet);
 	/* The owner may be writing what a READ reads, and the ICRC must match what is sent. */
 	bool copied =
 		packet->length <= COPY_LIMIT || traits & ANYV_IS_RESPONSE || pieces > MAX_SEGMENTS;
@@ -264,30 +279,26 @@ static void add_packet(const struct route *route, const struct anyv_packet *pack
 	uint8_t *bth = append_arena(headers);
 
 	anyv_packet_encode(packet, bth);
+	for (unsigned i = 0; i < pieces; i++) {
+		if (payload[i].iov_len && copied)
+			memcpy(append_arena(payload[i].iov_len), payload[i].iov_base,
+			       payload[i].iov_len);
+		else if (payload[i].iov_len)
+			append(payload[i].iov_base, payload[i].iov_len);
+	}
 
-	uint32_t crc = anyv_icrc_begin(&envelope, bth, size);
-	const uint8_t *unsummed = bth + ANYV_BTH_SIZE; /* from here to the arena's end */
+	uint8_t *pad = append_arena(padding + ANYV_ICRC_SIZE);
+	uint8_t *trailer = pad + padding;
+
+	memset(pad, 0, padding);
+
+	uint32_t crc = anyv_icrc_begin(&envelope, bth, copied ? trailer : pad, size);
 
 	if (!copied) {
-		crc = anyv_icrc_add(crc, unsummed, headers - ANYV_BTH_SIZE);
-		unsummed = bth + headers;
+		for (unsigned i = 0; i < pieces; i++)
+			crc = anyv_crc32(crc, payload[i].iov_base, payload[i].iov_len);
+		crc = anyv_crc32(crc, pad, padding);
 	}
-	for (const struct iovec *piece = payload; pieces--; piece++) {
-		if (!piece->iov_len)
-			continue;
-		if (copied) {
-			memcpy(append_arena(piece->iov_len), piece->iov_base, piece->iov_len);
-		} else {
-			append(piece->iov_base, piece->iov_len);
-			crc = anyv_icrc_add(crc, piece->iov_base, piece->iov_len);
-		}
-	}
-
-	uint8_t *trailer = append_arena(padding + ANYV_ICRC_SIZE);
-
-	memset(trailer, 0, padding);
-	trailer += padding;
-	crc = anyv_icrc_add(crc, unsummed, (size_t)(trailer - unsummed));
 	anyv_icrc_store(packet->flags & ANYV_CORRUPT ? ~crc : crc, trailer);
 }
 
@@ -318,10 +329,9 @@ static bool is_routable(const struct route *route)
 	return false;
 }
 
-void anyv_wire_send(const struct anyv_path *path, const struct anyv_packet *packet,
-		    const struct iovec *payload, unsigned pieces)
+static struct route route_of(const struct anyv_path *path, const struct anyv_packet *packet)
 {
-	struct route route = {
+	return (struct route){
 		.source = path->sgid,
 		.destination = anyv_address_of_gid(&path->dgid),
 		.flow_label = path->flow_label & IPV6_FLOWINFO_FLOWLABEL,
@@ -330,9 +340,43 @@ void anyv_wire_send(const struct anyv_path *path, const struct anyv_packet *pack
 					   ecn_field(packet->opcode)),
 		.hop_limit = path->hop_limit,
 	};
+}
 
-	if (!anyv_endpoint_is_open() || !is_routable(&route) || pthread_mutex_lock(&batch.lock))
+static bool lock_for(const struct route *route)
+{
+	return anyv_endpoint_is_open() && is_routable(route) && !pthread_mutex_lock(&batch.lock);
+}
+
+void anyv_wire_send(const struct anyv_path *path, const struct anyv_packet *packet,
+		    const struct iovec *payload, unsigned pieces)
+{
+	struct route route = route_of(path, packet);
+
+	if (!lock_for(&route))
 		return;
 	add_packet(&route, packet, payload, pieces);
+	pthread_mutex_unlock(&batch.lock);
+}
+
+/* In a train the shorter packet must come last, and the receiver turns such a pair round. So the
+ * acknowledgement follows only where nothing can part the two: in a train that has just begun, and
+ * under one hold of the lock. */
+void anyv_wire_send_with_ack(const struct anyv_path *path, const struct anyv_packet *request,
+			     const struct iovec *payload, unsigned pieces,
+			     const struct anyv_packet *ack)
+{
+	struct route route = route_of(path, request);
+
+	if (!lock_for(&route))
+		return;
+
+	bool follows =
+		!batch.train_count && batch.max_segments > 1 && size_of(request) > size_of(ack);
+
+	if (!follows)
+		add_packet(&route, ack, NULL, 0);
+	add_packet(&route, request, payload, pieces);
+	if (follows)
+		add_packet(&route, ack, NULL, 0);
 	pthread_mutex_unlock(&batch.lock);
 }

@@ -17,6 +17,12 @@ int anyv_wire_open(void);
  * What cannot be sent is lost, as on any network. RC and XRC are sent as ECN-capable. */
 void anyv_wire_send(const struct anyv_path *path, const struct anyv_packet *packet,
 		    const struct iovec *payload, unsigned pieces);
+
+/* The same for a request, with an acknowledgement that anyverbs at the other end takes first. */
+void anyv_wire_send_with_ack(const struct anyv_path *path, const struct anyv_packet *request,
+			     const struct iovec *payload, unsigned pieces,
+			     const struct anyv_packet *ack);
+
 void anyv_wire_flush(void);
 
 /* Receives one batch without blocking, and returns how many packets it held. Hold the loop lock.

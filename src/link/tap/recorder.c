@@ -143,8 +143,7 @@ void anyv_record(const struct anyv_path *path, const struct anyv_packet *packet,
 	bth = put_envelope(frame, &envelope, path, size);
 	end = mempcpy(bth + anyv_packet_encode(packet, bth), payload, packet->length);
 	memset(end, 0, padding);
-	crc = anyv_icrc_add(anyv_icrc_begin(&envelope, bth, size), bth + ANYV_BTH_SIZE,
-			    size - ANYV_BTH_SIZE - ANYV_ICRC_SIZE);
+	crc = anyv_icrc_begin(&envelope, bth, end + padding, size);
 	anyv_icrc_store(packet->flags & ANYV_CORRUPT ? ~crc : crc, end + padding);
 	error = anyv_capture_append(file, frame, (size_t)(bth - frame) + size);
 	if (error && !atomic_exchange(&failed, true))
