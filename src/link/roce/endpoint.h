@@ -9,7 +9,10 @@
 #include <netinet/ip.h>
 #include <stdatomic.h>
 
-/* A socket's defaults. Other values take a control message, which adds to a packet's latency. */
+/* Older kernel headers hide this from whoever includes <netinet/in.h>. */
+#define IPV6_FLOWINFO 11
+
+/* What a socket starts with. */
 #define ANYV_USUAL_TRAFFIC_CLASS IPTOS_ECN_ECT0
 #define ANYV_USUAL_HOP_LIMIT 64
 
