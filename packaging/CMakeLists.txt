@@ -24,7 +24,7 @@ install(DIRECTORY ../docs ../examples DESTINATION share/doc/anyverbs USE_SOURCE_
 install(DIRECTORY ../man/man3 DESTINATION share/man)
 
 # The page is made by running the command.
-if(NOT CMAKE_CROSSCOMPILING)
+if(NOT CMAKE_CROSSCOMPILING AND NOT ANYV_SANITIZE)
 	set(page ${CMAKE_CURRENT_BINARY_DIR}/anyverbs.1)
 	set(template ${PROJECT_SOURCE_DIR}/man/anyverbs.1.in)
 	add_custom_command(OUTPUT ${page} VERBATIM

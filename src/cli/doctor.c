@@ -269,9 +269,10 @@ static noreturn void doctor(const struct anyv_command *command, char **arguments
 {
 	struct anyv_options options;
 	json_t *results;
-	bool usable;
+	bool as_json, usable;
 
 	anyv_options_parse(&options, command, arguments);
+	as_json = options.own;
 	if (options.operands[0])
 		anyv_cli_fail("doctor takes only --json and the flags of `anyverbs run`");
 	free(anyv_find_libraries());
@@ -280,7 +281,7 @@ static noreturn void doctor(const struct anyv_command *command, char **arguments
 		anyv_directory_remove(options.settings.fabric);
 
 	results = run_checks();
-	if (options.own) {
+	if (as_json) {
 		print_json(results, options.settings.memory);
 	} else {
 		print_checks(results);

@@ -42,16 +42,18 @@ static noreturn void env(const struct anyv_command *command, char **arguments)
 {
 	struct anyv_options options;
 	anyv_setter *print;
+	bool for_image;
 
 	anyv_options_parse(&options, command, arguments);
 	if (options.operands[0])
 		anyv_cli_fail("env takes only flags, not \"%s\"; `anyverbs run` runs a program",
 			      options.operands[0]);
-	if (options.own)
+	for_image = options.own;
+	if (for_image)
 		check_for_image(&options);
 	else
 		anyv_options_prepare(&options);
-	print = options.own ? print_for_dockerfile : print_for_shell;
+	print = for_image ? print_for_dockerfile : print_for_shell;
 	anyv_export_loader(&options, print);
 	anyv_export_settings(&options, print);
 	anyv_cli_finish();

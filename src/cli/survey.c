@@ -167,9 +167,13 @@ static json_t *take_answer(struct question *question)
 	return process;
 }
 
-static int by_pid(const void *a, const void *b)
+/* Processes of different containers may have one pid, and `top` needs them to keep their order. */
+static int by_pid(const void *left, const void *right)
 {
-	return ((const struct question *)a)->pid - ((const struct question *)b)->pid;
+	const struct question *a = left, *b = right;
+
+	return a->pid != b->pid ? a->pid - b->pid
+				: (a->member > b->member) - (a->member < b->member);
 }
 
 json_t *anyv_survey(enum anyv_control_type request, const char *rules, uint64_t patience)

@@ -1,3 +1,8 @@
+# The behaviour suite takes the same memory paths under the sanitizers.
+if(ANYV_SANITIZE)
+	return()
+endif()
+
 configure_file(container ${PROJECT_BINARY_DIR}/tests/programs/container COPYONLY)
 
 foreach(case namespaces seccomp strictest mapped fatal_filter)

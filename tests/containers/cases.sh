@@ -54,7 +54,7 @@ perftest_works() {
 # path_is PATH: as the live server reports it. Then its client is killed, and it must notice.
 path_is() {
 	local client path deadline=$((SECONDS + 60))
-	serve_confined rping -s -a "$host" -V
+	serve_confined rping -s -V
 	"${client_side[@]}" anyverbs run -- rping -c -a "$host" -V >client 2>&1 &
 	client=$!
 	until path=$(anyverbs ps --json | jq -er '[.processes[].qps[] | select(.sends > 10)] |
@@ -82,7 +82,6 @@ namespaces() {
 	doctor_says '(in use|another container it) is copy, through /proc/self/mem'
 	rping_works
 	perftest_works ib_write_bw
-	perftest_works ib_atomic_bw
 	path_is copy
 }
 

@@ -1,3 +1,6 @@
+# The test builds it against an installation. This puts it before clang-tidy.
+add_library(install_consumer OBJECT EXCLUDE_FROM_ALL consumer/packed.c)
+
 # Instrumented libraries are not for installing.
 if(ANYV_SANITIZE OR ANYV_FUZZ OR CMAKE_CROSSCOMPILING)
 	return()

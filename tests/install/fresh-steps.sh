@@ -30,6 +30,8 @@ run_the_tools() {
 	local program
 	id
 	command -v anyverbs
+	run ibv_devinfo
+	expect client 'hca_id:\s+anyv0'
 	serve rping -s -a "$host" -C 20 -V
 	connect rping -c -a "$host" -C 20 -V -v
 	grep 'ping data: rdma-ping-19:' "$scratch/client"
@@ -53,7 +55,7 @@ run_the_tools() {
 
 use_without_source() {
 	[[ ! -e ~/anyverbs ]] || fail "the source is still here"
-	apt_get install rdmacm-utils iproute2
+	apt_get install ibverbs-utils rdmacm-utils iproute2
 	ldconfig
 	as_ordinary_user
 	/usr/local/lib/anyverbs/uninstall
@@ -67,7 +69,7 @@ use_the_package() {
 	# Its dependencies alone satisfy every file.
 	run_client ldd /usr/bin/anyverbs /usr/lib/libanyverbs-*.so /usr/lib/anyverbs/*
 	reject client 'not found'
-	apt_get install rdmacm-utils perftest iproute2
+	apt_get install ibverbs-utils rdmacm-utils perftest iproute2
 	as_ordinary_user
 	apt_get purge anyverbs
 	equal "$(find /usr /etc -name '*anyv*')" ''

@@ -1,3 +1,8 @@
+# The sanitizers add symbols, and change nothing else of it.
+if(ANYV_SANITIZE)
+	return()
+endif()
+
 foreach(case symbols commands settings rules json)
 	configure_file(${case}.txt ${PROJECT_BINARY_DIR}/tests/programs/surface/${case}.txt COPYONLY)
 	add_test(NAME surface.${case} COMMAND ${PROJECT_SOURCE_DIR}/tests/clients/sandbox

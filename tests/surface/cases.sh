@@ -29,7 +29,7 @@ symbols() {
 	local library
 	for library in lib/*.so lib/anyverbs/*.so; do
 		nm -D --defined-only "$library" | awk -v name="$(basename "$(realpath "$library")")" '
-			$2 != "A" && $3 !~ /_PRIVATE|^(mangle_path|__gcov|__odr_asan|__bss_start|_edata|_end)/ { print name, $3 }'
+			$2 != "A" && $3 !~ /_PRIVATE|^(mangle_path|__gcov|__bss_start|_edata|_end)/ { print name, $3 }'
 	done >present
 	matches_record present
 }
