@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#define PAGE ((size_t)4096)
+#define PAGE ((size_t)getpagesize())
 #define LENGTH (10 * PAGE)
 
 /* The bytes around the region must come through untouched. */
@@ -38,7 +38,7 @@ static void stack(void)
 
 static void program_data(void)
 {
-	static _Alignas(8) uint8_t memory[LENGTH] = { 1 };
+	static _Alignas(8) uint8_t memory[40 * KIB] = { 1 };
 
 	exercise_within(memory, sizeof(memory), 8, 8);
 }
@@ -100,7 +100,7 @@ static void across_mappings(void)
 
 static void overlapping(void)
 {
-	static const struct {
+	const struct {
 		size_t start, length;
 	} ranges[] = { { 2 * PAGE, 4 * PAGE },
 		       { 0, LENGTH },
