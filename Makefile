@@ -10,6 +10,7 @@ CTEST = ctest --output-on-failure --no-tests=error --timeout 300 $(CTEST_FLAGS)
 
 .PHONY: install uninstall package test-fresh
 .PHONY: all demo bench test test-build test-sanitize test-interop fuzz lint clean
+.PHONY: test-threads test-aarch64 coverage
 .NOTPARALLEL:
 
 all:
@@ -57,6 +58,18 @@ test-sanitize:
 	cmake --build $(BUILD)-sanitize
 	cd $(BUILD)-sanitize && $(CTEST) -LE interop
 
+test-threads:
+	@$(PACKAGES) test
+	tests/threads/run $(BUILD)-threads
+
+test-aarch64:
+	@$(PACKAGES) test aarch64
+	tests/aarch64/run $(BUILD)-aarch64
+
+coverage:
+	@$(PACKAGES) test
+	scripts/coverage $(BUILD)-coverage $(CTEST_FLAGS)
+
 fuzz:
 	@$(PACKAGES) test fuzz
 	CC=clang $(CMAKE) -B $(BUILD)-fuzz -DANYV_FUZZ=ON -DANYV_FUZZ_SECONDS=$(FUZZ_SECONDS)
@@ -69,4 +82,4 @@ lint:
 	scripts/lint $(BUILD)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-fuzz $(BUILD)-threads $(BUILD)-aarch64 $(BUILD)-coverage
