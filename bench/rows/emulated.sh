@@ -6,10 +6,10 @@ rows+=(
 	"emulated.write-bandwidth||guest copy ib_write_bw MiB/s|guest rxe ib_write_bw MiB/s"
 )
 
-# One boot serves every round.
+# One boot serves every round. If it fails, the figures so far still count.
 boot_and_measure() {
 	(cd "$scratch" && RXE_GUEST_TIMEOUT=$((120 + 40 * rounds)) "$bench/../tests/interop/rxe-guest" -- \
-		"$bench/in-guest" "$build" "$rounds") | tee "$scratch/client"
+		"$bench/in-guest" "$build" "$rounds") | tee "$scratch/guest" || cat "$scratch/guest" >&2
 }
 
 # guest copy|rxe PROGRAM UNIT

@@ -1,9 +1,10 @@
 # shellcheck shell=bash disable=SC2154,SC2034 # bench/run has the variables
 rows+=(
 	"scale.qps.memory|< 1|scale 10000 qps KiB memory|goal 16 limit KiB"
+	"scale.qps.descriptors||scale 10000 qps open descriptors|scale 1000 qps open descriptors"
 	"scale.sparse.setup|< 1|scale 64 sparse us setup|goal 1000 limit us"
-	"scale.connections.rate|>= 1|scale 10000 connections 1/s rate|goal 5000 floor 1/s"
-	"scale.threads.rate||scale 2 threads M/s rate|scale 1 threads M/s rate"
+	"scale.connections.rate|>= 1|scale 10000 connections /s rate|goal 5000 floor /s"
+	"scale.threads.rate|>= 1.8|scale 2 threads M/s rate|scale 1 threads M/s rate"
 	"scale.crowd.polling||scale 100 polling us message|scale 100 sleeping us message"
 )
 
@@ -14,7 +15,7 @@ add_growth_rows() {
 	for figure; do
 		unit=us
 		[[ $figure == memory ]] && unit=KiB
-		rows+=("scale.growth.$work.$figure||scale $size $work $unit $figure|scale $((size / 10)) $work $unit $figure")
+		rows+=("scale.growth.$work.$figure|<= 1.5|scale $size $work $unit $figure|scale $((size / 10)) $work $unit $figure")
 	done
 }
 add_growth_rows qps 10000 setup teardown memory

@@ -101,11 +101,9 @@ ucx_version() {
 draw_sizes() {
 	local newest=
 	[[ ! $has_newest ]] || newest=$(ucx_version "$build/bench/ucx/bin/ucx_info")
-	sort -k 1,2 -k 3,3n -k 5,5g "$samples" | awk '
-		function finish() { if (n) print key, (v[int((n + 1) / 2)] + v[int(n / 2) + 1]) / 2 }
-		$1 " " $2 " " $3 != key { finish(); key = $1 " " $2 " " $3; n = 0 }
-		{ v[++n] = $5 }
-		END { finish() }' >"$results/sizes.medians"
+	# The best round: a median would jump between the placements of the cores.
+	sort -k 1,2 -k 3,3n -k 5,5g "$samples" | awk '!seen[$1, $2, $3]++ { print $1, $2, $3, $5 }' \
+		>"$results/sizes.best"
 	(cd "$results" && gnuplot -e "ucx = '$(ucx_version ucx_info)'; newest = '$newest'" "$bench/sizes.gp")
 }
 
