@@ -86,6 +86,30 @@ check_value() {
 	[[ $value =~ ^[0-9.]*[1-9][0-9.]*$ ]] || fail_with_output "no result in the client's output"
 }
 
+# attempt CALL: sets $value, to nothing if the call fails. One that has failed twice is given up.
+declare -A failures=()
+attempt() {
+	local words
+	value=
+	((${failures[$1]-0} < 2)) || return 0
+	read -ra words <<<"$1"
+	: >"$scratch/value" 2>"$scratch/server" 3>"$scratch/client"
+	# As the subject of `if` or `||`, the subshell would carry on after an error.
+	set +e
+	(
+		set -e
+		trap stop_everything EXIT
+		"${words[@]}"
+		check_value
+		echo "$value" >"$scratch/value"
+	)
+	set -e
+	value=$(<"$scratch/value")
+	[[ $value ]] && return
+	failures[$1]=$((${failures[$1]-0} + 1))
+	echo "FAILED: $1" >&2
+}
+
 # figure_from KEY NAME COMMAND...: COMMAND prints lines of a name and a figure. It runs once for each
 # KEY, so that several rows can share a run.
 figure_from() {

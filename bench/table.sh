@@ -13,7 +13,7 @@ print_heading() {
 # spread NAME EXPRESSION: "median (least to most)" of an awk expression over a row's rounds.
 spread() {
 	awk "{ print $2 }" "$scratch/$1" | sort -g | awk '
-		function show(x) { return sprintf(x >= 100 ? "%.0f" : x >= 10 ? "%.1f" : x >= 1 ? "%.2f" : "%.3f", x) }
+		function show(x) { return sprintf(x >= 99.95 ? "%.0f" : "%#.3g", x) }
 		{ v[NR] = $1 }
 		END { print show((v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2),
 			"(" show(v[1]), "to", show(v[NR]) ")" }'
