@@ -193,7 +193,7 @@ int anyv_cq_resize(struct anyv_cq *cq, int entries)
 		cq->capacity = (uint32_t)entries;
 		cq->verbs.cqe = entries;
 		anyv_cq_publish_room(cq);
-		anyv_store(&cq->shared->seen_room, anyv_load(&cq->shared->room));
+		anyv_store(&cq->shared->seen_room, anyv_shared_cq_room(cq->shared));
 		spare = old;
 	}
 	anyv_unlock(&cq->lock);
@@ -224,17 +224,25 @@ int anyv_cq_moderate(struct anyv_cq *cq, const struct ibv_modify_cq_attr *attr)
 	return 0;
 }
 
+/* Whether a peer had taken it and still owed the event. */
+static bool take_back_arming(struct anyv_shared_cq *cq)
+{
+	uint32_t arming = anyv_load(&cq->arming);
+
+	return arming >= ANYV_NOTIFYING && arming < ANYV_ARMED_SOLICITED &&
+	       atomic_compare_exchange_strong(&cq->arming, &arming, ANYV_ARMED_ALL);
+}
+
 void anyv_cqs_recover(void)
 {
 	anyv_list_for_each (node, &anyv_cqs) {
 		struct anyv_cq *cq = ANYV_CONTAINER(node, struct anyv_cq, node);
-		uint32_t owed = ANYV_NOTIFYING;
 
 		if (anyv_is_inherited(&cq->object))
 			continue;
-		anyv_store(&cq->shared->reserved, cq->from_peers);
-		if (atomic_compare_exchange_strong(&cq->shared->arming, &owed, ANYV_ARMED_ALL) ||
-		    anyv_cq_depth(cq))
+		anyv_store(&cq->shared->reserved,
+			   cq->from_peers + anyv_load(&cq->shared->handed_over));
+		if (take_back_arming(cq->shared) || anyv_cq_depth(cq))
 			anyv_cq_notify(cq, true);
 	}
 }

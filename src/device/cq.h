@@ -91,6 +91,17 @@ enum anyv_completion_kind {
 struct anyv_cqe *anyv_cq_begin(struct anyv_cq *cq);
 void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind);
 
+/* Whether a peer's completion may go straight to a program that polls. */
+static inline bool anyv_cq_can_be_bypassed(const struct anyv_cq *cq)
+{
+	return !anyv_load(&cq->count) && !anyv_load(&cq->overrun) &&
+	       !anyv_load(&cq->shared->moderated);
+}
+
+/* The start of a poll: if the CQ is empty, takes messages for it straight from the lanes into `wc`,
+ * and sets `taken`. False if the poll must go on, with anyv_cq_gather(). */
+bool anyv_cq_bypass(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t wanted, uint32_t *taken);
+
 /* Lets completions arrive, and returns whether there are any. */
 bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted);
 

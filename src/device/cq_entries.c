@@ -4,8 +4,8 @@
 #include "observe/log.h"
 
 /* A CQ that never runs short still looks at the lanes this often, or its sends could starve its
- * receives. */
-enum { FAIRNESS_POLLS = 16 };
+ * receives. One that a single lane keeps busy looks at the others every so many. */
+enum { FAIRNESS_POLLS = 16, BYPASS_POLLS = 4 * FAIRNESS_POLLS };
 
 void anyv_cq_publish_room(struct anyv_cq *cq)
 {
@@ -103,6 +103,22 @@ void anyv_cq_commit(struct anyv_cq *cq, struct anyv_cqe *entry, unsigned kind)
 		anyv_full_fence();
 		anyv_cq_notify(cq, solicited);
 	}
+}
+
+bool anyv_cq_bypass(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t wanted, uint32_t *taken)
+{
+	uint64_t polls = anyv_load(&cq->polls) + 1;
+	bool wants_poll;
+
+	*taken = 0;
+	if (anyv_load(&cq->count) || anyv_unlikely(polls % BYPASS_POLLS == 0))
+		return false;
+	*taken = anyv_link_hand_over(cq, wc, wanted, &wants_poll);
+	/* Another thread may just have moved into the CQ what was in the lanes. */
+	if (wants_poll || (*taken < wanted && anyv_load(&cq->count)))
+		return false;
+	anyv_store(&cq->polls, polls);
+	return true;
 }
 
 bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)

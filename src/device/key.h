@@ -25,7 +25,11 @@ static inline uint32_t anyv_key_slot(const struct anyv_arena *arena, uint32_t ke
 
 static inline struct anyv_shared_key *anyv_key_entry(struct anyv_arena *arena, uint32_t key)
 {
-	return &arena->keys[anyv_key_slot(arena, key)];
+	struct anyv_shared_key *entry = &arena->keys[anyv_key_slot(arena, key)];
+
+	/* Or gcc works the address out again for each field. */
+	__asm__("" : "+r"(entry));
+	return entry;
 }
 
 static ANYV_ALWAYS_INLINE enum anyv_cause anyv_key_check(const struct anyv_access *access,

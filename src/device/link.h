@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 #include <stdbool.h>
 
+struct anyv_cq;
 struct anyv_path;
 struct anyv_qp;
 struct anyv_send;
@@ -53,6 +54,10 @@ void anyv_link_close_remote(const struct anyv_qp *handle);
 bool anyv_link_execute(struct anyv_qp *qp, const struct anyv_send *send);
 void anyv_link_kick(struct anyv_qp *qp);
 
+/* A quicker anyv_link_execute() that takes fewer requests. The QP has a plan, and the request one
+ * SGE. */
+bool anyv_link_follow_plan(struct anyv_qp *qp, const struct anyv_send *send);
+
 /* The rest is called with no lock. */
 
 /* Gives a local peer a moment to answer, so that the first request finds the way open. */
@@ -66,6 +71,11 @@ int anyv_link_query_remote(struct anyv_qp *handle, struct ibv_qp_attr *attr,
 
 /* Makes a little progress for a program that polls. True if peers have left more. */
 bool anyv_link_poll(void);
+
+/* For a program that polls an empty CQ: delivers the next messages for it straight into `wc`, and
+ * returns how many. `wants_poll` is set if that is fewer than `most` and other work may wait. */
+uint32_t anyv_link_hand_over(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t most,
+			     bool *wants_poll);
 
 /* So many polls deliver all that was waiting before the first. */
 #define ANYV_LINK_POLLS_PER_LANE 32

@@ -15,6 +15,19 @@ struct anyv_intake {
 	uint32_t pd;
 };
 
+/* What the link has checked once about the QP's local peer, so that each request need not. The
+ * pointers lead into that member's arena. Any change to the QP drops it. */
+struct anyv_plan {
+	anyv_member member; /* 0 without a plan */
+	uint32_t epoch, offset;
+	uint16_t pkey;
+	const atomic_uint *listing; /* holds `offset` while the target exists */
+	struct anyv_shared_qp *target;
+	struct anyv_shared_rq *rq;
+	struct anyv_shared_cq *cq;
+	uint64_t mapping_shift; /* from the last WRITE's address to where it was mapped; a hint */
+};
+
 enum anyv_count {
 	ANYV_COUNT_SENDS, /* requests of any kind that have succeeded */
 	ANYV_COUNT_SEND_BYTES,
@@ -51,6 +64,7 @@ struct anyv_qp {
 	struct anyv_sq sq;
 	struct anyv_cq *send_cq;
 	struct anyv_transport *transport;
+	struct anyv_plan plan;
 	struct anyv_path path;
 	struct ibv_qp_attr attr;
 	uint32_t create_flags;

@@ -74,6 +74,7 @@ void anyv_qp_reset(struct anyv_qp *qp)
 		anyv_cq_purge(qp->intake.cq, qp->verbs.qp_num);
 	qp->sq.done = qp->sq.started = qp->sq.tail;
 	anyv_release(&qp->sq.retired, qp->sq.tail);
+	qp->plan = (struct anyv_plan){ 0 };
 	qp->attr = (struct ibv_qp_attr){ .cap = qp->attr.cap };
 	anyv_link_modified(qp, before, IBV_QP_STATE);
 	anyv_unlock(&qp->lock);
@@ -86,6 +87,7 @@ static void apply(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask,
 			  to = mask & IBV_QP_STATE ? attr->qp_state : before;
 	struct anyv_shared_qp *shared = qp->shared;
 
+	qp->plan = (struct anyv_plan){ 0 };
 	if (to != before)
 		qp->attr.en_sqd_async_notify = 0;
 	anyv_qp_copy_attributes(&qp->attr, attr, mask);

@@ -5,15 +5,22 @@
 #include <inttypes.h>
 #include <valgrind/memcheck.h>
 
-/* The receive is free before its completion shows, so that a poller can post again at once. */
-static struct anyv_cqe *begin_completion(struct anyv_qp *qp, struct anyv_receive *receive)
+/* The receive is free before its completion shows, so that a poller can post again at once. Gives
+ * its wr_id. */
+static uint64_t release(struct anyv_qp *qp, struct anyv_receive *receive)
 {
 	uint64_t wr_id = receive->wr_id;
-	struct anyv_cqe *entry;
 
 	qp->held = NULL;
 	anyv_rq_release(qp->intake.rq, receive);
-	entry = anyv_cq_begin(qp->intake.cq);
+	return wr_id;
+}
+
+static struct anyv_cqe *begin_completion(struct anyv_qp *qp, struct anyv_receive *receive)
+{
+	uint64_t wr_id = release(qp, receive);
+	struct anyv_cqe *entry = anyv_cq_begin(qp->intake.cq);
+
 	entry->wc.wr_id = wr_id;
 	entry->wc.qp_num = qp->verbs.qp_num;
 	return entry;
@@ -154,42 +161,71 @@ ANYV_OUT_OF_LINE enum anyv_cause anyv_receive_fill(struct anyv_qp *qp, struct an
 	return cause;
 }
 
-/* This message may answer a request whose poster, still in its post and holding the QP's lock, has
- * yet to complete it. On an adapter the acknowledgement comes before the answer. */
+/* A message may answer a request whose poster, still in its post and holding the QP's lock, has yet
+ * to complete it. On an adapter the acknowledgement comes before the answer. */
+static bool may_precede_poster(const struct anyv_qp *qp)
+{
+	return qp->send_cq == qp->intake.cq && anyv_unlikely(anyv_acquire(&qp->lock.held));
+}
+
 static ANYV_COLD void let_poster_finish(struct anyv_qp *qp)
 {
-	if (qp->send_cq != qp->intake.cq)
-		return;
 	anyv_lock(&qp->lock);
 	anyv_unlock(&qp->lock);
+}
+
+/* `wc` is zeroed. */
+static void record_arrival(struct anyv_qp *qp, const struct anyv_arrival *arrival,
+			   struct ibv_wc *wc)
+{
+	const struct anyv_path *path = arrival->path;
+
+	wc->opcode = arrival->opcode;
+	wc->wc_flags = arrival->wc_flags;
+	wc->byte_len = arrival->length;
+	wc->src_qp = arrival->src_qpn;
+	wc->pkey_index = qp->attr.pkey_index;
+	if (arrival->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
+		wc->imm_data = arrival->immediate;
+	wc->slid = path ? path->slid : qp->path.dlid;
+	wc->sl = path ? anyv_path_reported_sl(path) : qp->path.sl;
+	if (path) {
+		wc->byte_len += (uint32_t)sizeof(struct ibv_grh);
+		wc->wc_flags |= path->global ? IBV_WC_GRH : 0;
+	}
+	qp->traffic.of[ANYV_COUNT_RECEIVES]++;
+	qp->traffic.of[ANYV_COUNT_RECEIVE_BYTES] += arrival->length;
 }
 
 void anyv_receive_complete(struct anyv_qp *qp, struct anyv_receive *receive,
 			   const struct anyv_arrival *arrival)
 {
-	const struct anyv_path *path = arrival->path;
 	struct anyv_cqe *entry;
 
-	if (anyv_unlikely(anyv_acquire(&qp->lock.held)))
+	if (may_precede_poster(qp))
 		let_poster_finish(qp);
 	entry = begin_completion(qp, receive);
-	entry->wc.opcode = arrival->opcode;
-	entry->wc.wc_flags = arrival->wc_flags;
-	entry->wc.byte_len = arrival->length;
-	entry->wc.src_qp = arrival->src_qpn;
-	entry->wc.pkey_index = qp->attr.pkey_index;
-	if (arrival->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV))
-		entry->wc.imm_data = arrival->immediate;
-	entry->wc.slid = path ? path->slid : qp->path.dlid;
-	entry->wc.sl = path ? anyv_path_reported_sl(path) : qp->path.sl;
-	if (path) {
-		entry->wc.byte_len += (uint32_t)sizeof(struct ibv_grh);
-		entry->wc.wc_flags |= path->global ? IBV_WC_GRH : 0;
-	}
+	record_arrival(qp, arrival, &entry->wc);
 	entry->timestamp = arrival->timestamp;
-	qp->traffic.of[ANYV_COUNT_RECEIVES]++;
-	qp->traffic.of[ANYV_COUNT_RECEIVE_BYTES] += arrival->length;
 	anyv_cq_commit(qp->intake.cq, entry, arrival->kind);
+}
+
+bool anyv_receive_hand_over(struct anyv_qp *qp, uint32_t index, const struct anyv_arrival *arrival,
+			    const void *data, struct ibv_wc *wc)
+{
+	struct anyv_cq *cq = qp->intake.cq;
+	struct anyv_receive *receive;
+
+	/* In this order, so that what a poster has just completed is seen in the CQ. */
+	if (anyv_unlikely(qp->receive_failed || may_precede_poster(qp) ||
+			  !anyv_cq_can_be_bypassed(cq) ||
+			  !(receive = anyv_rq_redeem(qp->intake.rq, index))))
+		return false;
+	anyv_copy_bytes(arrival->destination, data, arrival->length);
+	*wc = (struct ibv_wc){ .wr_id = release(qp, receive), .qp_num = qp->verbs.qp_num };
+	record_arrival(qp, arrival, wc);
+	anyv_store(&cq->shared->handed_over, anyv_load(&cq->shared->handed_over) + 1);
+	return true;
 }
 
 static ANYV_OUT_OF_LINE bool fill_datagram(struct anyv_qp *qp, struct anyv_receive *receive,

@@ -38,6 +38,11 @@ void anyv_receive_complete(struct anyv_qp *qp, struct anyv_receive *receive,
 void anyv_receive_deliver(struct anyv_qp *qp, struct anyv_receive *receive,
 			  const struct anyv_arrival *arrival, const void *data);
 
+/* The same for a peer's message with a destination, on the receive that it claimed; but the
+ * completion goes to `wc` and not into the CQ. False, with nothing done, if it must go there. */
+bool anyv_receive_hand_over(struct anyv_qp *qp, uint32_t index, const struct anyv_arrival *arrival,
+			    const void *data, struct ibv_wc *wc);
+
 /* For a QP that peers can no longer reach: completes its receives in error, or drops them. */
 void anyv_receives_flush(struct anyv_qp *qp);
 void anyv_receives_discard(struct anyv_qp *qp);

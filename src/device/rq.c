@@ -59,15 +59,16 @@ void anyv_rq_close(struct anyv_rq *rq, bool inherited)
 	anyv_arena_free(rq->shared, sizeof(*rq->shared));
 }
 
-static void enqueue(struct anyv_rq *rq, uint32_t index)
+static void enqueue(struct anyv_rq *rq, struct anyv_receive *receive, uint32_t index)
 {
-	struct anyv_receive *receive = receive_at(rq, index);
+	uint32_t tail = rq->tail;
 
-	receive->position = rq->tail;
+	if (anyv_unlikely(rq->order))
+		rq->order[tail & rq->mask] = index;
+	receive->position = tail;
 	receive->state = POSTED;
-	if (rq->order)
-		rq->order[rq->tail & rq->mask] = index;
-	anyv_release(&rq->shared->tail, ++rq->tail);
+	rq->tail = tail + 1;
+	anyv_release(&rq->shared->tail, tail + 1);
 }
 
 int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr)
@@ -83,32 +84,36 @@ int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr)
 		return anyv_refuse(ENOMEM,
 				   "post_recv: the queue is full; it was made for %u requests",
 				   rq->capacity);
-	index = rq->order ? rq->free[--rq->free_count] : rq->tail & rq->mask;
+	if (rq->order) {
+		index = rq->free[--rq->free_count];
+	} else {
+		index = rq->tail & rq->mask;
+		/* A sender has read these lines; owning them early keeps later posts from waiting.
+		 */
+		__builtin_prefetch(receive_at(rq, (index + POSTS_AHEAD) & rq->mask), 1);
+	}
 	receive = receive_at(rq, index);
 	receive->wr_id = wr->wr_id;
 	receive->num_sge = (uint16_t)wr->num_sge;
 	/* libiscsi's list is misaligned. */
-	if (wr->num_sge == 1)
+	if (anyv_likely(wr->num_sge == 1))
 		memcpy(receive->sges, (const char *)wr->sg_list, sizeof(*wr->sg_list));
 	else if (wr->num_sge)
 		memcpy(receive->sges, wr->sg_list, (size_t)wr->num_sge * sizeof(*wr->sg_list));
-	enqueue(rq, index);
-	/* A sender has read these lines; owning them early keeps the next posts from waiting. */
-	if (!rq->order)
-		__builtin_prefetch(receive_at(rq, (index + POSTS_AHEAD) & rq->mask), 1);
+	enqueue(rq, receive, index);
 	return 0;
 }
 
 struct anyv_receive *anyv_rq_redeem(struct anyv_rq *rq, uint32_t index)
 {
+	/* Acquires what was posted, for an SRQ too. */
+	uint32_t tail = anyv_acquire(&rq->shared->tail);
 	struct anyv_receive *receive;
 
 	if (!rq->order) {
 		uint32_t oldest = anyv_load(&rq->completed);
 
-		return oldest == anyv_acquire(&rq->shared->tail)
-			       ? NULL
-			       : receive_at(rq, oldest & rq->mask);
+		return oldest == tail ? NULL : receive_at(rq, oldest & rq->mask);
 	}
 	if (index >= rq->capacity || receive_at(rq, index)->state != POSTED)
 		return NULL;
@@ -144,10 +149,10 @@ void anyv_rq_recover(struct anyv_rq *rq, uint32_t held)
 
 	anyv_lock(&rq->lock);
 	for (uint32_t index = 0; rq->order && index < rq->capacity; index++) {
-		const struct anyv_receive *receive = receive_at(rq, index);
+		struct anyv_receive *receive = receive_at(rq, index);
 
 		if (receive->state == POSTED && (int32_t)(position - receive->position) > 0)
-			enqueue(rq, index);
+			enqueue(rq, receive, index);
 	}
 	anyv_store(&rq->shared->seen_tail, rq->tail);
 	anyv_release(&rq->shared->head, ((head >> 32) + 1) << 32 | position);

@@ -190,26 +190,13 @@ enum anyv_cause anyv_send_resolve(const struct anyv_qp *qp, const struct anyv_se
 	return ANYV_FINE;
 }
 
-static void finish(struct anyv_qp *qp, const struct anyv_send *send, enum ibv_wc_status status,
-		   enum anyv_cause cause)
+static ANYV_OUT_OF_LINE ANYV_FLATTEN void report(struct anyv_qp *qp, uint64_t wr_id,
+						 enum ibv_wc_opcode opcode, uint32_t length,
+						 enum ibv_wc_status status, enum anyv_cause cause)
 {
-	struct anyv_sq *sq = &qp->sq;
-	struct anyv_cqe *entry;
+	struct anyv_cqe *entry = anyv_cq_begin(qp->send_cq);
 
-	if (sq->started == sq->done++)
-		sq->started++;
-	if (status == IBV_WC_SUCCESS) {
-		qp->traffic.of[ANYV_COUNT_SENDS]++;
-		qp->traffic.of[ANYV_COUNT_SEND_BYTES] += send->length;
-	}
-	if (!(send->flags & IBV_SEND_SIGNALED) && status == IBV_WC_SUCCESS)
-		return;
-	if (anyv_unlikely(sq->serves_rendezvous)) {
-		anyv_rendezvous_finish(qp, send, status, cause);
-		return;
-	}
-	entry = anyv_cq_begin(qp->send_cq);
-	entry->wc.wr_id = send->wr_id;
+	entry->wc.wr_id = wr_id;
 	entry->wc.status = status;
 	entry->wc.vendor_err = cause;
 	if (status >= IBV_WC_REM_INV_REQ_ERR && status <= IBV_WC_REM_OP_ERR)
@@ -217,12 +204,39 @@ static void finish(struct anyv_qp *qp, const struct anyv_send *send, enum ibv_wc
 	entry->wc.qp_num = qp->verbs.qp_num;
 	/* An adapter leaves these undefined in an error completion. */
 	if (anyv_likely(status == IBV_WC_SUCCESS)) {
-		entry->wc.opcode = anyv_send_kinds[send->opcode].completion;
-		entry->wc.byte_len = (uint32_t)send->length;
+		entry->wc.opcode = opcode;
+		entry->wc.byte_len = length;
 	}
-	entry->retired = &sq->retired;
-	entry->retire_to = sq->done;
+	entry->retired = &qp->sq.retired;
+	entry->retire_to = qp->sq.done;
 	anyv_cq_commit(qp->send_cq, entry, ANYV_COMPLETION_PLAIN);
+}
+
+/* Returns whether the request gets a completion. */
+static ANYV_ALWAYS_INLINE bool count_done(struct anyv_qp *qp, const struct anyv_send *send,
+					  enum ibv_wc_status status)
+{
+	struct anyv_sq *sq = &qp->sq;
+
+	if (sq->started == sq->done++)
+		sq->started++;
+	if (status != IBV_WC_SUCCESS)
+		return true;
+	qp->traffic.of[ANYV_COUNT_SENDS]++;
+	qp->traffic.of[ANYV_COUNT_SEND_BYTES] += send->length;
+	return send->flags & IBV_SEND_SIGNALED;
+}
+
+static void finish(struct anyv_qp *qp, const struct anyv_send *send, enum ibv_wc_status status,
+		   enum anyv_cause cause)
+{
+	if (!count_done(qp, send, status))
+		return;
+	if (anyv_unlikely(qp->sq.serves_rendezvous))
+		anyv_rendezvous_finish(qp, send, status, cause);
+	else
+		report(qp, send->wr_id, anyv_send_kinds[send->opcode].completion,
+		       (uint32_t)send->length, status, cause);
 }
 
 void anyv_sq_complete(struct anyv_qp *qp)
@@ -299,20 +313,46 @@ static void unlock_and_catch_up(struct anyv_qp *qp)
 	}
 }
 
-int anyv_sq_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+static bool can_follow_plan(const struct anyv_qp *qp)
+{
+	return qp->plan.member && qp->sq.done == qp->sq.tail && anyv_qp_state(qp) == IBV_QPS_RTS;
+}
+
+/* False if the request is left as it was, to be checked in full. */
+static bool post_by_plan(struct anyv_qp *qp, const struct ibv_send_wr *wr)
 {
 	struct anyv_sq *sq = &qp->sq;
 	struct anyv_send send;
-	int error;
 
-	if (anyv_is_inherited(&qp->object)) {
-		*bad_wr = wr;
-		return anyv_refuse_inherited("QP");
-	}
-	if (qp->batch)
-		anyv_lock(&qp->batch_lock);
-	anyv_lock(&qp->lock);
-	error = check_state(qp);
+	if (anyv_unlikely(wr->num_sge != 1 || (unsigned)wr->opcode >= ANYV_SEND_OPCODES ||
+			  sq->tail - anyv_acquire(&sq->retired) >= sq->capacity))
+		return false;
+	send.sges = wr->sg_list;
+	send.length = wr->sg_list->length;
+	send.opcode = (uint8_t)wr->opcode;
+	send.flags = (uint8_t)wr->send_flags;
+	send.immediate = wr->imm_data;
+	send.remote.address = wr->wr.rdma.remote_addr;
+	send.remote.rkey = wr->wr.rdma.rkey;
+	if (anyv_unlikely((send.flags & IBV_SEND_INLINE) && send.length > sq->max_inline) ||
+	    anyv_unlikely(!anyv_link_follow_plan(qp, &send)))
+		return false;
+	send.flags |= sq->signals_all ? IBV_SEND_SIGNALED : 0;
+	sq->tail++;
+	if (count_done(qp, &send, IBV_WC_SUCCESS))
+		report(qp, wr->wr_id, anyv_send_kinds[send.opcode].completion,
+		       (uint32_t)send.length, IBV_WC_SUCCESS, ANYV_FINE);
+	return true;
+}
+
+/* Releases the locks. */
+static ANYV_OUT_OF_LINE ANYV_FLATTEN int post_in_full(struct anyv_qp *qp, struct ibv_send_wr *wr,
+						      struct ibv_send_wr **bad_wr)
+{
+	struct anyv_sq *sq = &qp->sq;
+	struct anyv_send send;
+	int error = check_state(qp);
+
 	for (; !error && wr && !(error = describe(qp, wr, 0, &send)); wr = wr->next) {
 		if (sq->done == sq->tail && anyv_qp_state(qp) == IBV_QPS_RTS &&
 		    anyv_link_execute(qp, &send))
@@ -331,6 +371,27 @@ int anyv_sq_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr 
 	return error;
 }
 
+int anyv_sq_post(struct anyv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
+{
+	if (anyv_is_inherited(&qp->object)) {
+		*bad_wr = wr;
+		return anyv_refuse_inherited("QP");
+	}
+	if (qp->batch)
+		anyv_lock(&qp->batch_lock);
+	anyv_lock(&qp->lock);
+	if (anyv_unlikely(!wr || !can_follow_plan(qp)))
+		return post_in_full(qp, wr, bad_wr);
+	do {
+		if (anyv_unlikely(!post_by_plan(qp, wr)))
+			return post_in_full(qp, wr, bad_wr);
+	} while (anyv_unlikely(wr = wr->next));
+	if (qp->batch)
+		anyv_unlock(&qp->batch_lock);
+	anyv_unlock(&qp->lock);
+	return 0;
+}
+
 int anyv_sq_stage(struct anyv_qp *qp, const struct ibv_send_wr *wr, uint32_t ahead)
 {
 	struct anyv_send send;
@@ -339,6 +400,17 @@ int anyv_sq_stage(struct anyv_qp *qp, const struct ibv_send_wr *wr, uint32_t ahe
 	if (!error)
 		store(&qp->sq, &send, qp->sq.tail + ahead);
 	return error;
+}
+
+static ANYV_FLATTEN bool submit_by_plan(struct anyv_qp *qp)
+{
+	const struct anyv_send *send = anyv_sq_at(&qp->sq, qp->sq.tail);
+
+	if (!can_follow_plan(qp) || send->num_sge != 1 || !anyv_link_follow_plan(qp, send))
+		return false;
+	qp->sq.tail++;
+	finish(qp, send, IBV_WC_SUCCESS, ANYV_FINE);
+	return true;
 }
 
 int anyv_sq_submit(struct anyv_qp *qp, uint32_t count)
@@ -350,8 +422,11 @@ int anyv_sq_submit(struct anyv_qp *qp, uint32_t count)
 	anyv_lock(&qp->lock);
 	error = check_state(qp);
 	if (!error) {
+		while (count && submit_by_plan(qp))
+			count--;
 		qp->sq.tail += count;
-		start_queued(qp);
+		if (qp->sq.done != qp->sq.tail)
+			start_queued(qp);
 	}
 	unlock_and_catch_up(qp);
 	return error;

@@ -63,8 +63,10 @@ struct anyv_shared_rq {
 
 enum anyv_arming {
 	ANYV_UNARMED,
-	ANYV_NOTIFYING, /* a peer has taken the arming and owes the event */
-	ANYV_ARMED_SOLICITED,
+	/* Plus the slot of a peer that has taken the arming and owes the event. The slot keeps one
+	 * that is late in clearing its debt from clearing another's. */
+	ANYV_NOTIFYING,
+	ANYV_ARMED_SOLICITED = ANYV_NOTIFYING + ANYV_SLOTS,
 	ANYV_ARMED_ALL,
 };
 
@@ -74,11 +76,17 @@ struct anyv_shared_cq {
 	bool timestamps;
 	atomic_bool moderated; /* the owner decides when to notify */
 	ANYV_OWN_LINE atomic_uint arming;
-	/* Peers count the completions that they cause, and stop short of `room`. */
+	/* Peers count the completions that they cause, and stop short of the room. */
 	ANYV_OWN_LINE atomic_uint reserved;
 	atomic_uint seen_room;
-	ANYV_OWN_LINE atomic_uint room;
+	ANYV_OWN_LINE atomic_uint room; /* written with the CQ's lock */
+	atomic_uint handed_over;	/* completions that took no entry; with the loop lock */
 };
+
+static inline uint32_t anyv_shared_cq_room(const struct anyv_shared_cq *cq)
+{
+	return anyv_load(&cq->room) + anyv_load(&cq->handed_over);
+}
 
 struct anyv_shared_qp {
 	/* The QP's epoch while peers may act without the owner; otherwise 0. Releases the rest. */

@@ -62,11 +62,16 @@ void anyv_parking_remind(void)
 	anyv_unlock(&parking.lock);
 }
 
+bool anyv_parking_is_wanted(void)
+{
+	return anyv_load(&parking.wanted);
+}
+
 bool anyv_parking_is_due(void)
 {
 	uint64_t now;
 
-	if (anyv_likely(!anyv_load(&parking.wanted)))
+	if (anyv_likely(!anyv_parking_is_wanted()))
 		return false;
 	now = anyv_now();
 	anyv_progress_note_poll(now);

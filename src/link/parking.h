@@ -12,7 +12,8 @@ void anyv_unpark(struct anyv_endpoint *endpoint);
 /* Sees to it that anyv_parked_resume() is called soon. Any thread. */
 void anyv_parking_remind(void);
 
-/* Whether a polling program should call anyv_parked_resume() now. */
+/* Whether a polling program should call anyv_parked_resume() at all, and whether now. */
+bool anyv_parking_is_wanted(void);
 bool anyv_parking_is_due(void);
 
 /* Retries the parked QPs, and the replies and relays that found no room. Hold the loop lock. */

@@ -25,7 +25,8 @@
 enum {
 	MISSES_BEFORE_BAN = 3,
 	POLL_BUDGET = ANYV_LANE_SLOTS / ANYV_LINK_POLLS_PER_LANE,
-	WIRE_BATCHES = 64
+	WIRE_BATCHES = 64,
+	IDLE_POLLS_PER_YIELD = 1024,
 };
 
 static struct progress {
@@ -33,12 +34,16 @@ static struct progress {
 	ANYV_OWN_LINE atomic_bool watching;
 	atomic_bool napping;
 	_Atomic uint64_t last_poll, banned_until;
+	unsigned cpus;
 	/* With the loop lock. */
 	bool saw_traffic, expects_more;
 	uint64_t last_traffic, linger_until;
 	unsigned misses;
 	uint32_t sleeps;
 } progress;
+
+/* How often in a row the thread has polled and found the lanes empty. */
+static ANYV_THREAD_LOCAL unsigned idle_polls;
 
 void anyv_progress_note_traffic(bool expect_more)
 {
@@ -94,17 +99,32 @@ static bool try_lock_or_yield(void)
 	return false;
 }
 
+/* With more peers than CPUs, the one that is awaited may need this very core. With fewer, a yield
+ * would only hand the core to a stranger, and the answer would wait for a whole time slice. */
+static ANYV_COLD void yield_if_crowded(void)
+{
+	if (anyv_load(&anyv_peer_count) > progress.cpus)
+		sched_yield();
+}
+
+static void note_idle_poll(void)
+{
+	if (anyv_unlikely(++idle_polls % IDLE_POLLS_PER_YIELD == 0))
+		yield_if_crowded();
+}
+
 bool anyv_link_poll(void)
 {
 	bool has_work = anyv_inbox_has_work(), parked = anyv_parking_is_due(), more = false;
 	bool wire = anyv_load(&anyv_wire_users);
 	/* A program that was waiting gets its message without a look at the slot behind it, which
 	 * is likely to be empty and to miss the cache. */
-	static ANYV_THREAD_LOCAL bool is_idle;
-	bool was_idle = is_idle;
+	bool was_idle = idle_polls;
 
-	is_idle = !has_work;
-
+	if (has_work)
+		idle_polls = 0;
+	else
+		note_idle_poll();
 	if (anyv_unlikely(anyv_load(&progress.watching)))
 		anyv_progress_note_poll(anyv_now());
 	/* A completion in a lane has happened, and must not be missed for want of the lock. */
@@ -118,6 +138,32 @@ bool anyv_link_poll(void)
 		poll_beyond_lanes(wire, parked);
 	anyv_loop_unlock();
 	return more;
+}
+
+uint32_t anyv_link_hand_over(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t most, bool *wants_poll)
+{
+	struct anyv_reader *reader;
+	uint32_t taken;
+
+	*wants_poll = true;
+	if (anyv_unlikely(anyv_load(&anyv_wire_users) || anyv_parking_is_wanted()))
+		return 0;
+	if (anyv_unlikely(anyv_load(&progress.watching)))
+		anyv_progress_note_poll(anyv_now());
+	if (!anyv_inbox_find_work(&reader)) {
+		note_idle_poll();
+		*wants_poll = false;
+		return 0;
+	}
+	if (anyv_unlikely(!reader))
+		return 0;
+	anyv_loop_lock_cancellable();
+	taken = anyv_inbox_hand_over(reader, cq, wc, most);
+	anyv_loop_unlock();
+	if (anyv_likely(taken))
+		idle_polls = 0;
+	*wants_poll = taken < most;
+	return taken;
 }
 
 void anyv_link_drain(void)
@@ -135,16 +181,11 @@ void anyv_carrier_catch_up(void)
 
 void anyv_link_expect_sleep(void)
 {
-	int cancel_state;
-
 	if (!anyv_load(&progress.watching))
 		return;
 	atomic_store(&progress.banned_until, anyv_now() + BAN_AFTER_ARMING);
-	if (!atomic_load(&progress.napping))
-		return;
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	anyv_loop_wake();
-	pthread_setcancelstate(cancel_state, NULL);
+	if (atomic_load(&progress.napping))
+		anyv_loop_wake();
 }
 
 static void set_napping(bool napping)
@@ -236,6 +277,16 @@ static void forget_link(void)
 	anyv_relay_forget();
 }
 
+/* A process that is pinned to one CPU presumably has its peer on another. */
+static unsigned count_cpus(void)
+{
+	cpu_set_t cpus;
+
+	if (sched_getaffinity(0, sizeof(cpus), &cpus))
+		return CPU_SETSIZE;
+	return (unsigned)ANYV_MAX(CPU_COUNT(&cpus), 2);
+}
+
 static int begin(void)
 {
 	int error = anyv_member_join();
@@ -251,6 +302,7 @@ static int begin(void)
 		anyv_member_leave();
 		return error;
 	}
+	progress.cpus = count_cpus();
 	anyv_pages_note_library_thread();
 	anyv_faults_update();
 	return 0;

@@ -63,6 +63,11 @@ bool anyv_link_execute(struct anyv_qp *qp, const struct anyv_send *send)
 	return false;
 }
 
+bool anyv_link_follow_plan(struct anyv_qp *qp, const struct anyv_send *send)
+{
+	return false;
+}
+
 bool anyv_link_has_stalled_peer(void)
 {
 	return false;
@@ -71,6 +76,12 @@ bool anyv_link_has_stalled_peer(void)
 bool anyv_link_stalled_only_on(uint32_t qpn)
 {
 	return false;
+}
+
+uint32_t anyv_link_hand_over(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t most, bool *wants_poll)
+{
+	*wants_poll = true;
+	return 0;
 }
 
 bool anyv_link_poll(void)

@@ -79,20 +79,32 @@ int ibv_destroy_cq(struct ibv_cq *cq)
 	return anyv_destroy(&own->object);
 }
 
+static ANYV_OUT_OF_LINE ANYV_FLATTEN uint32_t take_entries(struct anyv_cq *cq, struct ibv_wc *wc,
+							   uint32_t most)
+{
+	struct anyv_cq_cursor cursor;
+
+	if (!anyv_cq_gather(cq, most))
+		return 0;
+	cursor = anyv_cq_begin_taking(cq, most);
+	for (uint32_t i = 0; i < cursor.count; i++)
+		wc[i] = anyv_cq_take_next(&cursor)->wc;
+	anyv_cq_end_taking(cq, &cursor);
+	return cursor.count;
+}
+
 ANYV_FLATTEN int anyv_poll_plain(struct ibv_cq *cq, int num_entries, struct ibv_wc *wc)
 {
 	struct anyv_cq *own = anyv_cq_of(cq);
-	struct anyv_cq_cursor cursor;
+	uint32_t taken;
 
 	if (anyv_is_inherited(&own->object))
 		return anyv_refuse_inherited("CQ");
-	if (num_entries <= 0 || !anyv_cq_gather(own, (uint32_t)num_entries))
+	if (num_entries <= 0)
 		return 0;
-	cursor = anyv_cq_begin_taking(own, (uint32_t)num_entries);
-	for (uint32_t i = 0; i < cursor.count; i++)
-		wc[i] = anyv_cq_take_next(&cursor)->wc;
-	anyv_cq_end_taking(own, &cursor);
-	return (int)cursor.count;
+	if (!anyv_cq_bypass(own, wc, (uint32_t)num_entries, &taken))
+		taken += take_entries(own, wc + taken, (uint32_t)num_entries - taken);
+	return (int)taken;
 }
 
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
@@ -115,19 +127,28 @@ static void copy_chosen(struct anyv_cq *cq, const struct anyv_cqe *entry)
 		cq->current.wc = entry->wc;
 }
 
+static uint32_t take_current(struct anyv_cq *cq)
+{
+	struct anyv_cq_cursor cursor;
+
+	if (!anyv_cq_gather(cq, 1))
+		return 0;
+	cursor = anyv_cq_begin_taking(cq, 1);
+	if (cursor.count)
+		copy_chosen(cq, anyv_cq_take_next(&cursor));
+	anyv_cq_end_taking(cq, &cursor);
+	return cursor.count;
+}
+
 /* The entry is copied out, so that the program may post, or call anything else, inside a batch. */
 ANYV_FLATTEN int anyv_next_poll_plain(struct ibv_cq_ex *cq)
 {
 	struct anyv_cq *own = own_cq(cq);
-	struct anyv_cq_cursor cursor;
+	uint32_t taken;
 
-	if (!anyv_cq_gather(own, 1))
-		return ENOENT;
-	cursor = anyv_cq_begin_taking(own, 1);
-	if (cursor.count)
-		copy_chosen(own, anyv_cq_take_next(&cursor));
-	anyv_cq_end_taking(own, &cursor);
-	if (!cursor.count)
+	if (!anyv_cq_bypass(own, &own->current.wc, 1, &taken))
+		taken = take_current(own);
+	if (!taken)
 		return ENOENT;
 	cq->wr_id = own->current.wc.wr_id;
 	cq->status = own->current.wc.status;

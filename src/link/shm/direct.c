@@ -1,14 +1,8 @@
 #include "link/shm/direct.h"
 
-#include "link/shm/control.h"
+#include "base/settings.h"
 #include "link/shm/copy.h"
-#include "link/shm/outbox.h"
-#include "transport/transport.h"
-
-#include <sys/syscall.h>
-
-/* How far ahead cache lines are fetched that the other process had last. */
-enum { SLOTS_AHEAD = 4, RECEIVES_AHEAD = 6 };
+#include "link/shm/target.h"
 
 struct operation {
 	struct anyv_qp *qp;
@@ -21,11 +15,6 @@ struct operation {
 	uint32_t epoch;
 	struct anyv_spans *local, *remote;
 };
-
-static uint64_t psn_word(const struct operation *operation, uint32_t psn)
-{
-	return (uint64_t)operation->epoch << 32 | (psn & ANYV_PSN_MASK);
-}
 
 /* Whether the target would accept the first packet of this request. */
 static bool find_target(struct operation *operation)
@@ -50,24 +39,39 @@ static bool find_target(struct operation *operation)
 	       (anyv_load(&target->access) & needed) == needed &&
 	       (target->mtu == anyv_qp_mtu(qp) ||
 		operation->length <= ANYV_MIN(target->mtu, anyv_qp_mtu(qp))) &&
-	       anyv_acquire(&target->expected) ==
-		       psn_word(operation, qp->transport->requester.next_psn);
+	       anyv_target_expects(target, operation->epoch, qp);
 }
 
-/* Fails only if this process was stopped here while the target was reset. */
 static bool advance_psn(const struct operation *operation)
 {
-	struct anyv_requester *requester = &operation->qp->transport->requester;
-	uint32_t next = requester->next_psn +
-			anyv_packet_count(operation->length, operation->qp->attr.path_mtu);
-	uint64_t expected = psn_word(operation, requester->next_psn);
+	const struct anyv_qp *qp = operation->qp;
+	uint32_t packets = anyv_packet_count(operation->length, qp->attr.path_mtu);
 
-	if (!operation->datagram &&
-	    !atomic_compare_exchange_strong(&operation->target->expected, &expected,
-					    psn_word(operation, next)))
-		return false;
-	requester->next_psn = next;
+	if (!operation->datagram)
+		return anyv_target_advance(operation->target, operation->epoch, qp, packets);
+	qp->transport->requester.next_psn += packets;
 	return true;
+}
+
+/* Records what find_target() has checked, unless the connection needs more than plan.c does. */
+static ANYV_OUT_OF_LINE void make_plan(struct anyv_qp *qp, const struct anyv_peer *peer,
+				       struct anyv_shared_qp *target, uint32_t epoch)
+{
+	struct anyv_arena *arena = peer->arena;
+	struct anyv_shared_cq *cq = anyv_arena_at(arena, target->cq);
+	uint16_t pkey = anyv_load(&target->pkey);
+
+	if (target->mtu != anyv_qp_mtu(qp) || cq->timestamps || anyv_settings()->check ||
+	    !anyv_pkeys_match(pkey, qp->pkey))
+		return;
+	qp->plan = (struct anyv_plan){ .member = anyv_load(&peer->ready),
+				       .epoch = epoch,
+				       .offset = (uint32_t)((char *)target - (char *)arena),
+				       .pkey = pkey,
+				       .listing = &arena->qps[target->qpn % ANYV_QPN_INDEXES],
+				       .target = target,
+				       .rq = anyv_arena_at(arena, target->rq),
+				       .cq = cq };
 }
 
 static bool resolve_remote(struct operation *operation)
@@ -82,34 +86,12 @@ static bool resolve_remote(struct operation *operation)
 	return !operation->length || !anyv_span_resolve(operation->remote->at, &access, &range);
 }
 
-/* Whether a slot that the peer has yet to scatter may be bound for the same bytes. */
 static bool would_overtake(const struct operation *operation)
 {
-	struct anyv_peer *peer = operation->peer;
-
-	for (unsigned i = 0; i < operation->remote->count; i++) {
-		const struct anyv_span *span = &operation->remote->at[i];
-
-		if (span->address < peer->undelivered_end &&
-		    span->address + span->length > peer->undelivered_start)
-			return !anyv_outbox_is_consumed(peer, peer->undelivered_until);
-	}
+	for (unsigned i = 0; i < operation->remote->count; i++)
+		if (anyv_outbox_would_overtake(operation->peer, &operation->remote->at[i]))
+			return true;
 	return false;
-}
-
-static void note_undelivered(const struct operation *operation)
-{
-	struct anyv_peer *peer = operation->peer;
-
-	for (unsigned i = 0; i < operation->remote->count; i++) {
-		const struct anyv_span *span = &operation->remote->at[i];
-
-		if (span->address < peer->undelivered_start || !peer->undelivered_end)
-			peer->undelivered_start = span->address;
-		peer->undelivered_end =
-			ANYV_MAX(peer->undelivered_end, span->address + span->length);
-	}
-	peer->undelivered_until = peer->produced.slots + 1;
 }
 
 static enum anyv_outcome copy(const struct operation *operation)
@@ -160,17 +142,6 @@ static enum anyv_outcome access_memory(struct operation *operation)
 	return outcome == ANYV_DONE && !advance_psn(operation) ? ANYV_USE_PACKETS : outcome;
 }
 
-static bool cq_has_room(struct anyv_shared_cq *cq)
-{
-	uint32_t reserved = anyv_load(&cq->reserved), room;
-
-	if (anyv_likely((int32_t)(anyv_load(&cq->seen_room) - reserved) > 0))
-		return true;
-	room = anyv_load(&cq->room);
-	anyv_store(&cq->seen_room, room);
-	return (int32_t)(room - reserved) > 0;
-}
-
 /* A datagram's receive is checked on delivery, since its sender learns nothing of a failure. */
 static enum anyv_outcome claim_receive(struct operation *operation, struct anyv_shared_rq *rq,
 				       struct anyv_claim *claim)
@@ -191,41 +162,6 @@ static enum anyv_outcome claim_receive(struct operation *operation, struct anyv_
 	return ANYV_DONE;
 }
 
-static void ask_for_recovery(struct anyv_peer *peer)
-{
-	anyv_control_send(peer, (struct anyv_control){ .type = ANYV_RECOVER }, -1);
-}
-
-static ANYV_OUT_OF_LINE void announce(struct anyv_peer *peer, struct anyv_shared_cq *cq,
-				      bool solicited)
-{
-	uint32_t arming;
-
-	/* Pairs with the fence in anyv_cq_arm(): the program sees the slot, or we see it armed. */
-	anyv_full_fence();
-	arming = anyv_load(&cq->arming);
-	if (anyv_arming_covers(arming, solicited) && anyv_load(&cq->moderated)) {
-		anyv_outbox_ring(peer);
-		return;
-	}
-	do {
-		if (!anyv_arming_covers(arming, solicited))
-			return;
-	} while (!atomic_compare_exchange_weak(&cq->arming, &arming, ANYV_NOTIFYING));
-	if (peer->channel != cq->channel || peer->channel_fd < 0) {
-		if (peer->channel_fd >= 0)
-			syscall(SYS_close, peer->channel_fd);
-		peer->channel = cq->channel;
-		peer->channel_fd = anyv_channel_open(anyv_load(&peer->ready), cq->channel);
-	}
-	if (peer->channel_fd < 0) {
-		ask_for_recovery(peer);
-		return;
-	}
-	anyv_channel_signal(peer->channel_fd, cq->token);
-	atomic_compare_exchange_strong(&cq->arming, &(uint32_t){ ANYV_NOTIFYING }, ANYV_UNARMED);
-}
-
 static void publish(const struct operation *operation, uint32_t index, unsigned flags,
 		    uint32_t size)
 {
@@ -243,7 +179,9 @@ static void publish(const struct operation *operation, uint32_t index, unsigned 
 		payload += sizeof(*preface);
 	}
 	if (!(flags & ANYV_SLOT_IN_PLACE)) {
-		note_undelivered(operation);
+		for (unsigned i = 0; i < operation->remote->count; i++)
+			anyv_outbox_note_undelivered(peer, &operation->remote->at[i],
+						     peer->produced.slots + 1);
 		anyv_spans_gather(operation->local, payload);
 	}
 	slot->message.qpn = operation->target->qpn;
@@ -256,25 +194,6 @@ static void publish(const struct operation *operation, uint32_t index, unsigned 
 					    ? operation->remote->at[0].address
 					    : 0;
 	anyv_outbox_publish(peer, flags, size);
-}
-
-/* Only in a stream: a peer that answers each message also looks at the slot after it, and would
- * miss that line if we had taken it. And only posted receives, whose lines the owner is done with.
- */
-static void prefetch(struct anyv_peer *peer, struct anyv_shared_rq *rq,
-		     const struct anyv_claim *claim)
-{
-	uint32_t unanswered = anyv_load(&peer->unanswered);
-
-	anyv_store(&peer->unanswered, unanswered + 1);
-	if (unanswered >= SLOTS_AHEAD)
-		__builtin_prefetch(
-			&peer->lane->slots[(peer->produced.slots + SLOTS_AHEAD) % ANYV_LANE_SLOTS],
-			1);
-	if (!rq->order && anyv_load(&rq->seen_tail) - (uint32_t)claim->head > 2 * RECEIVES_AHEAD)
-		__builtin_prefetch(anyv_arena_at(
-			peer->arena,
-			rq->receives + ((claim->index + RECEIVES_AHEAD) & rq->mask) * rq->stride));
 }
 
 static unsigned slot_flags(const struct operation *operation, const struct anyv_shared_cq *cq)
@@ -319,41 +238,40 @@ static enum anyv_outcome use_receive(struct operation *operation, struct anyv_sh
 						    rq->mask + 1 };
 		return outcome;
 	}
-	if (!cq_has_room(cq))
+	if (!anyv_target_has_room(cq))
 		outcome = ANYV_USE_PACKETS;
 	else if (flags & ANYV_SLOT_IN_PLACE)
 		outcome = copy(operation);
 	if (outcome != ANYV_DONE || !advance_psn(operation)) {
-		if (!anyv_rq_unclaim(rq, &claim))
-			ask_for_recovery(peer);
+		anyv_target_unclaim(peer, rq, claim.head);
 		return outcome == ANYV_DONE ? ANYV_USE_PACKETS : outcome;
 	}
 	atomic_fetch_add_explicit(&cq->reserved, 1, memory_order_relaxed);
 	publish(operation, claim.index, flags, size);
-	prefetch(peer, rq, &claim);
+	anyv_target_prefetch(peer, rq, &claim);
 	if (cq->channel)
-		announce(peer, cq, flags & ANYV_SLOT_SOLICITED);
+		anyv_target_announce(peer, cq, flags & ANYV_SLOT_SOLICITED);
 	return ANYV_DONE;
 }
 
-/* `opcode` and `datagram` repeat what the request and the QP say, so that they can be constants. */
-static enum anyv_outcome execute(struct anyv_qp *qp, const struct anyv_send *send,
-				 anyv_member member, struct anyv_shortage *shortage,
-				 enum ibv_wr_opcode opcode, bool datagram)
+ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_outcome anyv_direct_execute(struct anyv_qp *qp,
+								    const struct anyv_send *send,
+								    anyv_member member,
+								    struct anyv_shortage *shortage)
 {
 	enum anyv_outcome outcome = ANYV_USE_PACKETS;
 	struct anyv_spans local, remote;
 	struct operation operation = { .qp = qp,
 				       .send = send,
-				       .traits = anyv_send_kinds[opcode].traits,
-				       .remote_access = anyv_send_kinds[opcode].remote_access,
+				       .traits = anyv_send_traits(send),
+				       .remote_access = anyv_send_kinds[send->opcode].remote_access,
 				       .length = (uint32_t)send->length,
-				       .datagram = datagram,
+				       .datagram = qp->verbs.qp_type == IBV_QPT_UD,
 				       .local = &local,
 				       .remote = &remote };
 
 	if (send->length > ANYV_MAX_MESSAGE || (operation.traits & ANYV_LOCAL) ||
-	    opcode == IBV_WR_SEND_WITH_INV ||
+	    send->opcode == IBV_WR_SEND_WITH_INV ||
 	    anyv_send_resolve(qp, send, 0, operation.length, &local) || !anyv_member_alive(member))
 		return ANYV_USE_PACKETS;
 	operation.peer = anyv_peer_enter(member);
@@ -363,22 +281,10 @@ static enum anyv_outcome execute(struct anyv_qp *qp, const struct anyv_send *sen
 		outcome = operation.traits & (ANYV_SENDS | ANYV_WITH_IMMEDIATE)
 				  ? use_receive(&operation, shortage)
 				  : access_memory(&operation);
+	if (outcome == ANYV_DONE && qp->verbs.qp_type == IBV_QPT_RC &&
+	    (qp->plan.epoch != operation.epoch ||
+	     qp->plan.pkey != anyv_load(&operation.target->pkey)))
+		make_plan(qp, operation.peer, operation.target, operation.epoch);
 	anyv_peer_leave(operation.peer);
 	return outcome;
-}
-
-/* The same code, compiled once more for each of the commonest requests. */
-ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_outcome anyv_direct_execute(struct anyv_qp *qp,
-								    const struct anyv_send *send,
-								    anyv_member member,
-								    struct anyv_shortage *shortage)
-{
-	bool datagram = qp->verbs.qp_type == IBV_QPT_UD;
-
-	if (send->opcode == IBV_WR_SEND && !datagram && send->num_sge == 1 &&
-	    send->length - 1 < ANYV_SHORT_PAYLOAD)
-		return execute(qp, send, member, shortage, IBV_WR_SEND, false);
-	if (send->opcode == IBV_WR_RDMA_WRITE && send->num_sge == 1 && send->length)
-		return execute(qp, send, member, shortage, IBV_WR_RDMA_WRITE, false);
-	return execute(qp, send, member, shortage, send->opcode, datagram);
 }

@@ -13,8 +13,9 @@ static inline uint32_t anyv_record_size(bool preface, uint32_t payload)
 static inline bool anyv_outbox_fits(const struct anyv_peer *peer, uint32_t size)
 {
 	return peer->produced.slots - peer->seen_consumed.slots < ANYV_LANE_SLOTS &&
-	       anyv_lane_place(peer->produced.bytes, size) + size - peer->seen_consumed.bytes <=
-		       ANYV_LANE_BYTES;
+	       (!size ||
+		anyv_lane_place(peer->produced.bytes, size) + size - peer->seen_consumed.bytes <=
+			ANYV_LANE_BYTES);
 }
 
 /* Looks at how far the peer has come, which costs a cache miss. */
@@ -34,6 +35,24 @@ bool anyv_outbox_can_take(anyv_member member, uint32_t length);
 /* Whether the peer has dealt with the slots before `position`. */
 bool anyv_outbox_is_consumed(struct anyv_peer *peer, uint32_t position);
 
+/* Whether a slot that the peer has yet to scatter may be bound for some of these bytes. */
+static inline bool anyv_outbox_would_overtake(struct anyv_peer *peer, const struct anyv_span *span)
+{
+	return span->address < peer->undelivered_end &&
+	       span->address + span->length > peer->undelivered_start &&
+	       !anyv_outbox_is_consumed(peer, peer->undelivered_until);
+}
+
+/* The slot before `position` is bound for these bytes. */
+static inline void anyv_outbox_note_undelivered(struct anyv_peer *peer,
+						const struct anyv_span *span, uint32_t position)
+{
+	if (span->address < peer->undelivered_start || !peer->undelivered_end)
+		peer->undelivered_start = span->address;
+	peer->undelivered_end = ANYV_MAX(peer->undelivered_end, span->address + span->length);
+	peer->undelivered_until = position;
+}
+
 static inline struct anyv_slot *anyv_outbox_slot(const struct anyv_peer *peer)
 {
 	return &peer->lane->slots[peer->produced.slots % ANYV_LANE_SLOTS];
@@ -50,7 +69,8 @@ static inline void anyv_outbox_publish(struct anyv_peer *peer, unsigned flags, u
 
 	slot->flags = (uint16_t)flags;
 	slot->lines = (uint16_t)(size / ANYV_CACHE_LINE);
-	peer->produced.bytes = anyv_lane_place(peer->produced.bytes, size) + size;
+	if (size)
+		peer->produced.bytes = anyv_lane_place(peer->produced.bytes, size) + size;
 	anyv_release(&slot->stamp, ++peer->produced.slots);
 	if (anyv_unlikely(!anyv_load(&peer->lane->polled)))
 		atomic_fetch_or(&peer->arena->ready,

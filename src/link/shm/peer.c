@@ -20,6 +20,8 @@
 
 struct anyv_peer anyv_peers[ANYV_SLOTS];
 struct anyv_list anyv_peer_list;
+atomic_uint anyv_peer_count;
+ANYV_THREAD_LOCAL pid_t anyv_thread_id;
 
 static void reap_now(struct anyv_timer *timer)
 {
@@ -64,6 +66,8 @@ static void forget_peers(void)
 		close_descriptors(peer);
 		memset(peer, 0, sizeof(*peer));
 	}
+	anyv_store(&anyv_peer_count, 0);
+	anyv_thread_id = 0;
 	anyv_control_forget();
 	anyv_inbox_forget();
 }
@@ -83,6 +87,7 @@ struct anyv_peer *anyv_peer_admit(anyv_member member)
 	peer->memory_fd = peer->channel_fd = -1;
 	anyv_store(&peer->blocked_since, anyv_now());
 	anyv_list_append(&anyv_peer_list, &peer->node);
+	atomic_fetch_add(&anyv_peer_count, 1);
 	return peer;
 }
 
@@ -143,6 +148,7 @@ static void release_peer(struct anyv_peer *peer)
 
 	anyv_control_hang_up(peer);
 	anyv_list_remove(&anyv_peer_list, &peer->node);
+	atomic_fetch_sub(&anyv_peer_count, 1);
 	anyv_lock(&peer->lock);
 	anyv_store(&peer->ready, 0);
 	anyv_mappings_drop_all(peer);

@@ -48,6 +48,8 @@ struct anyv_peer {
 
 extern struct anyv_peer anyv_peers[ANYV_SLOTS];
 extern struct anyv_list anyv_peer_list;
+extern atomic_uint anyv_peer_count;	       /* the length of that list, for any thread */
+extern ANYV_THREAD_LOCAL pid_t anyv_thread_id; /* 0 until the thread first enters a peer */
 
 static inline struct anyv_peer *anyv_peer_of(anyv_member member)
 {
@@ -63,26 +65,21 @@ static inline bool anyv_peer_is_ready(anyv_member member)
  * anyv_peer_leave() the thread waits for nothing and takes no other lock. */
 static inline struct anyv_peer *anyv_peer_enter(anyv_member member)
 {
-	static ANYV_THREAD_LOCAL struct {
-		pid_t id;
-		uint32_t generation;
-	} thread;
 	struct anyv_peer *peer = anyv_peer_of(member);
 
 	/* Or gcc works the address out again from the slot at each use. */
 	__asm__("" : "+r"(peer));
-	if (anyv_unlikely(thread.generation != anyv_fork_generation + 1)) {
-		thread.id = gettid();
-		thread.generation = anyv_fork_generation + 1;
-	}
+	if (anyv_unlikely(!anyv_thread_id))
+		anyv_thread_id = gettid();
 	anyv_lock(&peer->lock);
 	if (anyv_unlikely(anyv_load(&peer->ready) != member)) {
 		anyv_unlock(&peer->lock);
 		return NULL;
 	}
-	anyv_store(&peer->lane->thread, thread.id);
+	anyv_store(&peer->lane->thread, anyv_thread_id);
+	anyv_release(&peer->lane->mark, ++peer->mark);
 	/* Pairs with the fence: the owner sees this mark, or we see what it has withdrawn. */
-	atomic_exchange(&peer->lane->mark, ++peer->mark);
+	anyv_full_fence();
 	return peer;
 }
 

@@ -1,0 +1,150 @@
+/* The short form of the direct path, for a connection that has used the long one. It takes a SEND
+ * that travels in the lane or a WRITE to mapped memory, in one piece at both ends. It knows only
+ * success: what it declines it leaves untouched, for direct.c. */
+#include "device/link.h"
+#include "link/shm/copy.h"
+#include "link/shm/target.h"
+#include "link/tap/tap.h"
+
+/* An epoch is never used twice, so the same one in the same place is the same connection. */
+static ANYV_ALWAYS_INLINE bool still_holds(const struct anyv_qp *qp, const struct anyv_peer *peer)
+{
+	const struct anyv_plan *plan = &qp->plan;
+
+	return anyv_acquire(plan->listing) == plan->offset && !anyv_acquire(&peer->arena->barred) &&
+	       anyv_acquire(&plan->target->open) == plan->epoch &&
+	       anyv_load(&plan->target->pkey) == plan->pkey &&
+	       anyv_target_expects(plan->target, plan->epoch, qp);
+}
+
+static ANYV_ALWAYS_INLINE bool advance(const struct anyv_qp *qp, uint32_t length)
+{
+	return anyv_target_advance(qp->plan.target, qp->plan.epoch, qp,
+				   anyv_packet_count(length, qp->attr.path_mtu));
+}
+
+static ANYV_ALWAYS_INLINE bool claim_receive(const struct anyv_plan *plan, struct anyv_arena *arena,
+					     uint32_t length, struct anyv_claim *claim,
+					     struct anyv_span *span)
+{
+	struct anyv_access access = { arena, plan->target->receive_pd, 0,
+				      ANYV_LOCAL_WRITE | ANYV_KEY_DIRECT };
+	const struct ibv_sge *sge;
+
+	if (anyv_unlikely(!anyv_rq_peek(arena, plan->rq, claim) ||
+			  anyv_claim_crosses_limit(plan->rq, claim)))
+		return false;
+	sge = claim->receive->sges;
+	return claim->receive->num_sge && length <= sge->length &&
+	       !anyv_span_resolve(span, &access,
+				  &(struct ibv_sge){ sge->addr, length, sge->lkey }) &&
+	       anyv_rq_claim(plan->rq, claim);
+}
+
+static ANYV_ALWAYS_INLINE bool send_in_lane(const struct anyv_qp *qp, struct anyv_peer *peer,
+					    const struct anyv_send *send, const void *data,
+					    uint32_t size)
+{
+	const struct anyv_plan *plan = &qp->plan;
+	uint32_t length = (uint32_t)send->length;
+	bool solicited = send->flags & IBV_SEND_SOLICITED;
+	struct anyv_claim claim;
+	struct anyv_span span;
+	struct anyv_slot *slot;
+
+	if (anyv_unlikely(!anyv_outbox_fits(peer, size) || !anyv_target_has_room(plan->cq) ||
+			  !claim_receive(plan, peer->arena, length, &claim, &span)))
+		return false;
+	if (anyv_unlikely(!advance(qp, length))) {
+		anyv_target_unclaim(peer, plan->rq, claim.head);
+		return false;
+	}
+	atomic_fetch_add_explicit(&plan->cq->reserved, 1, memory_order_relaxed);
+	slot = anyv_outbox_slot(peer);
+	anyv_copy_bytes(size ? anyv_outbox_record(peer, size) : slot->message.payload, data,
+			length);
+	slot->message.qpn = qp->attr.dest_qp_num;
+	slot->message.epoch = plan->epoch;
+	slot->message.index = claim.index;
+	slot->message.length = length;
+	slot->message.src_qpn = qp->verbs.qp_num;
+	slot->message.immediate = send->immediate;
+	slot->message.destination = span.address;
+	anyv_outbox_publish(peer,
+			    (send->opcode == IBV_WR_SEND_WITH_IMM ? ANYV_SLOT_IMMEDIATE : 0) |
+				    (solicited ? ANYV_SLOT_SOLICITED : 0),
+			    size);
+	anyv_outbox_note_undelivered(peer, &span, peer->produced.slots);
+	anyv_target_prefetch(peer, plan->rq, &claim);
+	if (plan->cq->channel)
+		anyv_target_announce(peer, plan->cq, solicited);
+	return true;
+}
+
+static ANYV_ALWAYS_INLINE bool write_mapped(struct anyv_qp *qp, struct anyv_peer *peer,
+					    const struct anyv_send *send, const void *data)
+{
+	struct anyv_shared_qp *target = qp->plan.target;
+	struct anyv_access access = { peer->arena, target->pd, target->qpn,
+				      ANYV_KEY_VALID | ANYV_KEY_DIRECT | IBV_ACCESS_REMOTE_WRITE };
+	struct ibv_sge range = { send->remote.address, (uint32_t)send->length, send->remote.rkey };
+	struct anyv_span span;
+	void *there;
+
+	if (anyv_unlikely(!(anyv_load(&target->access) & IBV_ACCESS_REMOTE_WRITE) ||
+			  !peer->can_copy || anyv_span_resolve(&span, &access, &range) ||
+			  anyv_outbox_would_overtake(peer, &span)))
+		return false;
+	anyv_store(&peer->lane->copying_for, (uint64_t)peer->mark << 32 | access.qpn);
+	there = anyv_peer_reach(peer, &span, true);
+	if (anyv_unlikely(!there))
+		return false;
+	anyv_copy_ordered(there, data, range.length);
+	qp->plan.mapping_shift = (uintptr_t)there - range.addr;
+	return advance(qp, range.length);
+}
+
+enum form { SHORT_SEND, LONGER_SEND, WRITE };
+
+static ANYV_ALWAYS_INLINE bool execute(struct anyv_qp *qp, const struct anyv_send *send,
+				       enum form form)
+{
+	struct anyv_access access = { anyv_arena, qp->pd, 0, ANYV_LOCAL_READ | ANYV_KEY_DIRECT };
+	struct anyv_span local;
+	struct anyv_peer *peer;
+	bool done;
+
+	/* The peer is likely to be spinning on the line that we shall write. Asking for it now lets
+	 * the checks run while it comes. A wrong guess does no harm. */
+	if (form == WRITE)
+		__builtin_prefetch(anyv_pointer(send->remote.address + qp->plan.mapping_shift), 1);
+	peer = anyv_peer_enter(qp->plan.member);
+	if (anyv_unlikely(!peer))
+		return false;
+	if (form != WRITE)
+		__builtin_prefetch(anyv_outbox_slot(peer), 1);
+	local.address = send->sges->addr;
+	done = anyv_likely(((send->flags & IBV_SEND_INLINE) ||
+			    !anyv_span_resolve(&local, &access, send->sges)) &&
+			   anyv_member_alive(qp->plan.member) && still_holds(qp, peer));
+	if (done && form == WRITE)
+		done = write_mapped(qp, peer, send, anyv_pointer(local.address));
+	else if (done)
+		done = send_in_lane(
+			qp, peer, send, anyv_pointer(local.address),
+			form == SHORT_SEND ? 0 : anyv_record_size(false, (uint32_t)send->length));
+	anyv_peer_leave(peer);
+	return done;
+}
+
+bool anyv_link_follow_plan(struct anyv_qp *qp, const struct anyv_send *send)
+{
+	if (anyv_unlikely(send->length - 1 >= ANYV_LANE_MAX_PAYLOAD) || anyv_is_tapped(~0U))
+		return false;
+	if (send->opcode == IBV_WR_RDMA_WRITE)
+		return execute(qp, send, WRITE);
+	if (anyv_unlikely(send->opcode != IBV_WR_SEND && send->opcode != IBV_WR_SEND_WITH_IMM))
+		return false;
+	return send->length <= ANYV_SHORT_PAYLOAD ? execute(qp, send, SHORT_SEND)
+						  : execute(qp, send, LONGER_SEND);
+}
