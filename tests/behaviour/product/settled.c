@@ -1,0 +1,240 @@
+/* A connection that has carried traffic takes shorter paths through the library. Each case settles
+ * one, changes something, and expects what a fresh connection would give. */
+#include "harness/endpoint.h"
+
+enum { LENGTH = 8, ROUNDS = 40, ASIDE = 8192 };
+
+/* Each message is polled before the next is sent, so that none waits in the CQ. */
+static void carry(struct endpoint *ep, size_t length, uint64_t seed)
+{
+	if (!side.active)
+		post_receive(ep, 0, length);
+	meet();
+	if (side.active)
+		send_pattern(ep, length, seed);
+	else
+		expect_pattern(ep, 0, length, seed);
+}
+
+static struct endpoint *settle(struct endpoint *ep)
+{
+	ep->attr.timeout = 10;
+	connect_sides(ep);
+	for (uint64_t round = 0; round < ROUNDS; round++) {
+		if (side.active)
+			perform(ep, IBV_WR_RDMA_WRITE, KIB, LENGTH);
+		carry(ep, LENGTH, round);
+	}
+	meet();
+	return ep;
+}
+
+/* The active side's request of the variant's opcode must fail, and leave no byte behind. */
+static void expect_refusal(struct endpoint *ep, enum ibv_wc_status status)
+{
+	meet();
+	if (side.active) {
+		fill(ep->buffer + ASIDE, LENGTH, 1);
+		expect_failure(ep, request(ep, (enum ibv_wr_opcode)side.variant, ASIDE, LENGTH),
+			       status);
+	}
+	meet();
+	if (!side.active)
+		CHECK_BLANK(ep->buffer + ASIDE, LENGTH);
+}
+
+static struct endpoint *settled_with_receive(size_t length)
+{
+	struct endpoint *ep = settle(ENDPOINT(RC));
+
+	if (!side.active)
+		post_receive(ep, ASIDE, length);
+	return ep;
+}
+
+static void local_region_goes(void)
+{
+	struct endpoint *ep = settled_with_receive(LENGTH);
+
+	if (side.active) {
+		struct ibv_send_wr *wr = request(ep, (enum ibv_wr_opcode)side.variant, 0, LENGTH);
+
+		RELEASE(ep->mr);
+		expect_failure(ep, wr, IBV_WC_LOC_PROT_ERR);
+	}
+	meet();
+	expect_nothing(ep->recv_cq);
+}
+
+static void remote_region_goes(void)
+{
+	struct endpoint *ep = settled_with_receive(LENGTH);
+
+	if (!side.active)
+		RELEASE(ep->mr);
+	expect_refusal(ep, side.variant == IBV_WR_SEND ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
+}
+
+static void receive_is_short(void)
+{
+	expect_refusal(settled_with_receive(LENGTH - 1), IBV_WC_REM_INV_REQ_ERR);
+}
+
+static void access_is_withdrawn(void)
+{
+	struct endpoint *ep = settle(ENDPOINT(RC));
+
+	ep->attr.qp_access_flags = IBV_ACCESS_REMOTE_READ;
+	if (!side.active)
+		OK(try_move(ep, IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_ACCESS_FLAGS));
+	expect_refusal(ep, IBV_WC_REM_INV_REQ_ERR);
+}
+
+static void target_fails(void)
+{
+	struct endpoint *ep = settled_with_receive(LENGTH);
+
+	if (!side.active)
+		move(ep, IBV_QPS_ERR);
+	expect_refusal(ep, IBV_WC_RETRY_EXC_ERR);
+}
+
+/* The successor is likely to lie where its predecessor did. */
+static void target_is_replaced(void)
+{
+	struct endpoint *ep = settle(ENDPOINT(RC));
+
+	if (!side.active) {
+		struct endpoint *successor;
+
+		RELEASE(ep->qp);
+		successor = ENDPOINT(RC);
+		connect_locally(successor, ENDPOINT(RC));
+		post_receive(successor, 0, LENGTH);
+	}
+	expect_refusal(ep, IBV_WC_RETRY_EXC_ERR);
+}
+
+static void sender_changes_partner(void)
+{
+	struct endpoint *old = settled_with_receive(LENGTH), *ep = side.active ? old : ENDPOINT(RC);
+
+	if (side.active)
+		move(ep, IBV_QPS_RESET);
+	settle(ep);
+	expect_nothing(old->recv_cq);
+}
+
+static void posting_limits_hold(void)
+{
+	struct endpoint *ep = settle(ENDPOINT(RC));
+	struct ibv_send_wr *wr;
+
+	for (uint32_t i = 0; !side.active && i < ep->cap.max_recv_wr; i++)
+		post_receive(ep, 0, KIB * 2);
+	meet();
+	if (side.active) {
+		wr = request(ep, IBV_WR_SEND, 0, ep->cap.max_inline_data + 1);
+		wr->send_flags |= IBV_SEND_INLINE;
+		CHECK_EQ(try_post(ep, wr), EINVAL);
+		for (uint32_t i = 0; i < ep->cap.max_send_wr; i++)
+			post(ep, request(ep, IBV_WR_SEND, 0, LENGTH));
+		CHECK_EQ(try_post(ep, request(ep, IBV_WR_SEND, 0, LENGTH)), ENOMEM);
+	}
+	meet();
+}
+
+/* Completions that never entered the CQ neither use up its room nor add to it. */
+static void cq_keeps_its_size(void)
+{
+	struct ibv_cq *small = make_cq(4, NULL);
+	struct endpoint *ep = settle(ENDPOINT(.recv_cq = small));
+
+	for (int i = 0; !side.active && i <= small->cqe; i++)
+		post_receive(ep, 0, LENGTH);
+	meet();
+	for (int i = 0; side.active && i < small->cqe; i++)
+		perform(ep, IBV_WR_SEND, 0, LENGTH);
+	meet();
+	expect_no_event();
+	meet();
+	if (side.active)
+		post(ep, request(ep, IBV_WR_SEND, 0, LENGTH));
+	else
+		expect_event(IBV_EVENT_CQ_ERR, small);
+	meet();
+}
+
+static void write_follows_send(void)
+{
+	struct endpoint *ep = settled_with_receive(LENGTH);
+
+	meet();
+	if (side.active) {
+		send_pattern(ep, LENGTH, 1);
+		fill(ep->buffer + ASIDE, LENGTH, 2);
+		perform(ep, IBV_WR_RDMA_WRITE, ASIDE, LENGTH);
+	}
+	meet();
+	if (!side.active)
+		expect_pattern(ep, ASIDE, LENGTH, 2);
+}
+
+/* Around the end of a slot, and enough of the longest to wrap the lane. */
+static void every_length_arrives(void)
+{
+	struct endpoint *ep = settle(ENDPOINT(RC));
+
+	for (size_t length = 1; length <= 72; length++)
+		carry(ep, length, length);
+	for (size_t length = 16 * KIB - 20; length <= 16 * KIB + 1; length++)
+		carry(ep, length, length);
+}
+
+/* Messages for two CQs share a lane, and a poll takes only its own. */
+static void completions_find_their_cq(void)
+{
+	struct endpoint *eps[2] = { settle(ENDPOINT(RC)), NULL };
+	struct ibv_wc wc[4];
+
+	eps[1] = settle(ENDPOINT(RC));
+	for (size_t i = 0; !side.active && i < 4; i++)
+		post_receive(eps[i == 2], i * KIB, KIB);
+	meet();
+	for (size_t i = 0; side.active && i < 4; i++)
+		perform(eps[i == 2], i == 1 ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND, 0, 10 + 20 * i);
+	meet();
+	if (side.active)
+		return;
+	CHECK_EQ(ibv_poll_cq(eps[0]->recv_cq, 4, wc), 3);
+	for (size_t n = 0; n < 3; n++) {
+		size_t i = n + (n == 2);
+
+		CHECK_EQ(wc[n].wr_id, i * KIB);
+		CHECK_EQ(wc[n].status, IBV_WC_SUCCESS);
+		CHECK_EQ(wc[n].opcode, IBV_WC_RECV);
+		CHECK_EQ(wc[n].byte_len, 10 + 20 * i);
+		CHECK_EQ(wc[n].qp_num, eps[0]->qp->qp_num);
+		CHECK_EQ(wc[n].wc_flags, i == 1 ? IBV_WC_WITH_IMM : 0);
+	}
+	CHECK_EQ(wc[1].imm_data, IMMEDIATE);
+	expect(eps[1]->recv_cq, 2 * KIB, IBV_WC_SUCCESS);
+}
+
+/* clang-format off */
+#define BOTH(name, run) \
+	{ "settled." name ".send", PAIR, run, IBV_WR_SEND }, \
+	{ "settled." name ".write", PAIR, run, IBV_WR_RDMA_WRITE }
+
+CASES(BOTH("local_region_goes", local_region_goes),
+      BOTH("remote_region_goes", remote_region_goes),
+      BOTH("target_fails", target_fails),
+      BOTH("target_is_replaced", target_is_replaced),
+      { "settled.receive_is_short", PAIR, receive_is_short, IBV_WR_SEND },
+      { "settled.access_is_withdrawn", PAIR, access_is_withdrawn, IBV_WR_RDMA_WRITE },
+      { "settled.sender_changes_partner", PAIR, sender_changes_partner, 0 },
+      { "settled.posting_limits_hold", PAIR, posting_limits_hold, 0 },
+      { "settled.cq_keeps_its_size", PAIR, cq_keeps_its_size, 0 },
+      { "settled.write_follows_send", PAIR, write_follows_send, 0 },
+      { "settled.every_length_arrives", PAIR, every_length_arrives, 0 },
+      { "settled.completions_find_their_cq", PAIR, completions_find_their_cq, 0 })
