@@ -6,8 +6,8 @@
 #include "device/matching.h"
 #include "device/multicast.h"
 #include "device/numbers.h"
+#include "device/qp_creation.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 struct anyv_list anyv_qps;
@@ -15,100 +15,6 @@ struct anyv_traffic anyv_past_traffic;
 
 static struct anyv_list opened_handles;
 static struct anyv_numbers numbers = { .what = "QP", .limit = ANYV_MAX_QP };
-
-static bool has_send_queue(enum ibv_qp_type type)
-{
-	return type != IBV_QPT_XRC_RECV;
-}
-
-static bool has_intake(enum ibv_qp_type type)
-{
-	return type != IBV_QPT_XRC_SEND && type != IBV_QPT_XRC_RECV;
-}
-
-static int check_features(const struct ibv_qp_init_attr_ex *attr)
-{
-	const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
-			       IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-	uint64_t operations = 0;
-
-	if (!anyv_qp_type_name(attr->qp_type))
-		return anyv_refuse(EOPNOTSUPP,
-				   "create_qp: qp_type is %d; the device has RC, UC, UD and XRC",
-				   attr->qp_type);
-	if (attr->comp_mask & ~known)
-		return anyv_refuse(EOPNOTSUPP,
-				   "create_qp: comp_mask is %#x; the device supports %#x",
-				   attr->comp_mask, known);
-	if ((attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) &&
-	    (attr->create_flags & ~(uint32_t)IBV_QP_CREATE_BLOCK_SELF_MCAST_LB))
-		return anyv_refuse(
-			EOPNOTSUPP,
-			"create_qp: create_flags is %#x; the device supports only BLOCK_SELF_MCAST_LB",
-			attr->create_flags);
-	for (unsigned opcode = 0; opcode < ANYV_SEND_OPCODES; opcode++)
-		if (anyv_send_kinds[opcode].qp_types & 1 << attr->qp_type)
-			operations |= anyv_send_kinds[opcode].ops_flag;
-	if ((attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
-	    (attr->send_ops_flags & ~operations))
-		return anyv_refuse(
-			EOPNOTSUPP,
-			"create_qp: send_ops_flags is %#" PRIx64 "; a %s QP supports %#" PRIx64,
-			attr->send_ops_flags, anyv_qp_type_name(attr->qp_type), operations);
-	return 0;
-}
-
-static int check_parts(const struct ibv_qp_init_attr_ex *attr)
-{
-	struct anyv_srq *srq = has_intake(attr->qp_type) ? anyv_srq_of(attr->srq) : NULL;
-
-	if (attr->qp_type == IBV_QPT_XRC_RECV)
-		return (attr->comp_mask & IBV_QP_INIT_ATTR_XRCD) && attr->xrcd
-			       ? 0
-			       : anyv_fail(EINVAL, "create_qp: an XRC_RECV QP needs an xrcd");
-	if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || !attr->pd || !attr->send_cq ||
-	    (has_intake(attr->qp_type) && !attr->recv_cq))
-		return anyv_fail(EINVAL, "create_qp: pd, send_cq or recv_cq is missing");
-	if (anyv_is_inherited(&anyv_cq_of(attr->send_cq)->object) ||
-	    (has_intake(attr->qp_type) && anyv_is_inherited(&anyv_cq_of(attr->recv_cq)->object)) ||
-	    (srq && anyv_is_inherited(&srq->object)))
-		return anyv_refuse_inherited("CQ or SRQ");
-	if (srq && srq->tags && attr->qp_type != IBV_QPT_RC)
-		return anyv_fail(EINVAL,
-				 "create_qp: qp_type is %s; a tag matching SRQ serves only RC",
-				 anyv_qp_type_name(attr->qp_type));
-	if (srq && srq->xrcd)
-		return anyv_fail(EINVAL,
-				 "create_qp: srq is an XRC SRQ, which only XRC messages reach");
-	return 0;
-}
-
-/* Zeroes the sizes of the queues that this QP does not have. */
-static int check_sizes(const struct ibv_qp_init_attr_ex *attr, struct ibv_qp_cap *cap)
-{
-	*cap = has_send_queue(attr->qp_type) ? attr->cap : (struct ibv_qp_cap){ 0 };
-	if (attr->srq || !has_intake(attr->qp_type))
-		cap->max_recv_wr = cap->max_recv_sge = 0;
-	if (ANYV_MAX(cap->max_send_wr, cap->max_recv_wr) > ANYV_MAX_WR)
-		return anyv_refuse(
-			EINVAL,
-			"create_qp: max_send_wr is %u and max_recv_wr %u; the device allows %d",
-			cap->max_send_wr, cap->max_recv_wr, ANYV_MAX_WR);
-	if (ANYV_MAX(cap->max_send_sge, cap->max_recv_sge) > ANYV_MAX_SGE)
-		return anyv_refuse(
-			EINVAL,
-			"create_qp: max_send_sge is %u and max_recv_sge %u; the device allows %d",
-			cap->max_send_sge, cap->max_recv_sge, ANYV_MAX_SGE);
-	if (cap->max_inline_data > ANYV_MAX_INLINE)
-		return anyv_refuse(EINVAL, "create_qp: max_inline_data is %u; the device allows %d",
-				   cap->max_inline_data, ANYV_MAX_INLINE);
-	/* Adapters round these up too, and programs that ask for none rely on it. */
-	if (cap->max_send_wr)
-		cap->max_send_sge = ANYV_MAX(cap->max_send_sge, 1);
-	if (cap->max_recv_wr)
-		cap->max_recv_sge = ANYV_MAX(cap->max_recv_sge, 1);
-	return 0;
-}
 
 static void count_user(unsigned *users, bool adding)
 {
@@ -261,7 +167,7 @@ static void adopt_parts(struct anyv_qp *qp, const struct ibv_qp_init_attr_ex *at
 {
 	struct anyv_srq *srq = anyv_srq_of(attr->srq);
 
-	if (has_send_queue(attr->qp_type)) {
+	if (anyv_type_sends(attr->qp_type)) {
 		qp->verbs.pd = attr->pd;
 		qp->verbs.send_cq = attr->send_cq;
 		qp->pd = attr->pd->handle;
@@ -271,7 +177,7 @@ static void adopt_parts(struct anyv_qp *qp, const struct ibv_qp_init_attr_ex *at
 		qp->xrcd = anyv_xrcd_of(attr->xrcd);
 		qp->domain = qp->xrcd->domain;
 	}
-	if (has_intake(attr->qp_type)) {
+	if (anyv_type_has_intake(attr->qp_type)) {
 		qp->verbs.recv_cq = attr->recv_cq;
 		qp->verbs.srq = attr->srq;
 		qp->intake =
@@ -323,8 +229,7 @@ int anyv_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr
 	struct anyv_qp *qp;
 	int error;
 
-	if ((error = check_features(attr)) || (error = check_parts(attr)) ||
-	    (error = check_sizes(attr, &cap)) || (error = anyv_device_join()))
+	if ((error = anyv_qp_check_creation(attr, &cap)) || (error = anyv_device_join()))
 		return error;
 	qp = allocate_handle(context, attr->qp_context, attr->qp_type);
 	if (!qp)
@@ -412,62 +317,4 @@ int anyv_qp_open(struct ibv_context *context, const struct ibv_qp_open_attr *att
 struct anyv_qp *anyv_qp_find(uint32_t qpn)
 {
 	return anyv_number_find(&numbers, qpn);
-}
-
-void anyv_qp_fail_fatally(struct anyv_qp *qp)
-{
-	if (anyv_qp_state(qp) == IBV_QPS_RESET || anyv_qp_state(qp) == IBV_QPS_ERR)
-		return;
-	anyv_qp_fail(qp);
-	anyv_qp_raise(qp, IBV_EVENT_QP_FATAL);
-}
-
-void anyv_qps_fail_using(const struct anyv_cq *cq)
-{
-	for_each_own_qp (qp)
-		if (qp->send_cq == cq || qp->intake.cq == cq)
-			anyv_qp_fail_fatally(qp);
-}
-
-void anyv_qps_forget_srq(const struct anyv_srq *srq)
-{
-	for_each_own_qp (qp) {
-		if (qp->intake.srq != srq)
-			continue;
-		if (qp->held)
-			anyv_qp_fail_fatally(qp);
-		qp->held = NULL;
-		qp->intake = (struct anyv_intake){ 0 };
-	}
-}
-
-static void recover_again(struct anyv_timer *timer)
-{
-	(void)timer;
-	anyv_qps_recover();
-}
-
-static void recover_receives(void)
-{
-	static struct anyv_timer later = { .fire = recover_again };
-
-	/* A stalled peer's claim looks abandoned, but it will be used. */
-	if (anyv_link_has_stalled_peer()) {
-		anyv_timer_start(&later, anyv_now() + ANYV_SECOND);
-		return;
-	}
-	for_each_own_qp (qp)
-		if (qp->intake.rq == &qp->rq)
-			anyv_rq_recover(&qp->rq, qp->held != NULL);
-	anyv_srqs_recover();
-}
-
-void anyv_qps_recover(void)
-{
-	anyv_arena_bar(ANYV_PAUSED, true);
-	anyv_link_fence();
-	anyv_link_drain();
-	recover_receives();
-	anyv_cqs_recover();
-	anyv_arena_bar(ANYV_PAUSED, false);
 }

@@ -1,0 +1,97 @@
+#include "device/qp_creation.h"
+
+#include <inttypes.h>
+
+static int check_features(const struct ibv_qp_init_attr_ex *attr)
+{
+	const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
+			       IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+	uint64_t operations = 0;
+
+	if (!anyv_qp_type_name(attr->qp_type))
+		return anyv_refuse(EOPNOTSUPP,
+				   "create_qp: qp_type is %d; the device has RC, UC, UD and XRC",
+				   attr->qp_type);
+	if (attr->comp_mask & ~known)
+		return anyv_refuse(EOPNOTSUPP,
+				   "create_qp: comp_mask is %#x; the device supports %#x",
+				   attr->comp_mask, known);
+	if ((attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) &&
+	    (attr->create_flags & ~(uint32_t)IBV_QP_CREATE_BLOCK_SELF_MCAST_LB))
+		return anyv_refuse(
+			EOPNOTSUPP,
+			"create_qp: create_flags is %#x; the device supports only BLOCK_SELF_MCAST_LB",
+			attr->create_flags);
+	for (unsigned opcode = 0; opcode < ANYV_SEND_OPCODES; opcode++)
+		if (anyv_send_kinds[opcode].qp_types & 1 << attr->qp_type)
+			operations |= anyv_send_kinds[opcode].ops_flag;
+	if ((attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
+	    (attr->send_ops_flags & ~operations))
+		return anyv_refuse(
+			EOPNOTSUPP,
+			"create_qp: send_ops_flags is %#" PRIx64 "; a %s QP supports %#" PRIx64,
+			attr->send_ops_flags, anyv_qp_type_name(attr->qp_type), operations);
+	return 0;
+}
+
+static int check_parts(const struct ibv_qp_init_attr_ex *attr)
+{
+	struct anyv_srq *srq = anyv_type_has_intake(attr->qp_type) ? anyv_srq_of(attr->srq) : NULL;
+
+	if (attr->qp_type == IBV_QPT_XRC_RECV)
+		return (attr->comp_mask & IBV_QP_INIT_ATTR_XRCD) && attr->xrcd
+			       ? 0
+			       : anyv_fail(EINVAL, "create_qp: an XRC_RECV QP needs an xrcd");
+	if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || !attr->pd || !attr->send_cq ||
+	    (anyv_type_has_intake(attr->qp_type) && !attr->recv_cq))
+		return anyv_fail(EINVAL, "create_qp: pd, send_cq or recv_cq is missing");
+	if (anyv_is_inherited(&anyv_cq_of(attr->send_cq)->object) ||
+	    (anyv_type_has_intake(attr->qp_type) &&
+	     anyv_is_inherited(&anyv_cq_of(attr->recv_cq)->object)) ||
+	    (srq && anyv_is_inherited(&srq->object)))
+		return anyv_refuse_inherited("CQ or SRQ");
+	if (srq && srq->tags && attr->qp_type != IBV_QPT_RC)
+		return anyv_fail(EINVAL,
+				 "create_qp: qp_type is %s; a tag matching SRQ serves only RC",
+				 anyv_qp_type_name(attr->qp_type));
+	if (srq && srq->xrcd)
+		return anyv_fail(EINVAL,
+				 "create_qp: srq is an XRC SRQ, which only XRC messages reach");
+	return 0;
+}
+
+/* Zeroes the sizes of the queues that this QP does not have. */
+static int check_sizes(const struct ibv_qp_init_attr_ex *attr, struct ibv_qp_cap *cap)
+{
+	*cap = anyv_type_sends(attr->qp_type) ? attr->cap : (struct ibv_qp_cap){ 0 };
+	if (attr->srq || !anyv_type_has_intake(attr->qp_type))
+		cap->max_recv_wr = cap->max_recv_sge = 0;
+	if (ANYV_MAX(cap->max_send_wr, cap->max_recv_wr) > ANYV_MAX_WR)
+		return anyv_refuse(
+			EINVAL,
+			"create_qp: max_send_wr is %u and max_recv_wr %u; the device allows %d",
+			cap->max_send_wr, cap->max_recv_wr, ANYV_MAX_WR);
+	if (ANYV_MAX(cap->max_send_sge, cap->max_recv_sge) > ANYV_MAX_SGE)
+		return anyv_refuse(
+			EINVAL,
+			"create_qp: max_send_sge is %u and max_recv_sge %u; the device allows %d",
+			cap->max_send_sge, cap->max_recv_sge, ANYV_MAX_SGE);
+	if (cap->max_inline_data > ANYV_MAX_INLINE)
+		return anyv_refuse(EINVAL, "create_qp: max_inline_data is %u; the device allows %d",
+				   cap->max_inline_data, ANYV_MAX_INLINE);
+	/* Adapters round these up too, and programs that ask for none rely on it. */
+	if (cap->max_send_wr)
+		cap->max_send_sge = ANYV_MAX(cap->max_send_sge, 1);
+	if (cap->max_recv_wr)
+		cap->max_recv_sge = ANYV_MAX(cap->max_recv_sge, 1);
+	return 0;
+}
+
+int anyv_qp_check_creation(const struct ibv_qp_init_attr_ex *attr, struct ibv_qp_cap *cap)
+{
+	int error = check_features(attr);
+
+	if (!error)
+		error = check_parts(attr);
+	return error ? error : check_sizes(attr, cap);
+}
