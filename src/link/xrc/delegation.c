@@ -105,7 +105,7 @@ static void pass_on(struct anyv_delegation *delegation, anyv_member server,
 		    const struct anyv_packet *packet, const void *payload)
 {
 	const struct anyv_qp *qp = delegation->qp;
-	struct anyv_note note = {
+	struct anyv_xrc_note note = {
 		.kind = ANYV_NOTE_REQUEST,
 		.qpn = qp->verbs.qp_num,
 		.epoch = qp->epoch,
@@ -232,7 +232,7 @@ void anyv_delegation_receive(struct anyv_qp *qp, const struct anyv_packet *packe
 	advance(delegation);
 }
 
-static void take_report(struct anyv_delegation *delegation, const struct anyv_note *note)
+static void take_report(struct anyv_delegation *delegation, const struct anyv_xrc_note *note)
 {
 	struct anyv_qp *qp = delegation->qp;
 
@@ -270,7 +270,7 @@ static void take_reply(struct anyv_delegation *delegation, const struct anyv_pac
 		hold(&delegation->replies, packet, payload);
 }
 
-void anyv_delegation_hear(anyv_member from, const struct anyv_note *note, const void *payload)
+void anyv_delegation_hear(anyv_member from, const struct anyv_xrc_note *note, const void *payload)
 {
 	struct anyv_qp *qp = anyv_qp_find(note->qpn);
 	struct anyv_delegation *delegation = qp ? anyv_endpoint_of(qp)->delegation : NULL;
@@ -287,7 +287,7 @@ void anyv_delegation_hear(anyv_member from, const struct anyv_note *note, const 
 void anyv_link_recall(struct anyv_qp *qp)
 {
 	struct anyv_delegation *delegation = anyv_endpoint_of(qp)->delegation;
-	struct anyv_note note = { .kind = ANYV_NOTE_RECALL, .qpn = qp->verbs.qp_num };
+	struct anyv_xrc_note note = { .kind = ANYV_NOTE_RECALL, .qpn = qp->verbs.qp_num };
 
 	if (!delegation)
 		return;

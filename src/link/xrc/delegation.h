@@ -9,4 +9,4 @@
 void anyv_delegation_receive(struct anyv_qp *qp, const struct anyv_packet *packet,
 			     const void *payload);
 
-void anyv_delegation_hear(anyv_member from, const struct anyv_note *note, const void *payload);
+void anyv_delegation_hear(anyv_member from, const struct anyv_xrc_note *note, const void *payload);

@@ -18,7 +18,7 @@ struct holder {
 struct call {
 	struct anyv_node node;
 	anyv_member member;
-	struct anyv_note note;
+	struct anyv_xrc_note note;
 	struct ibv_qp_attr attr;
 };
 
@@ -106,7 +106,7 @@ static void serve_calls(struct anyv_timer *timer)
 
 static struct anyv_timer server = { .fire = serve_calls };
 
-static void take_call(anyv_member from, const struct anyv_note *note, const void *attr)
+static void take_call(anyv_member from, const struct anyv_xrc_note *note, const void *attr)
 {
 	struct call *call = calloc(1, sizeof(*call));
 
@@ -121,7 +121,7 @@ static void take_call(anyv_member from, const struct anyv_note *note, const void
 	anyv_timer_start(&server, anyv_now());
 }
 
-static void take_answer(anyv_member from, const struct anyv_note *note, const void *attr)
+static void take_answer(anyv_member from, const struct anyv_xrc_note *note, const void *attr)
 {
 	anyv_list_for_each (node, &handles.outgoing) {
 		struct call *call = ANYV_CONTAINER(node, struct call, node);
@@ -133,7 +133,7 @@ static void take_answer(anyv_member from, const struct anyv_note *note, const vo
 	}
 }
 
-void anyv_handles_hear(anyv_member from, const struct anyv_note *note, const void *attr)
+void anyv_handles_hear(anyv_member from, const struct anyv_xrc_note *note, const void *attr)
 {
 	if (note->kind == ANYV_NOTE_ANSWER)
 		take_answer(from, note, attr);
@@ -154,26 +154,26 @@ void anyv_link_share_event(const struct anyv_qp *qp, enum ibv_event_type event)
 {
 	anyv_list_for_each (node, &handles.holders) {
 		const struct holder *holder = ANYV_CONTAINER(node, struct holder, node);
-		struct anyv_note note = { .kind = ANYV_NOTE_EVENT,
-					  .epoch = holder->token,
-					  .event = event };
+		struct anyv_xrc_note note = { .kind = ANYV_NOTE_EVENT,
+					      .epoch = holder->token,
+					      .event = event };
 
 		if (holder->qp == qp)
 			anyv_note_send(holder->member, &note, NULL, 0);
 	}
 }
 
-static struct anyv_note note_about(const struct anyv_qp *handle, enum anyv_note_kind kind)
+static struct anyv_xrc_note note_about(const struct anyv_qp *handle, enum anyv_note_kind kind)
 {
-	return (struct anyv_note){ .kind = kind,
-				   .qpn = handle->verbs.qp_num,
-				   .epoch = handle->verbs.handle,
-				   .domain = handle->domain };
+	return (struct anyv_xrc_note){ .kind = kind,
+				       .qpn = handle->verbs.qp_num,
+				       .epoch = handle->verbs.handle,
+				       .domain = handle->domain };
 }
 
 void anyv_link_close_remote(const struct anyv_qp *handle)
 {
-	struct anyv_note note = note_about(handle, ANYV_NOTE_CLOSE);
+	struct anyv_xrc_note note = note_about(handle, ANYV_NOTE_CLOSE);
 
 	anyv_note_send(handle->owner, &note, NULL, 0);
 }

@@ -5,7 +5,7 @@
 #include "link/xrc/handles.h"
 #include "link/xrc/shadow.h"
 
-int anyv_note_send(anyv_member to, const struct anyv_note *note, const void *payload,
+int anyv_note_send(anyv_member to, const struct anyv_xrc_note *note, const void *payload,
 		   uint32_t length)
 {
 	struct anyv_packet packet = { .opcode = ANYV_UD | ANYV_SEND_ONLY,
@@ -23,8 +23,8 @@ int anyv_note_send(anyv_member to, const struct anyv_note *note, const void *pay
 
 void anyv_note_received(anyv_member from, const void *bytes, uint32_t length)
 {
-	const char *payload = (const char *)bytes + sizeof(struct anyv_note);
-	struct anyv_note note;
+	const char *payload = (const char *)bytes + sizeof(struct anyv_xrc_note);
+	struct anyv_xrc_note note;
 
 	if (length < sizeof(note))
 		return;

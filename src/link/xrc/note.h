@@ -32,7 +32,7 @@ struct anyv_sequence {
 	bool awaiting_resend;
 };
 
-struct anyv_note {
+struct anyv_xrc_note {
 	enum anyv_note_kind kind;
 	uint32_t qpn;
 	uint32_t epoch;	 /* the QP's; or, about a handle, its token */
@@ -60,7 +60,7 @@ struct anyv_note {
 	};
 };
 
-int anyv_note_send(anyv_member to, const struct anyv_note *note, const void *payload,
+int anyv_note_send(anyv_member to, const struct anyv_xrc_note *note, const void *payload,
 		   uint32_t length);
 void anyv_note_received(anyv_member from, const void *bytes, uint32_t length);
 

@@ -45,7 +45,7 @@ static struct shadow *find(anyv_member owner, uint32_t qpn)
 	return NULL;
 }
 
-static struct shadow *create(anyv_member owner, const struct anyv_note *note)
+static struct shadow *create(anyv_member owner, const struct anyv_xrc_note *note)
 {
 	static struct anyv_fork_hook hook = { .child = forget_shadows };
 	struct shadow *shadow = calloc(1, sizeof(*shadow));
@@ -72,7 +72,7 @@ static void destroy(struct shadow *shadow)
 	free(shadow);
 }
 
-static void serve(struct shadow *shadow, const struct anyv_note *note, const void *payload)
+static void serve(struct shadow *shadow, const struct anyv_xrc_note *note, const void *payload)
 {
 	struct anyv_qp *qp = shadow->qp;
 
@@ -91,7 +91,7 @@ static void serve(struct shadow *shadow, const struct anyv_note *note, const voi
 	anyv_list_append(&shadows.owing, &shadow->owing);
 }
 
-void anyv_shadow_hear(anyv_member from, const struct anyv_note *note, const void *payload)
+void anyv_shadow_hear(anyv_member from, const struct anyv_xrc_note *note, const void *payload)
 {
 	struct shadow *shadow = find(from, note->qpn);
 
@@ -107,10 +107,10 @@ bool anyv_shadow_send(struct anyv_qp *qp, const struct anyv_packet *packet,
 		      const struct anyv_spans *payload)
 {
 	anyv_member owner = anyv_endpoint_of(qp)->route.member;
-	struct anyv_note note = { .kind = ANYV_NOTE_REPLY,
-				  .qpn = qp->verbs.qp_num,
-				  .epoch = find(owner, qp->verbs.qp_num)->epoch,
-				  .request.packet = *packet };
+	struct anyv_xrc_note note = { .kind = ANYV_NOTE_REPLY,
+				      .qpn = qp->verbs.qp_num,
+				      .epoch = find(owner, qp->verbs.qp_num)->epoch,
+				      .request.packet = *packet };
 	char bytes[ANYV_MAX_PAYLOAD];
 
 	if (anyv_relay_backlog(owner) >= MAX_BACKLOG)
@@ -125,7 +125,7 @@ static bool report(const struct shadow *shadow)
 {
 	const struct anyv_qp *qp = shadow->qp;
 	const struct anyv_responder *responder = &qp->transport->responder;
-	struct anyv_note note = {
+	struct anyv_xrc_note note = {
 		.kind = ANYV_NOTE_REPORT,
 		.qpn = qp->verbs.qp_num,
 		.epoch = shadow->epoch,

@@ -4,7 +4,7 @@
 
 #include "link/xrc/note.h"
 
-void anyv_shadow_hear(anyv_member from, const struct anyv_note *note, const void *payload);
+void anyv_shadow_hear(anyv_member from, const struct anyv_xrc_note *note, const void *payload);
 
 /* As anyv_carrier_send(). */
 bool anyv_shadow_send(struct anyv_qp *qp, const struct anyv_packet *packet,
