@@ -1,12 +1,12 @@
 #include "base/loop.h"
 
 #include "base/lock.h"
+#include "base/thread.h"
 #include "base/timer.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -21,7 +21,6 @@ uint32_t anyv_fork_generation;
 
 static struct {
 	_Alignas(ANYV_CACHE_LINE) struct anyv_lock lock;
-	atomic_uint waiters;
 	bool forbids_cancel;
 	int cancel_state; /* the holder's; a thread must not be cancelled with the lock */
 } guard;
@@ -45,11 +44,8 @@ static struct {
 
 void anyv_loop_lock_cancellable(void)
 {
-	if (lock_depth++ || anyv_likely(anyv_try_lock(&guard.lock)))
-		return;
-	atomic_fetch_add(&guard.waiters, 1);
-	anyv_lock_wait(&guard.lock);
-	atomic_fetch_sub(&guard.waiters, 1);
+	if (!lock_depth++)
+		anyv_lock(&guard.lock);
 }
 
 void anyv_loop_forbid_cancel(void)
@@ -67,7 +63,7 @@ void anyv_loop_lock(void)
 
 bool anyv_loop_try_lock(void)
 {
-	if (!lock_depth && (anyv_load(&guard.waiters) || !anyv_try_lock(&guard.lock)))
+	if (!lock_depth && !anyv_try_lock(&guard.lock))
 		return false;
 	lock_depth++;
 	anyv_loop_forbid_cancel();
@@ -226,18 +222,6 @@ static int open_own_watch(struct anyv_watch *watch, int fd)
 	return error;
 }
 
-static int create_thread(struct start *start)
-{
-	sigset_t all, saved;
-	int error;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	error = pthread_create(&loop.thread, NULL, run_thread, start);
-	pthread_sigmask(SIG_SETMASK, &saved, NULL);
-	return -error;
-}
-
 int anyv_loop_start(const struct anyv_loop_hooks *hooks)
 {
 	static struct start start;
@@ -254,7 +238,7 @@ int anyv_loop_start(const struct anyv_loop_hooks *hooks)
 		error = open_own_watch(&loop.wake, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 	sem_init(&start.done, 0, 0);
 	if (!error)
-		error = create_thread(&start);
+		error = anyv_thread_start(&loop.thread, run_thread, &start);
 	if (error)
 		return error;
 	while (sem_wait(&start.done))
@@ -331,7 +315,6 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
 	anyv_fork_generation++;
-	anyv_store(&guard.waiters, 0);
 	anyv_lock_forget_waiters(&guard.lock);
 	anyv_timers_after_fork(true);
 	for (size_t fd = 0; fd < loop.watch_capacity; fd++) {

@@ -18,7 +18,7 @@ void anyv_loop_unlock(void);
 void anyv_loop_lock_cancellable(void);
 void anyv_loop_forbid_cancel(void);
 
-/* For those who will come again soon. Fails too while another thread waits for the lock. */
+/* For those who will come again soon. Fails too while another thread sleeps on the lock. */
 bool anyv_loop_try_lock(void);
 
 /* For destructors. exit() may come from a signal handler that has interrupted a verb, so this fails

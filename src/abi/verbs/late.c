@@ -2,9 +2,9 @@
  * until the program has polled in vain for a while, goes to sleep on an event, or has had time to
  * block elsewhere. Lock order: a QP's batch lock, then `lock`. */
 #include "abi/verbs/batch.h"
+#include "base/thread.h"
 #include "observe/check/check.h"
 
-#include <signal.h>
 #include <stdlib.h>
 
 #define LEAST_POLLS 8
@@ -142,17 +142,11 @@ static void *serve(void *unused)
 /* Hold `lock`. */
 static bool ensure_thread(void)
 {
-	sigset_t all, saved;
 	pthread_t thread;
-	int error;
 
 	if (thread_wakes)
 		return true;
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	error = pthread_create(&thread, NULL, serve, NULL);
-	pthread_sigmask(SIG_SETMASK, &saved, NULL);
-	if (error)
+	if (anyv_thread_start(&thread, serve, NULL))
 		return false;
 	pthread_detach(thread);
 	thread_wakes = 1;
