@@ -2,6 +2,7 @@
 
 #include "base/lock.h"
 #include "base/settings.h"
+#include "observe/escape.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -45,20 +46,13 @@ void anyv_log_write(const char *line, size_t length)
 
 __attribute__((format(printf, 1, 0))) static void print(const char *format, va_list arguments)
 {
-	char text[MAX_TEXT], line[4 * MAX_TEXT + 32];
+	char text[MAX_TEXT], line[ANYV_ESCAPED_SIZE(MAX_TEXT) + 32], *end;
 	int saved_errno = errno;
-	size_t length;
 
 	(void)vsnprintf(text, sizeof(text), format, arguments);
-	length = (size_t)sprintf(line, "anyverbs[%d]: ", getpid());
-	for (const unsigned char *byte = (const unsigned char *)text; *byte; byte++) {
-		if (*byte < ' ' || *byte == 0x7f)
-			length += (size_t)sprintf(line + length, "\\x%02x", *byte);
-		else
-			line[length++] = (char)*byte;
-	}
-	line[length++] = '\n';
-	anyv_log_write(line, length);
+	end = anyv_escape(line + sprintf(line, "anyverbs[%d]: ", getpid()), text);
+	*end++ = '\n';
+	anyv_log_write(line, (size_t)(end - line));
 	errno = saved_errno;
 }
 

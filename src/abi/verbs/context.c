@@ -1,6 +1,7 @@
 /* Opening a device, asking about it, and its asynchronous events. */
 #include "abi/verbs/batch.h"
 #include "abi/verbs/calls.h"
+#include "observe/event_subject.h"
 
 #undef ibv_query_port
 
@@ -153,19 +154,14 @@ void ibv_ack_async_event(struct ibv_async_event *event)
 	struct ibv_srq *srq = event->element.srq;
 	struct ibv_qp *qp = event->element.qp;
 
-	switch (event->event_type) {
-	case IBV_EVENT_CQ_ERR:
+	switch (anyv_event_subject(event)) {
+	case ANYV_ABOUT_CQ:
 		anyv_count_acks(&cq->mutex, &cq->cond, &cq->async_events_completed, 1);
 		break;
-	case IBV_EVENT_SRQ_LIMIT_REACHED:
+	case ANYV_ABOUT_SRQ:
 		anyv_count_acks(&srq->mutex, &srq->cond, &srq->events_completed, 1);
 		break;
-	case IBV_EVENT_QP_FATAL:
-	case IBV_EVENT_QP_REQ_ERR:
-	case IBV_EVENT_QP_ACCESS_ERR:
-	case IBV_EVENT_COMM_EST:
-	case IBV_EVENT_SQ_DRAINED:
-	case IBV_EVENT_QP_LAST_WQE_REACHED:
+	case ANYV_ABOUT_QP:
 		anyv_count_acks(&qp->mutex, &qp->cond, &qp->events_completed, 1);
 		break;
 	default:

@@ -1,6 +1,7 @@
 /* Events that are still unacknowledged when their object is destroyed. */
 #include "base/timer.h"
 #include "observe/check/shadow.h"
+#include "observe/event_subject.h"
 
 #include <unistd.h>
 
@@ -23,21 +24,8 @@ static void count(const void *object, int change)
 
 static void count_asynchronous(const struct ibv_async_event *event, int change)
 {
-	switch (event->event_type) {
-	case IBV_EVENT_CQ_ERR:
-	case IBV_EVENT_SRQ_ERR:
-	case IBV_EVENT_SRQ_LIMIT_REACHED:
-	case IBV_EVENT_QP_FATAL:
-	case IBV_EVENT_QP_REQ_ERR:
-	case IBV_EVENT_QP_ACCESS_ERR:
-	case IBV_EVENT_COMM_EST:
-	case IBV_EVENT_SQ_DRAINED:
-	case IBV_EVENT_QP_LAST_WQE_REACHED:
+	if (anyv_event_subject(event) != ANYV_ABOUT_DEVICE)
 		count(event->element.qp, change); /* the union's pointers are alike */
-		break;
-	default:
-		break;
-	}
 }
 
 /* An event has no shadow if librdmacm took it for a synchronous call. */
