@@ -20,7 +20,9 @@ install(DIRECTORY ${lib}/pkgconfig ${lib}/cmake DESTINATION lib)
 
 install(FILES completion.bash DESTINATION share/bash-completion/completions RENAME anyverbs)
 install(FILES ../README.md DESTINATION share/doc/anyverbs)
-install(DIRECTORY ../docs ../examples DESTINATION share/doc/anyverbs USE_SOURCE_PERMISSIONS)
+install(DIRECTORY ../docs ../examples DESTINATION share/doc/anyverbs
+	PATTERN *.sh PERMISSIONS OWNER_WRITE OWNER_READ OWNER_EXECUTE GROUP_READ GROUP_EXECUTE
+	WORLD_READ WORLD_EXECUTE)
 install(DIRECTORY ../man/man3 DESTINATION share/man)
 
 # The page is made by running the command.

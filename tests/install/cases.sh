@@ -108,6 +108,7 @@ make_refuses() {
 package() {
 	local package
 	run_client "$source/packaging/make-deb" "$build" .
+	reject client warning
 	package=$("$build/bin/anyverbs" --version | tr ' ' _)_$(dpkg --print-architecture).deb
 	equal "$(dpkg-deb -f "$package" Depends | grep -oE 'lib[a-z]+' | xargs)" \
 		'libc libibverbs libisal libjansson libmnl libncursesw librdmacm libtinfo libtirpc'
