@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #define BUCKETS 61
+#define EVENTS_OF_A_CONNECTION 3 /* its outcome, DISCONNECTED and TIMEWAIT_EXIT */
 
 struct anyv_channel {
 	struct rdma_event_channel rdma;
@@ -142,10 +143,31 @@ static void dequeue(struct anyv_channel *channel, struct anyv_cm_event *event)
 		take_byte(channel);
 }
 
+static void free_spares(struct anyv_id *id)
+{
+	for (struct anyv_node *node; (node = anyv_list_pop(&id->spares));)
+		free(event_of(node));
+}
+
+bool anyv_channel_reserve(struct anyv_id *id)
+{
+	free_spares(id);
+	for (unsigned i = 0; i < EVENTS_OF_A_CONNECTION; i++) {
+		struct anyv_cm_event *spare = calloc(1, sizeof(*spare));
+
+		if (!spare)
+			return false;
+		anyv_list_append(&id->spares, &spare->node);
+	}
+	return true;
+}
+
 int anyv_channel_post(struct anyv_id *id, const struct anyv_cm_event *event, uint8_t private_size)
 {
 	struct anyv_cm_event *copy = malloc(sizeof(*copy));
 
+	if (!copy && id->spares.first)
+		copy = event_of(anyv_list_pop(&id->spares));
 	if (!copy)
 		return anyv_fail(ENOMEM, "out of memory: RDMA CM event %d is lost",
 				 event->rdma.event);
@@ -206,6 +228,7 @@ void anyv_channel_add(struct anyv_channel *channel, struct anyv_id *id)
 void anyv_channel_remove(struct anyv_id *id)
 {
 	anyv_channel_discard_group(id, NULL);
+	free_spares(id);
 	anyv_list_remove(&id->channel->ids, &id->in_channel);
 	id->channel = NULL;
 }

@@ -11,6 +11,10 @@ void anyv_channel_add(struct anyv_channel *channel, struct anyv_id *id);
 /* Also discards the id's queued events. */
 void anyv_channel_remove(struct anyv_id *id);
 
+/* Sets aside memory for all the events of a connection, whose program would wait for ever for one
+ * that was lost. False if it cannot. */
+bool anyv_channel_reserve(struct anyv_id *id);
+
 /* Queues a copy of the event for the id, with the first `private_size` bytes of its private data.
  * A failure is explained here. */
 int anyv_channel_post(struct anyv_id *id, const struct anyv_cm_event *event, uint8_t private_size);

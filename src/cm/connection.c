@@ -153,7 +153,8 @@ static void on_timer(struct anyv_timer *timer)
 
 struct anyv_connection *anyv_connection_create(struct anyv_id *id, anyv_member peer)
 {
-	struct anyv_connection *connection = calloc(1, sizeof(*connection));
+	struct anyv_connection *connection =
+		anyv_channel_reserve(id) ? calloc(1, sizeof(*connection)) : NULL;
 
 	if (!connection)
 		return NULL;

@@ -48,7 +48,9 @@ int anyv_id_start(void)
 	static struct anyv_fork_hook hook = { .child = forget_parent };
 
 	if (!anyv_device_at(0))
-		return anyv_fail(ENODEV, "RDMA CM has no device: %s", anyv_settings()->error);
+		return anyv_settings()->error[0] ? anyv_fail(ENODEV, "RDMA CM has no device: %s",
+							     anyv_settings()->error)
+						 : -errno;
 	anyv_loop_on_fork(&hook);
 	return anyv_device_join();
 }

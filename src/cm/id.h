@@ -35,6 +35,7 @@ struct anyv_id {
 	struct anyv_channel *channel;
 	struct anyv_node in_channel;
 	struct anyv_list queued; /* events in the channel that name this id */
+	struct anyv_list spares; /* events set aside, for when memory is short */
 	unsigned unacknowledged; /* guarded by channel.c's own mutex */
 
 	struct anyv_port port;
