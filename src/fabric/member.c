@@ -14,6 +14,7 @@
 #include <linux/futex.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -59,7 +60,7 @@ bool anyv_member_has_gid(anyv_member member, const union ibv_gid *gid)
 	return false;
 }
 
-void anyv_member_add_gids(const struct anyv_identity *identity)
+static void add_gids(const struct anyv_identity *identity)
 {
 	struct anyv_addresses *addresses = &anyv_table->addresses[anyv_member_slot(self)];
 
@@ -104,8 +105,11 @@ static void remove_files(bool own_too)
 	int fd = openat(directory_fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	DIR *directory = fd < 0 ? NULL : fdopendir(fd);
 
-	if (!directory)
+	if (!directory) {
+		if (fd >= 0)
+			close(fd);
 		return;
+	}
 	for (struct dirent *entry; (entry = readdir(directory));) {
 		char *end;
 		anyv_member owner;
@@ -179,7 +183,7 @@ bool anyv_thread_is_stopped(pid_t pid, pid_t thread)
 	return name_end && name_end[1] && (name_end[2] == 'T' || name_end[2] == 't');
 }
 
-static void occupy(unsigned slot)
+static int occupy(unsigned slot)
 {
 	struct anyv_presence *presence = &anyv_table->presence[slot];
 	struct anyv_addresses *addresses = &anyv_table->addresses[slot];
@@ -198,10 +202,18 @@ static void occupy(unsigned slot)
 	addresses->pid = self_pid;
 	(void)snprintf(addresses->name, sizeof(addresses->name), "%s",
 		       program_invocation_short_name);
-	for (unsigned device = 0; device < anyv_settings()->devices; device++)
-		if (!anyv_identity_read(device, &identity))
-			anyv_member_add_gids(&identity);
+	for (unsigned device = 0; device < anyv_settings()->devices; device++) {
+		int error = anyv_identity_read(device, &identity);
+
+		if (!error)
+			add_gids(&identity);
+		if (anyv_is_shortage(-error)) {
+			pthread_mutex_unlock(&presence->life);
+			return anyv_fail(-error, "%s", identity.error);
+		}
+	}
 	anyv_release(&presence->member, self);
+	return 0;
 }
 
 static int check_versions(void)
@@ -227,10 +239,8 @@ static int take_any_slot(void)
 	for (unsigned i = 0; i < usable; i++) {
 		unsigned slot = 1 + (first + i) % usable;
 
-		if (take_slot(&anyv_table->presence[slot])) {
-			occupy(slot);
-			return 0;
-		}
+		if (take_slot(&anyv_table->presence[slot]))
+			return occupy(slot);
 	}
 	return anyv_fail(EUSERS, "the fabric %s is full: it holds %u processes",
 			 anyv_settings()->fabric, usable);
@@ -266,6 +276,8 @@ int anyv_member_join(void)
 	if (error < 0)
 		return anyv_fail(-error, "%s", why);
 	directory_fd = error;
+	/* systemd-tmpfiles, which deletes old files from /tmp, passes over a locked directory. */
+	flock(directory_fd, LOCK_SH | LOCK_NB);
 	error = anyv_table_open(directory_fd);
 	if (!error)
 		error = check_versions();

@@ -35,10 +35,6 @@ int anyv_member_join(void);
 /* Undoes a join whose later steps failed, on the same thread. */
 void anyv_member_leave(void);
 
-/* Announces addresses that have appeared since the join. Hold the loop lock. */
-struct anyv_identity;
-void anyv_member_add_gids(const struct anyv_identity *identity);
-
 /* The rest needs a joined process, takes no lock and works on any thread. */
 anyv_member anyv_member_self(void);
 bool anyv_member_alive(anyv_member member);

@@ -16,16 +16,20 @@
 struct anyv_table *anyv_table;
 
 /* Nothing releases the mutexes of a machine that crashed, so each boot has a table of its own. */
-static void name_table(char *name, size_t size)
+static int name_table(char *name, size_t size)
 {
 	char boot[9] = "";
 	int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
 
+	/* A sandbox may hide it for good. A shortage passes, and must not split the fabric. */
+	if (fd < 0 && anyv_is_shortage(errno))
+		return -errno;
 	if (fd >= 0) {
 		(void)!read(fd, boot, sizeof(boot) - 1);
 		close(fd);
 	}
 	(void)snprintf(name, size, "table.%s", boot);
+	return 0;
 }
 
 /* Blocks are allocated now: a store into a hole on a full disk would be SIGBUS. */
@@ -62,13 +66,16 @@ static void format_table(void)
 	memcpy(anyv_table->magic, MAGIC, sizeof(MAGIC));
 }
 
-/* The table gets its name only when it is whole. Losing the race to name it is no failure. */
+/* The table gets its name only when it is whole. Losing the race to name it is no failure. The
+ * draft is named as a dead member's file, so the winner sweeps it up even if its maker is killed.
+ */
 static int create_table(int directory_fd, const char *name)
 {
-	char draft[32];
+	char suffix[16], draft[ANYV_MEMBER_FILE_SIZE];
 	int fd, error;
 
-	(void)snprintf(draft, sizeof(draft), "draft.%08x", anyv_random());
+	(void)snprintf(suffix, sizeof(suffix), "draft%08x", anyv_random());
+	anyv_member_file(0, suffix, draft);
 	fd = openat(directory_fd, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	if (fd < 0)
 		return -errno;
@@ -76,7 +83,8 @@ static int create_table(int directory_fd, const char *name)
 	if (!error) {
 		format_table();
 		anyv_table_close();
-		if (linkat(directory_fd, draft, directory_fd, name, 0) && errno != EEXIST)
+		if (linkat(directory_fd, draft, directory_fd, name, 0) && errno != EEXIST &&
+		    errno != ENOENT)
 			error = -errno;
 	}
 	unlinkat(directory_fd, draft, 0);
@@ -88,18 +96,18 @@ bool anyv_table_exists(int directory_fd)
 {
 	char name[32];
 
-	name_table(name, sizeof(name));
-	return !faccessat(directory_fd, name, F_OK, 0);
+	return !name_table(name, sizeof(name)) && !faccessat(directory_fd, name, F_OK, 0);
 }
 
 int anyv_table_open(int directory_fd)
 {
 	const char *fabric = anyv_settings()->fabric;
 	char name[32], magic[sizeof(MAGIC)] = "";
-	int fd, error = 0;
+	int fd, error = name_table(name, sizeof(name));
 
-	name_table(name, sizeof(name));
-	if (!anyv_table_exists(directory_fd))
+	if (error)
+		return anyv_fail(-error, "cannot join the fabric %s: %s", fabric, strerror(-error));
+	if (faccessat(directory_fd, name, F_OK, 0))
 		error = create_table(directory_fd, name);
 	if (error)
 		return anyv_fail(-error, "cannot create %s/%s: %s", fabric, name, strerror(-error));

@@ -7,6 +7,7 @@
 #include "fabric/member.h"
 #include "observe/rules.h"
 
+#include <errno.h>
 #include <pthread.h>
 
 /* Its layout never changes, so that members of any two versions can tell each other apart. */
@@ -42,6 +43,12 @@ struct anyv_table {
 	struct anyv_addresses addresses[ANYV_SLOTS];
 	struct anyv_tap_notice taps[ANYV_SLOTS];
 };
+
+/* Whether a step of joining failed for want of memory or descriptors, which may pass. */
+static inline bool anyv_is_shortage(int error)
+{
+	return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
+}
 
 /* NULL until the process joins. */
 extern struct anyv_table *anyv_table;
