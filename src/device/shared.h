@@ -101,6 +101,7 @@ struct anyv_shared_qp {
 	_Atomic uint8_t min_rnr_timer;
 	/* The epoch above the next PSN. Whoever executes a request advances it. */
 	ANYV_OWN_LINE _Atomic uint64_t expected;
+	atomic_bool answering; /* it has read a request whose answer is not yet in the lane */
 };
 
 enum anyv_bar {

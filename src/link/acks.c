@@ -13,6 +13,14 @@ static struct anyv_list owing, deferring;
 void anyv_carrier_reply_soon(struct anyv_qp *qp)
 {
 	anyv_list_append(&owing, &anyv_endpoint_of(qp)->owing);
+	anyv_store(&qp->shared->answering, true);
+}
+
+static void stop_owing(struct anyv_endpoint *endpoint)
+{
+	if (endpoint->owing.linked)
+		anyv_release(&endpoint->transport.qp->shared->answering, false);
+	anyv_list_remove(&owing, &endpoint->owing);
 }
 
 /* Only while the library thread naps: its waking bounds the delay if the program goes quiet. */
@@ -37,7 +45,7 @@ bool anyv_acks_send_owed(void)
 		struct anyv_endpoint *endpoint = ANYV_CONTAINER(node, struct anyv_endpoint, owing);
 
 		if (defer(endpoint) || anyv_responder_reply(endpoint->transport.qp))
-			anyv_list_remove(&owing, node);
+			stop_owing(endpoint);
 	}
 	if (owing.first)
 		anyv_parking_remind();
@@ -84,7 +92,7 @@ void anyv_acks_send_deferred(void)
 
 void anyv_acks_forget(struct anyv_endpoint *endpoint)
 {
-	anyv_list_remove(&owing, &endpoint->owing);
+	stop_owing(endpoint);
 	anyv_list_remove(&deferring, &endpoint->deferring);
 	anyv_store(&endpoint->deferred_ack, 0);
 }

@@ -8,6 +8,7 @@
 #include "link/parking.h"
 #include "link/progress.h"
 #include "link/roce/wire.h"
+#include "link/shm/control.h"
 #include "link/shm/direct.h"
 #include "link/shm/outbox.h"
 #include "link/tap/tap.h"
@@ -40,12 +41,17 @@ static struct anyv_route route_of(struct anyv_endpoint *endpoint, const struct a
 	return *route;
 }
 
+static bool is_lost(anyv_member member)
+{
+	return !anyv_member_alive(member) || anyv_control_is_cut_off(member);
+}
+
 /* For a peer that is not ready or has no room. False if the request is to be dropped instead. */
 static bool wait_for(struct anyv_qp *qp, anyv_member member)
 {
 	uint64_t blocked_since = anyv_load(&anyv_peer_of(member)->blocked_since);
 
-	if (!anyv_member_alive(member))
+	if (is_lost(member))
 		return false;
 	if (qp->verbs.qp_type == IBV_QPT_UD && blocked_since &&
 	    anyv_now() - blocked_since > DATAGRAM_PATIENCE)
@@ -129,6 +135,19 @@ void anyv_link_kick(struct anyv_qp *qp)
 	anyv_progress_note_post();
 }
 
+static bool is_request_unread(struct anyv_endpoint *endpoint)
+{
+	anyv_member member = endpoint->route.member;
+	struct anyv_peer *peer = endpoint->request_unread && anyv_member_alive(member)
+					 ? anyv_peer_enter(member)
+					 : NULL;
+
+	endpoint->request_unread = peer && !anyv_outbox_is_consumed(peer, endpoint->after_request);
+	if (peer)
+		anyv_peer_leave(peer);
+	return endpoint->request_unread;
+}
+
 enum anyv_outcome anyv_carrier_direct(struct anyv_qp *qp, const struct anyv_send *send,
 				      uint8_t *rnr_timer)
 {
@@ -148,7 +167,7 @@ enum anyv_outcome anyv_carrier_direct(struct anyv_qp *qp, const struct anyv_send
 	/* UC has no acknowledgement to wait for, and would otherwise never leave the packets. */
 	if (outcome == ANYV_USE_PACKETS && qp->verbs.qp_type == IBV_QPT_UC &&
 	    !anyv_is_tapped_with(endpoint->route.member, ANYV_TAP_INDIRECT) &&
-	    anyv_carrier_in_transit(qp)) {
+	    is_request_unread(endpoint)) {
 		anyv_park(endpoint);
 		return ANYV_PARKED;
 	}
@@ -181,9 +200,10 @@ static bool send_to_member(struct anyv_qp *qp, anyv_member member, const struct 
 		}
 		anyv_peer_leave(peer);
 	}
-	if (sent)
-		return true;
-	return is_request(packet) ? !wait_for(qp, member) : !anyv_member_alive(member);
+	if (!is_request(packet))
+		return sent || is_lost(member);
+	endpoint->awaits_room = !sent && wait_for(qp, member);
+	return !endpoint->awaits_room;
 }
 
 /* A request takes the QP's deferred acknowledgement along. */
@@ -283,18 +303,29 @@ bool anyv_carrier_is_lossy(const struct anyv_qp *qp)
 	return route->kind == ANYV_ROUTE_WIRE || anyv_is_tapped_with(route->member, ANYV_TAP_LOSSY);
 }
 
+static bool is_being_answered(const struct anyv_qp *qp, anyv_member member)
+{
+	struct anyv_peer *peer = anyv_peer_enter(member);
+	const struct anyv_shared_qp *target;
+	bool answering;
+
+	if (!peer)
+		return false;
+	target = anyv_peer_find_qp(peer, qp->attr.dest_qp_num);
+	answering =
+		target && target->dest_qpn == qp->verbs.qp_num && anyv_acquire(&target->answering);
+	anyv_peer_leave(peer);
+	return answering;
+}
+
+/* In the order in which a request goes through these stages, so that it cannot slip between. */
 bool anyv_carrier_in_transit(const struct anyv_qp *qp)
 {
 	struct anyv_endpoint *endpoint = anyv_endpoint_of(qp);
-	anyv_member member = endpoint->route.member;
-	struct anyv_peer *peer = endpoint->request_unread && anyv_member_alive(member)
-					 ? anyv_peer_enter(member)
-					 : NULL;
 
-	endpoint->request_unread = peer && !anyv_outbox_is_consumed(peer, endpoint->after_request);
-	if (peer)
-		anyv_peer_leave(peer);
-	return endpoint->request_unread;
+	return anyv_member_alive(endpoint->route.member) &&
+	       (endpoint->awaits_room || is_request_unread(endpoint) ||
+		is_being_answered(qp, endpoint->route.member));
 }
 
 enum anyv_cause anyv_carrier_blame(const struct anyv_qp *qp)

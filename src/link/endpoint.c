@@ -91,7 +91,7 @@ void anyv_link_modified(struct anyv_qp *qp, enum ibv_qp_state before, int mask)
 		anyv_unpark(endpoint);
 		anyv_acks_forget(endpoint);
 		endpoint->route = (struct anyv_route){ ANYV_ROUTE_NOWHERE, 0 };
-		endpoint->request_unread = false;
+		endpoint->awaits_room = endpoint->request_unread = false;
 		endpoint->streak = 0;
 		set_uses_wire(endpoint, false);
 	} else if (mask & IBV_QP_AV) {

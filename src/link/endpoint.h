@@ -23,6 +23,7 @@ struct anyv_endpoint {
 	 */
 	struct anyv_route route;
 	union ibv_gid route_gid;
+	bool awaits_room;    /* its last request packet did not fit the lane */
 	bool request_unread; /* it may be; the lane's position after it follows */
 	uint32_t after_request;
 	uint32_t streak; /* unreliable messages that found a receive */

@@ -35,7 +35,8 @@ void anyv_carrier_reply_soon(struct anyv_qp *qp);
 /* Whether packets can be lost or reordered on the way. */
 bool anyv_carrier_is_lossy(const struct anyv_qp *qp);
 
-/* Whether a living peer has yet to read this QP's last request. */
+/* Whether this QP's last request is waiting for a living peer: to make room for it, to read it, or
+ * to send the answer. Once this is false, anyv_carrier_catch_up() brings what answer there is. */
 bool anyv_carrier_in_transit(const struct anyv_qp *qp);
 
 /* Delivers the packets that are waiting, before a time-out is believed. Hold no QP's lock. */

@@ -106,11 +106,6 @@ static void judge_silence(struct anyv_qp *qp, uint64_t now)
 {
 	struct anyv_requester *requester = &qp->transport->requester;
 
-	/* An adapter would answer for a process that is slow or stopped. */
-	if (anyv_carrier_in_transit(qp)) {
-		anyv_requester_restart_clock(qp, now);
-		return;
-	}
 	if (now >= attempt_deadline(qp)) {
 		if (requester->retries++ >= qp->attr.retry_cnt) {
 			give_up(qp);
@@ -139,6 +134,11 @@ void anyv_requester_timer_fired(struct anyv_timer *timer)
 
 	anyv_lock(&qp->lock);
 	overdue = awaits_answer(qp) && now >= ANYV_MIN(attempt_deadline(qp), requester->probe_at);
+	/* An adapter would answer for a process that is slow or stopped. */
+	if (overdue && anyv_carrier_in_transit(qp)) {
+		anyv_requester_restart_clock(qp, now);
+		overdue = false;
+	}
 	anyv_unlock(&qp->lock);
 	if (overdue)
 		anyv_carrier_catch_up();

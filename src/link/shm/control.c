@@ -15,12 +15,79 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#define ACCEPT_PAUSE (100 * ANYV_MS)
+#define RETRY_INTERVAL (50 * ANYV_MS)
+enum { RETRIES_BEFORE_CUT_OFF = 10 };
 
 static struct anyv_watch listener;
 static struct anyv_list sockets;
 static pid_t library_thread;
 static uint64_t canary;
+
+/* By slot: a handshake that has failed with a living member, and has not succeeded since. */
+static struct setback {
+	anyv_member member;
+	unsigned retries;
+	int error; /* 0 while the last retry is under way, as it stays if the member is stopped */
+	_Atomic anyv_member cut_off;
+} setbacks[ANYV_SLOTS];
+
+bool anyv_control_is_cut_off(anyv_member member)
+{
+	return anyv_load(&setbacks[anyv_member_slot(member)].cut_off) == member;
+}
+
+static void forget_setback(struct setback *setback)
+{
+	setback->member = 0;
+	setback->retries = 0;
+	anyv_store(&setback->cut_off, 0);
+}
+
+static void cut_off(struct setback *setback)
+{
+	anyv_explain("cannot reach a process of the fabric %s: %s", anyv_settings()->fabric,
+		     setback->error == ENOENT ? "its socket has been deleted"
+		     : setback->error == ECONNRESET || setback->error == ECONNREFUSED
+			     ? "it or this one is short of descriptors or memory"
+			     : strerror(setback->error));
+	anyv_store(&setback->cut_off, setback->member);
+	anyv_parked_resume();
+}
+
+/* The other side may believe that all is well, and be waiting for this one to hear it. */
+static void retry_handshakes(struct anyv_timer *timer)
+{
+	(void)timer;
+	for (struct setback *setback = setbacks; setback < setbacks + ANYV_SLOTS; setback++) {
+		anyv_member member = setback->member;
+
+		if (!anyv_member_alive(member)) {
+			forget_setback(setback);
+			continue;
+		}
+		if (!setback->error)
+			continue;
+		if (++setback->retries == RETRIES_BEFORE_CUT_OFF)
+			cut_off(setback);
+		if (anyv_control_is_cut_off(member))
+			anyv_gsi_member_died(member);
+		setback->error = 0;
+		anyv_peer_connect(member);
+	}
+}
+
+static void note_setback(anyv_member member, int error)
+{
+	static struct anyv_timer retry = { .fire = retry_handshakes };
+	struct setback *setback = &setbacks[anyv_member_slot(member)];
+
+	if (setback->member != member)
+		forget_setback(setback);
+	setback->member = member;
+	setback->error = error;
+	if (!retry.deadline)
+		anyv_timer_start(&retry, anyv_now() + RETRY_INTERVAL);
+}
 
 ANYV_OUT_OF_LINE void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd)
 {
@@ -76,6 +143,7 @@ void anyv_control_forget(void)
 {
 	for (struct anyv_node *node; (node = anyv_list_pop(&sockets));)
 		free(ANYV_CONTAINER(node, struct anyv_socket, node));
+	memset(setbacks, 0, sizeof(setbacks));
 }
 
 static bool assign_socket(struct anyv_socket *socket, struct anyv_peer *peer)
@@ -152,6 +220,7 @@ static bool take_hello(struct anyv_socket *socket, const struct anyv_control *me
 	anyv_peer_establish(socket->peer, arena, socket->peer->thread ? -1 : fds[1]);
 	if (!socket->peer->thread)
 		fds[1] = -1;
+	forget_setback(&setbacks[anyv_member_slot(socket->peer->member)]);
 	anyv_parked_resume();
 	return true;
 }
@@ -213,6 +282,8 @@ static void socket_ready(struct anyv_watch *watch, uint32_t events)
 	(void)events;
 	if (receive_message(socket) >= 0)
 		return;
+	if (socket->peer && !anyv_peer_is_ready(socket->peer->member))
+		note_setback(socket->peer->member, ECONNRESET);
 	close_socket(socket);
 	anyv_peers_reap();
 }
@@ -234,15 +305,34 @@ static struct anyv_socket *watch_socket(int fd)
 	return NULL;
 }
 
+static int open_listener(void)
+{
+	struct sockaddr_un address = anyv_member_socket(anyv_fabric_fd(), anyv_member_self());
+	int error;
+
+	listener.fd = socket(AF_UNIX, ANYV_CONTROL_SOCKET, 0);
+	if (listener.fd < 0)
+		return -errno;
+	unlink(address.sun_path);
+	if (bind(listener.fd, (struct sockaddr *)&address, sizeof(address)) ||
+	    listen(listener.fd, SOMAXCONN))
+		error = -errno;
+	else
+		error = anyv_loop_watch(&listener);
+	if (error)
+		close(listener.fd);
+	return error;
+}
+
 static void listen_again(struct anyv_timer *timer)
 {
-	(void)timer;
-	anyv_loop_mute(&listener, false);
+	if (open_listener())
+		anyv_timer_start(timer, anyv_now() + RETRY_INTERVAL);
 }
 
 static void accept_caller(struct anyv_watch *watch, uint32_t events)
 {
-	static struct anyv_timer pause = { .fire = listen_again };
+	static struct anyv_timer retry = { .fire = listen_again };
 	int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
 	(void)events;
@@ -250,34 +340,27 @@ static void accept_caller(struct anyv_watch *watch, uint32_t events)
 		watch_socket(fd);
 	} else if (errno != EAGAIN && errno != ECONNABORTED) {
 		anyv_explain("cannot accept a peer: %s", strerror(errno));
-		anyv_loop_mute(watch, true);
-		anyv_timer_start(&pause, anyv_now() + ACCEPT_PAUSE);
+		/* Closing turns the callers away. Left waiting, they would take us for stopped. */
+		anyv_loop_unwatch(watch);
+		close(watch->fd);
+		listen_again(&retry);
 	}
 }
 
 int anyv_control_listen(void)
 {
-	struct sockaddr_un address = anyv_member_socket(anyv_fabric_fd(), anyv_member_self());
 	int error;
 
 	library_thread = gettid();
 	canary = (uint64_t)anyv_random() << 32 | anyv_random() | 1;
-	listener = (struct anyv_watch){ socket(AF_UNIX, ANYV_CONTROL_SOCKET, 0), accept_caller };
-	unlink(address.sun_path);
-	if (listener.fd < 0 || bind(listener.fd, (struct sockaddr *)&address, sizeof(address)) ||
-	    listen(listener.fd, SOMAXCONN))
-		error = -errno;
-	else
-		error = anyv_loop_watch(&listener);
-	if (!error)
-		return 0;
-	if (listener.fd >= 0)
-		close(listener.fd);
-	return anyv_fail(-error, "cannot listen in the fabric %s: %s", anyv_settings()->fabric,
-			 strerror(-error));
+	listener.ready = accept_caller;
+	error = open_listener();
+	return error ? anyv_fail(-error, "cannot listen in the fabric %s: %s",
+				 anyv_settings()->fabric, strerror(-error))
+		     : 0;
 }
 
-int anyv_control_dial(struct anyv_peer *peer)
+static int dial(struct anyv_peer *peer)
 {
 	struct sockaddr_un address = anyv_member_socket(anyv_fabric_fd(), peer->member);
 	int fd = socket(AF_UNIX, ANYV_CONTROL_SOCKET, 0), error;
@@ -288,12 +371,17 @@ int anyv_control_dial(struct anyv_peer *peer)
 		dialled = watch_socket(fd);
 		return dialled && assign_socket(dialled, peer) ? 0 : -ENOMEM;
 	}
-	error = errno;
+	error = -errno;
 	if (fd >= 0)
 		close(fd);
-	/* The others are what a process that is starting or ending looks like. */
-	if (error != ENOENT && error != ECONNREFUSED && error != EPIPE)
-		anyv_explain("cannot reach a process of the fabric %s: %s", anyv_settings()->fabric,
-			     strerror(error));
-	return -error;
+	return error;
+}
+
+int anyv_control_dial(struct anyv_peer *peer)
+{
+	int error = dial(peer);
+
+	if (error)
+		note_setback(peer->member, -error);
+	return error;
 }

@@ -50,6 +50,10 @@ bool anyv_control_write(int socket_fd, struct anyv_control *message, const int *
  * nothing else that it carries is vital. `fd` may be -1. Not a cancellation point. */
 void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd);
 
+/* Whether handshakes with the member have been failing for so long that nobody should wait for one.
+ * They are still tried. A member that is merely stopped is not cut off. Takes no lock. */
+bool anyv_control_is_cut_off(anyv_member member);
+
 /* These need the loop lock. */
 int anyv_control_listen(void);
 int anyv_control_dial(struct anyv_peer *peer);
