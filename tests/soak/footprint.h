@@ -1,0 +1,12 @@
+/* What this process holds. */
+#pragma once
+
+struct footprint {
+	long descriptors, mappings;
+	long memory_kib; /* its private pages, and those of the memfds that it has open */
+};
+
+struct footprint measure_footprint(void);
+
+/* Its own arena and those of its peers. */
+unsigned count_arenas(void);
