@@ -20,19 +20,33 @@ mount_9p() {
 	umount /mnt
 }
 
-# use_iser IQN: the transfers are of 1, 17 and 1183 blocks, from block 3.
-use_iser() {
-	local disk part disks=()
+# iscsiadm waits in vain for an answer that came before its own send returned, as its log shows.
+discover() {
+	local log
+	until log=$(iscsiadm --debug 7 --mode discovery --type sendtargets --portal 192.0.2.1 \
+		--interface iser 2>&1); do
+		[[ $log == *"expecting event 19, got 101"* ]] || { tail <<<"$log" >&2 && return 1; }
+	done
+	echo "$log"
+}
+
+# find_iser IQN
+find_iser() {
 	modprobe -a ib_iser sd_mod
 	mkdir -p /run/lock/iscsi
 	echo "InitiatorName=$1:client" >/etc/iscsi/initiatorname.iscsi
 	printf '%s\n' 'node.session.iscsi.InitialR2T = No' 'node.session.cmds_max = 32' \
 		'node.session.queue_depth = 16' 'node.conn[0].timeo.noop_out_interval = 1' \
-		'node.conn[0].timeo.noop_out_timeout = 60' >/etc/iscsi/iscsid.conf
+		'node.conn[0].timeo.noop_out_timeout = 60' \
+		'discovery.sendtargets.timeo.active_timeout = 10' >/etc/iscsi/iscsid.conf
 	iscsid --foreground &>/run/iscsid.log &
 	until [[ $(ss -Hxl) == *ISCSIADM* ]]; do sleep 0.1; done
-	iscsiadm --mode discovery --type sendtargets --portal 192.0.2.1 --interface iser |
-		grep "^192.0.2.1:3260,1 $1:2"
+	discover | grep "^192.0.2.1:3260,1 $1:2"
+}
+
+# The transfers are of 1, 17 and 1183 blocks, from block 3.
+use_iser() {
+	local disk part disks=()
 	iscsiadm --mode node --login
 	until ((${#disks[@]} == 2)); do
 		sleep 0.1

@@ -40,7 +40,11 @@ for size in 1 4095 70001 600001; do
 	cmp "export/$size" <(head -c $size original)
 done
 
-guest_does use_iser "$iqn"
+# Answers must not outrun the emulated iscsiadm: see discover().
+"$build/bin/anyverbs" fault --fabric fabric packet=delay,by=50ms
+guest_does find_iser "$iqn"
+"$build/bin/anyverbs" fault --fabric fabric --clear
+guest_does use_iser
 same disk1 1536
 same disk2 1536
 
