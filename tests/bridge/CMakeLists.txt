@@ -26,4 +26,4 @@ foreach(case ${cases})
 endforeach()
 
 add_test(NAME interop.bridge COMMAND ${here}/kernel.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(interop.bridge PROPERTIES LABELS interop TIMEOUT 600 RUN_SERIAL ON)
+set_tests_properties(interop.bridge PROPERTIES LABELS interop TIMEOUT 600)

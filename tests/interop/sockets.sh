@@ -2,7 +2,7 @@
 # sockets.sh BUILD [REGEX]
 #
 # In one boot: our rsockets against rdma-core's on Linux Soft-RoCE, `anyverbs ping` against rping,
-# and the completion engine on rxe itself. REGEX picks cases by name.
+# and the completion engine and SDP on rxe itself. REGEX picks cases by name.
 # shellcheck source=tests/interop/guest.sh
 source "$(dirname "$0")/guest.sh"
 wanted=${1-} cases=0 failures=0
@@ -56,13 +56,14 @@ both_roles() {
 	rxe_serves "$1" "$expected" "${*:2} -b 192.0.2.2" "${ours[@]}" "${@:2}" -s 192.0.2.2
 }
 
-engine_on_rxe() {
+# on_rxe NAME EXPECTED PROGRAM ARGUMENT...: with the guest's own libraries.
+on_rxe() {
 	local status=0
-	[[ engine =~ $wanted ]] || return 0
+	[[ $1 =~ $wanted ]] || return 0
 	: >ours.log
-	cp "$build/tests/engine/engine_stress" .
-	in_guest ./engine_stress rxe0 >guest.log || status=$?
-	judge engine "$status" 'PASSED +\] 7 test'
+	cp "$build/tests/$3" .
+	in_guest "./${3##*/}" "${@:4}" >guest.log || status=$?
+	judge "$1" "$status" "$2"
 }
 
 limit=150 # the stress test takes 60 s to declare a wake-up lost
@@ -81,7 +82,9 @@ we_serve ping 'ping data: rdma-ping-19:' "rping -c -a 192.0.2.1 ${rounds[*]}" \
 	"${tool[@]}" ping "${wire[@]}" -s -a 192.0.2.1 -C 20 -S 5000 -V
 rxe_serves ping 'ping data: rdma-ping-19:' 'rping -s -a 192.0.2.2 -C 20 -S 5000 -V' \
 	"${tool[@]}" ping "${wire[@]}" -c -a 192.0.2.2 "${rounds[@]}"
-engine_on_rxe
+on_rxe engine 'PASSED +\] 7 test' engine/engine_stress rxe0
+# There the Hello must use TCP's port space.
+on_rxe sdp 'PASSED +\] [1-9]' sdp_streams 192.0.2.2 'carries_*'
 
 ((cases)) || fail "no case matches $wanted"
 ((failures == 0)) || fail "$failures of $cases cases failed"

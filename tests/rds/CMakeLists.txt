@@ -13,4 +13,4 @@ foreach(case calls_local calls_wire calls_relayed reconnect killed_gateways stop
 endforeach()
 
 add_test(NAME interop.rds COMMAND ${here}/linux.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(interop.rds PROPERTIES LABELS interop TIMEOUT 600 RUN_SERIAL ON)
+set_tests_properties(interop.rds PROPERTIES LABELS interop TIMEOUT 600)

@@ -23,4 +23,4 @@ foreach(case example files killed_writes bad_ends)
 endforeach()
 
 add_test(NAME interop.nfs COMMAND ${here}/kernel.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(interop.nfs PROPERTIES LABELS interop TIMEOUT 600 RUN_SERIAL ON)
+set_tests_properties(interop.nfs PROPERTIES LABELS interop TIMEOUT 600)

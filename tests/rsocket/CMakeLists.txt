@@ -24,4 +24,4 @@ add_test(NAME rsocket.preloaded COMMAND ${here}/../network/isolated
 	${here}/../clients/sandbox ${PROJECT_BINARY_DIR} ${here}/tools.sh preloaded)
 
 add_test(NAME interop.sockets COMMAND ${here}/../interop/sockets.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(interop.sockets PROPERTIES LABELS interop TIMEOUT 600 RUN_SERIAL ON)
+set_tests_properties(interop.sockets PROPERTIES LABELS interop TIMEOUT 600)

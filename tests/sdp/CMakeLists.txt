@@ -18,6 +18,3 @@ add_test(NAME sdp.impostor COMMAND ${PROJECT_SOURCE_DIR}/tests/network/isolated
 	sh -c "ip address add 192.0.2.1 dev lo && ip address add 192.0.2.2 dev lo && exec \"$@\"" -
 	${run} --sockets -- $<TARGET_FILE:sdp_impostor> 192.0.2.1 192.0.2.2)
 set_tests_properties(sdp.impostor PROPERTIES TIMEOUT 120)
-
-add_test(NAME interop.sdp COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/rxe.sh ${PROJECT_BINARY_DIR})
-set_tests_properties(interop.sdp PROPERTIES LABELS interop TIMEOUT 300 RUN_SERIAL ON)
