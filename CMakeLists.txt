@@ -18,7 +18,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/anyverbs)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra $<$<BOOL:${ANYV_WERROR}>:-Werror>)
 if(ANYV_SANITIZE OR ANYV_FUZZ)
-	add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+	add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 		-fno-omit-frame-pointer $<$<BOOL:${ANYV_FUZZ}>:-fsanitize=fuzzer-no-link>)
 	add_link_options(-fsanitize=address,undefined)
 endif()

@@ -2,6 +2,9 @@
 BUILD ?= build
 WERROR ?= OFF
 FUZZ_SECONDS ?= 5
+CORES := $(shell nproc)
+# Tests mostly wait, and one that keeps two processes busy counts as two.
+JOBS ?= $(shell echo $$((2 * $(CORES))))
 export PREFIX DESTDIR
 
 PACKAGES = scripts/install-packages build
@@ -42,11 +45,11 @@ test-build:
 	cmake --build $(BUILD)
 
 test: test-build
-	cd $(BUILD) && $(CTEST) -LE interop
+	cd $(BUILD) && $(CTEST) -j $(JOBS) -LE interop
 
 test-interop: test-build
 	@$(PACKAGES) interop
-	cd $(BUILD) && $(CTEST) -L interop
+	cd $(BUILD) && $(CTEST) -j $(CORES) -L interop
 
 test-fresh:
 	@$(PACKAGES) fresh
@@ -56,7 +59,7 @@ test-sanitize:
 	@$(PACKAGES) test
 	$(CMAKE) -B $(BUILD)-sanitize -DANYV_SANITIZE=ON
 	cmake --build $(BUILD)-sanitize
-	cd $(BUILD)-sanitize && $(CTEST) -LE interop
+	cd $(BUILD)-sanitize && $(CTEST) -j $(JOBS) -LE interop
 
 test-threads:
 	@$(PACKAGES) test
@@ -74,7 +77,7 @@ fuzz:
 	@$(PACKAGES) test fuzz
 	CC=clang $(CMAKE) -B $(BUILD)-fuzz -DANYV_FUZZ=ON -DANYV_FUZZ_SECONDS=$(FUZZ_SECONDS)
 	cmake --build $(BUILD)-fuzz --target fuzzers
-	cd $(BUILD)-fuzz && $(CTEST) -j $$(nproc) -L fuzz
+	cd $(BUILD)-fuzz && $(CTEST) -j $(CORES) -L fuzz
 
 lint:
 	@$(PACKAGES) test lint

@@ -16,7 +16,7 @@ target_link_libraries(behaviour_product behaviour_harness)
 
 if(NOT ANYV_SANITIZE)
 	add_test(NAME behaviour.rxe COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/on-rxe $<TARGET_FILE:behaviour>)
-	set_tests_properties(behaviour.rxe PROPERTIES LABELS interop TIMEOUT 600 RUN_SERIAL ON)
+	set_tests_properties(behaviour.rxe PROPERTIES LABELS interop TIMEOUT 600)
 endif()
 
 if(NOT TARGET anyverbs OR NOT TARGET anyv_verbs)
