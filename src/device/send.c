@@ -345,6 +345,13 @@ static bool post_by_plan(struct anyv_qp *qp, const struct ibv_send_wr *wr)
 	return true;
 }
 
+/* The link can carry such requests out together, if it finds them queued. */
+static bool begins_chain(const struct ibv_send_wr *wr)
+{
+	return wr->next && wr->next->opcode == wr->opcode &&
+	       (wr->opcode == IBV_WR_RDMA_WRITE || wr->opcode == IBV_WR_RDMA_READ);
+}
+
 /* Releases the locks. */
 static ANYV_OUT_OF_LINE ANYV_FLATTEN int post_in_full(struct anyv_qp *qp, struct ibv_send_wr *wr,
 						      struct ibv_send_wr **bad_wr)
@@ -354,7 +361,7 @@ static ANYV_OUT_OF_LINE ANYV_FLATTEN int post_in_full(struct anyv_qp *qp, struct
 	int error = check_state(qp);
 
 	for (; !error && wr && !(error = describe(qp, wr, 0, &send)); wr = wr->next) {
-		if (sq->done == sq->tail && anyv_qp_state(qp) == IBV_QPS_RTS &&
+		if (sq->done == sq->tail && anyv_qp_state(qp) == IBV_QPS_RTS && !begins_chain(wr) &&
 		    anyv_link_execute(qp, &send))
 			finish(qp, &send, IBV_WC_SUCCESS, ANYV_FINE);
 		else

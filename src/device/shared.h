@@ -116,6 +116,7 @@ struct anyv_arena {
 	ANYV_OWN_LINE atomic_uint asleep;
 	/* A bit for each eight lanes, set by the sender on a lane that is not being polled. */
 	ANYV_OWN_LINE _Atomic uint64_t ready;
+	ANYV_OWN_LINE atomic_uint attendance; /* enum anyv_attendance */
 	ANYV_OWN_LINE atomic_uint qps[ANYV_QPN_INDEXES];
 	struct anyv_shared_key keys[ANYV_MAX_KEYS];
 };

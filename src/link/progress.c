@@ -8,6 +8,7 @@
 #include "link/roce/wire.h"
 #include "link/shm/inbox.h"
 #include "link/shm/peer.h"
+#include "link/shm/serve.h"
 #include "link/tap/faults.h"
 #include "link/tap/recorder.h"
 #include "transport/carrier.h"
@@ -264,7 +265,7 @@ static int64_t before_waiting(void)
 		return NAP;
 	wait = choose_wait(now);
 	anyv_loop_unlock();
-	return wait;
+	return !anyv_load(&progress.napping) && anyv_errands_attend() ? 0 : wait;
 }
 
 static void forget_link(void)

@@ -53,7 +53,7 @@ static void a_late_defusing_is_no_fault(void **state)
 	arena.keys[0].access = ANYV_KEY_UNMAPPABLE;
 	lane.defused = 1;
 	for (first_emptied = 0; first_emptied <= PIECES; first_emptied++) {
-		assert_int_equal(anyv_peer_copy(&peer, ANYV_TO_PEER, &local, &remote),
+		assert_int_equal(anyv_peer_copy(&peer, NULL, ANYV_TO_PEER, &local, &remote),
 				 first_emptied < PIECES ? ANYV_USE_PACKETS : ANYV_DONE);
 		assert_true(peer.can_copy);
 	}

@@ -1,18 +1,17 @@
 #include "link/shm/copy.h"
 
 #include "link/shm/mapping.h"
+#include "link/shm/offer.h"
 
 #include <sys/syscall.h>
 #include <valgrind/valgrind.h>
-
-/* A fence waits for one step at most. */
-#define MAX_STEP (4U << 20)
 
 struct copy {
 	struct anyv_peer *peer;
 	bool to_peer;
 	const struct anyv_span *local;
 	uint32_t local_offset;
+	const struct anyv_shared_qp *target;
 };
 
 /* The next local bytes: up to `most`, and contiguous. */
@@ -50,6 +49,25 @@ static bool is_defused(const struct anyv_peer *peer)
 	return anyv_load(&peer->lane->defused) == peer->mark;
 }
 
+bool anyv_peer_may_be_called(const struct anyv_peer *peer)
+{
+	/* Pairs with the defusing. A dead peer's thread number could come to mean a bystander. */
+	anyv_full_fence();
+	return !is_defused(peer) && anyv_member_alive(anyv_load(&peer->ready));
+}
+
+unsigned anyv_split_last_word(struct iovec *iovecs, unsigned count)
+{
+	struct iovec piece = iovecs[count - 1];
+	size_t body = piece.iov_len - sizeof(uint64_t);
+
+	if (piece.iov_len <= sizeof(uint64_t))
+		return count;
+	iovecs[count - 1].iov_len = body;
+	iovecs[count] = (struct iovec){ (char *)piece.iov_base + body, sizeof(uint64_t) };
+	return count + 1;
+}
+
 /* Raw calls, which are no cancellation points. */
 static long call_kernel(const struct copy *copy, unsigned count, uint64_t address, uint32_t length)
 {
@@ -64,8 +82,7 @@ static long call_kernel(const struct copy *copy, unsigned count, uint64_t addres
 		       peer->lane->iovecs, (unsigned long)count, address, address >> 32);
 }
 
-/* A defusing that was meant for the previous mark may land on this one's iovecs. */
-static bool was_emptied(const struct anyv_lane *lane, unsigned count)
+bool anyv_lane_was_emptied(const struct anyv_lane *lane, unsigned count)
 {
 	for (unsigned i = 0; i < count; i++)
 		if (!__atomic_load_n(&lane->iovecs[i].iov_len, __ATOMIC_RELAXED))
@@ -77,7 +94,7 @@ static enum anyv_outcome judge_failure(struct copy *copy, unsigned count, int er
 {
 	struct anyv_peer *peer = copy->peer;
 
-	if (is_defused(peer) || was_emptied(peer->lane, count) ||
+	if (is_defused(peer) || anyv_lane_was_emptied(peer->lane, count) ||
 	    !anyv_member_alive(anyv_load(&peer->ready)))
 		return ANYV_USE_PACKETS;
 	if (error != EFAULT && error != EIO) {
@@ -92,8 +109,7 @@ static enum anyv_outcome judge_failure(struct copy *copy, unsigned count, int er
 	return ANYV_REMOTE_FAULT;
 }
 
-static ANYV_OUT_OF_LINE enum anyv_outcome copy_by_call(struct copy *copy, uint64_t address,
-						       uint32_t length, bool last)
+static enum anyv_outcome call_once(struct copy *copy, uint64_t address, uint32_t length, bool last)
 {
 	struct anyv_peer *peer = copy->peer;
 	struct iovec *iovecs = peer->lane->iovecs, piece = { 0 };
@@ -102,16 +118,9 @@ static ANYV_OUT_OF_LINE enum anyv_outcome copy_by_call(struct copy *copy, uint64
 
 	for (uint32_t left = length; left; left -= (uint32_t)piece.iov_len)
 		iovecs[count++] = piece = take_local(copy, left);
-	/* The kernel takes the pieces in turn, so a piece of its own puts the last word last. */
-	if (last && copy->to_peer && piece.iov_len > sizeof(uint64_t)) {
-		size_t body = piece.iov_len - sizeof(uint64_t);
-
-		iovecs[count - 1].iov_len = body;
-		iovecs[count++] = (struct iovec){ (char *)piece.iov_base + body, sizeof(uint64_t) };
-	}
-	/* Pairs with the defusing. A dead peer's thread number could come to mean a bystander. */
-	anyv_full_fence();
-	if (is_defused(peer) || !anyv_member_alive(anyv_load(&peer->ready)))
+	if (last && copy->to_peer)
+		count = anyv_split_last_word(iovecs, count);
+	if (!anyv_peer_may_be_called(peer))
 		return ANYV_USE_PACKETS;
 	/* An adapter may send bytes that were never initialised. */
 	VALGRIND_DISABLE_ERROR_REPORTING;
@@ -122,11 +131,64 @@ static ANYV_OUT_OF_LINE enum anyv_outcome copy_by_call(struct copy *copy, uint64
 	return judge_failure(copy, count, copied < 0 ? errno : copied ? EFAULT : ESRCH);
 }
 
+static ANYV_OUT_OF_LINE enum anyv_outcome copy_by_call(struct copy *copy, uint64_t address,
+						       uint32_t length, bool last)
+{
+	if (!ANYV_PIECES_LAND_IN_ORDER && last && copy->to_peer && length > sizeof(uint64_t)) {
+		uint32_t body = length - (uint32_t)sizeof(uint64_t);
+		enum anyv_outcome outcome = call_once(copy, address, body, false);
+
+		if (outcome != ANYV_DONE)
+			return outcome;
+		address += body;
+		length -= body;
+	}
+	return call_once(copy, address, length, last);
+}
+
+enum anyv_outcome anyv_copy_stretch(struct anyv_peer *peer, struct anyv_stretch stretch)
+{
+	struct anyv_span local = { stretch.local, stretch.length, 0 };
+
+	return copy_by_call(&(struct copy){ peer, stretch.to_peer, &local, 0, NULL },
+			    stretch.remote, stretch.length, stretch.last);
+}
+
+/* Long pieces of local memory are offered to the peer, and those between them share a call. */
+static enum anyv_outcome copy_unmapped(struct copy *copy, uint64_t address, uint32_t length,
+				       bool last)
+{
+	enum anyv_outcome outcome = ANYV_DONE;
+
+	while (length && outcome == ANYV_DONE) {
+		struct copy ahead = *copy;
+		struct iovec piece = { 0 };
+		uint32_t step = 0;
+
+		while (step < length && (piece = take_local(&ahead, length - step)).iov_len <
+						ANYV_SHORTEST_LONG_ERRAND)
+			step += (uint32_t)piece.iov_len;
+		if (step) {
+			outcome = copy_by_call(copy, address, step, last && step == length);
+		} else {
+			*copy = ahead;
+			step = (uint32_t)piece.iov_len;
+			outcome = anyv_offer_long(
+				copy->peer, copy->target,
+				(struct anyv_stretch){ (uintptr_t)piece.iov_base, address, step,
+						       copy->to_peer, last && step == length });
+		}
+		address += step;
+		length -= step;
+	}
+	return outcome;
+}
+
 /* How much of the range, from its start, is all mapped or all unmapped. Sets `local` if mapped. */
 static uint32_t measure_step(const struct anyv_mapping *mapping, uint64_t address, uint32_t length,
 			     char **local)
 {
-	uint64_t step = ANYV_MIN(length, MAX_STEP);
+	uint64_t step = ANYV_MIN(length, ANYV_MAX_STEP);
 
 	*local = NULL;
 	if (mapping && address < mapping->start) {
@@ -153,7 +215,7 @@ static enum anyv_outcome copy_span(struct copy *copy, struct anyv_span span, boo
 		if (peer->is_self)
 			local = anyv_pointer(span.address);
 		if (!local)
-			outcome = copy_by_call(copy, span.address, step, last);
+			outcome = copy_unmapped(copy, span.address, step, last);
 		else if (is_defused(peer))
 			outcome = ANYV_USE_PACKETS;
 		else
@@ -168,12 +230,13 @@ static enum anyv_outcome copy_span(struct copy *copy, struct anyv_span span, boo
 	return outcome;
 }
 
-static ANYV_OUT_OF_LINE enum anyv_outcome copy_spans(struct anyv_peer *peer,
-						     enum anyv_direction direction,
-						     const struct anyv_spans *local,
-						     const struct anyv_spans *remote)
+ANYV_OUT_OF_LINE enum anyv_outcome anyv_copy_spans(struct anyv_peer *peer,
+						   const struct anyv_shared_qp *target,
+						   enum anyv_direction direction,
+						   const struct anyv_spans *local,
+						   const struct anyv_spans *remote)
 {
-	struct copy copy = { peer, direction == ANYV_TO_PEER, local->at, 0 };
+	struct copy copy = { peer, direction == ANYV_TO_PEER, local->at, 0, target };
 	enum anyv_outcome outcome = ANYV_DONE;
 
 	for (unsigned i = 0; i < local->count; i++)
@@ -197,15 +260,37 @@ void *anyv_peer_reach(struct anyv_peer *peer, const struct anyv_span *remote, bo
 	return local;
 }
 
-enum anyv_outcome anyv_peer_copy(struct anyv_peer *peer, enum anyv_direction direction,
-				 const struct anyv_spans *local, const struct anyv_spans *remote)
+/* A target that serves a short errand faults if the memory has gone, where a system call only
+ * fails. So a region gets none until its owner has been asked for it, after many uses. */
+static ANYV_OUT_OF_LINE enum anyv_outcome copy_or_offer(struct anyv_peer *peer,
+							const struct anyv_shared_qp *target,
+							enum anyv_direction direction,
+							const struct anyv_spans *local,
+							const struct anyv_spans *remote)
+{
+	const struct anyv_span *span = remote->at;
+
+	if (remote->count == 1 && span->length <= ANYV_LONGEST_SHORT_ERRAND && !peer->is_self &&
+	    (anyv_load(&peer->arena->keys[span->region % ANYV_MAX_KEYS].access) &
+	     ANYV_KEY_UNMAPPABLE))
+		return anyv_offer_short(peer, target, direction, local, remote);
+	return anyv_copy_spans(peer, target, direction, local, remote);
+}
+
+enum anyv_outcome anyv_peer_copy(struct anyv_peer *peer, const struct anyv_shared_qp *target,
+				 enum anyv_direction direction, const struct anyv_spans *local,
+				 const struct anyv_spans *remote)
 {
 	void *here = anyv_pointer(local->at[0].address), *there;
 	uint32_t length = local->at[0].length;
+	enum anyv_outcome outcome;
 
-	if (local->count != 1 || remote->count != 1 || !here || length > MAX_STEP ||
+	if (anyv_unlikely(peer->offers.overdue_qpn) &&
+	    anyv_offer_is_overdue(peer, target, &outcome))
+		return outcome;
+	if (local->count != 1 || remote->count != 1 || !here || length > ANYV_MAX_STEP ||
 	    !(there = anyv_peer_reach(peer, remote->at, direction == ANYV_TO_PEER)))
-		return copy_spans(peer, direction, local, remote);
+		return copy_or_offer(peer, target, direction, local, remote);
 	if (direction == ANYV_TO_PEER)
 		anyv_copy_ordered(there, here, length);
 	else

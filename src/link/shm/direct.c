@@ -1,6 +1,7 @@
 #include "link/shm/direct.h"
 
 #include "base/settings.h"
+#include "link/shm/chain.h"
 #include "link/shm/copy.h"
 #include "link/shm/target.h"
 
@@ -10,6 +11,7 @@ struct operation {
 	unsigned traits, remote_access;
 	uint32_t length;
 	bool datagram;
+	bool prefers_lane; /* though it is longer than ANYV_LANE_MAX_PAYLOAD */
 	struct anyv_peer *peer;
 	struct anyv_shared_qp *target;
 	uint32_t epoch;
@@ -102,7 +104,7 @@ static enum anyv_outcome copy(const struct operation *operation)
 		return ANYV_USE_PACKETS;
 	anyv_store(&operation->peer->lane->copying_for,
 		   (uint64_t)operation->peer->mark << 32 | operation->target->qpn);
-	return anyv_peer_copy(operation->peer,
+	return anyv_peer_copy(operation->peer, operation->target,
 			      operation->traits & ANYV_READS ? ANYV_FROM_PEER : ANYV_TO_PEER,
 			      operation->local, operation->remote);
 }
@@ -206,7 +208,7 @@ static unsigned slot_flags(const struct operation *operation, const struct anyv_
 		flags |= ANYV_SLOT_TIMED | ANYV_SLOT_PREFACE;
 	if (operation->traits & ANYV_WRITES)
 		flags |= ANYV_SLOT_IS_WRITE | ANYV_SLOT_IN_PLACE;
-	if (operation->length > ANYV_LANE_MAX_PAYLOAD)
+	if (operation->length > ANYV_LANE_MAX_PAYLOAD && !operation->prefers_lane)
 		flags |= ANYV_SLOT_IN_PLACE;
 	if (operation->traits & ANYV_WITH_IMMEDIATE)
 		flags |= ANYV_SLOT_IMMEDIATE;
@@ -254,13 +256,29 @@ static enum anyv_outcome use_receive(struct operation *operation, struct anyv_sh
 	return ANYV_DONE;
 }
 
+static enum anyv_outcome send_or_notify(struct operation *operation, struct anyv_shortage *shortage)
+{
+	struct anyv_medium *medium = &operation->peer->medium;
+	bool is_medium = (operation->traits & ANYV_SENDS) &&
+			 operation->length > ANYV_LANE_MAX_PAYLOAD &&
+			 operation->length <= ANYV_LONGEST_MEDIUM_SEND;
+	enum anyv_outcome outcome;
+
+	operation->prefers_lane = is_medium && anyv_medium_begin(medium);
+	outcome = use_receive(operation, shortage);
+	if (is_medium)
+		anyv_medium_end(medium, operation->length, outcome);
+	return outcome;
+}
+
 ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_outcome anyv_direct_execute(struct anyv_qp *qp,
 								    const struct anyv_send *send,
 								    anyv_member member,
 								    struct anyv_shortage *shortage)
 {
-	enum anyv_outcome outcome = ANYV_USE_PACKETS;
+	enum anyv_outcome outcome;
 	struct anyv_spans local, remote;
+	unsigned chained = 0;
 	struct operation operation = { .qp = qp,
 				       .send = send,
 				       .traits = anyv_send_traits(send),
@@ -277,14 +295,23 @@ ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_outcome anyv_direct_execute(struct anyv_
 	operation.peer = anyv_peer_enter(member);
 	if (!operation.peer)
 		return ANYV_PARKED;
-	if (find_target(&operation))
-		outcome = operation.traits & (ANYV_SENDS | ANYV_WITH_IMMEDIATE)
-				  ? use_receive(&operation, shortage)
-				  : access_memory(&operation);
+	if (!find_target(&operation))
+		outcome = ANYV_USE_PACKETS;
+	else if (operation.traits & (ANYV_SENDS | ANYV_WITH_IMMEDIATE))
+		outcome = send_or_notify(&operation, shortage);
+	else if (qp->sq.tail - qp->sq.done > 1 &&
+		 (chained = anyv_chain_execute(qp, operation.peer, operation.target,
+					       operation.epoch)))
+		outcome = ANYV_DONE;
+	else
+		outcome = access_memory(&operation);
 	if (outcome == ANYV_DONE && qp->verbs.qp_type == IBV_QPT_RC &&
 	    (qp->plan.epoch != operation.epoch ||
 	     qp->plan.pkey != anyv_load(&operation.target->pkey)))
 		make_plan(qp, operation.peer, operation.target, operation.epoch);
 	anyv_peer_leave(operation.peer);
+	/* The caller completes one request, which is then the last of the chain. */
+	for (; chained > 1; chained--)
+		anyv_sq_complete(qp);
 	return outcome;
 }

@@ -1,14 +1,13 @@
 /* The one fence. The caller has withdrawn something from the arena; a peer that raises its mark
  * from now on will see that, so only those whose marks are up already need waiting for. */
-#include "base/timer.h"
+#include "link/shm/fence.h"
+
 #include "device/link.h"
-#include "link/shm/peer.h"
 
 #include <poll.h>
 
-/* A healthy copy takes less than the first. The second serves where /proc cannot show the peer. */
+/* A healthy copy takes less. */
 #define DEFUSE_AFTER (5 * ANYV_MS)
-#define ASSUME_STOPPED_AFTER (2 * ANYV_SECOND)
 
 /* From last to first: if the kernel is just reading them, it finds a prefix, and puts no byte in
  * the wrong place. A peer that writes them afterwards sees `defused` before it makes the call. */
@@ -41,7 +40,7 @@ static bool is_stalled(struct anyv_peer *peer)
 
 /* A process loses its robust mutex when its library thread ends, and its other threads a little
  * later; one of those may be finishing a copy. Its sockets close only when all have gone. */
-static bool is_gone(const struct anyv_peer *peer)
+bool anyv_peer_is_gone(const struct anyv_peer *peer)
 {
 	const struct anyv_socket *socket = peer->sockets[0] ? peer->sockets[0] : peer->sockets[1];
 	struct pollfd closed = { socket ? socket->watch.fd : -1, POLLRDHUP, 0 };
@@ -54,13 +53,15 @@ static void wait_for_mark(struct anyv_peer *peer, uint32_t mark)
 	struct anyv_lane *lane = lane_from(peer);
 	uint64_t start = anyv_now();
 
-	for (unsigned attempt = 0; anyv_acquire(&lane->mark) == mark && !is_gone(peer); attempt++) {
+	for (unsigned attempt = 0; anyv_acquire(&lane->mark) == mark && !anyv_peer_is_gone(peer);
+	     attempt++) {
 		uint64_t waited = anyv_now() - start;
 
 		if (!peer->is_self && waited > DEFUSE_AFTER) {
 			if (anyv_load(&lane->defused) != mark)
 				defuse(lane, mark);
-			peer->stalled = waited > ASSUME_STOPPED_AFTER || is_stopped(peer, lane);
+			peer->stalled =
+				waited > ANYV_ASSUME_STOPPED_AFTER || is_stopped(peer, lane);
 			peer->doubted |= peer->stalled;
 			if (peer->stalled)
 				return;

@@ -3,6 +3,7 @@
 #include "device/receive.h"
 #include "link/dispatch.h"
 #include "link/shm/control.h"
+#include "link/shm/serve.h"
 
 /* Lanes go unpolled only when there are more than this many, and after this many drains unused. */
 enum { ALWAYS_POLLED = 8, DRAINS_PER_SWEEP = 4096 };
@@ -111,15 +112,19 @@ static uint32_t record_size(const struct anyv_slot *slot)
 }
 
 /* Returns whether it was a packet. */
-static ANYV_OUT_OF_LINE bool deliver(struct anyv_reader *reader, const struct anyv_slot *slot)
+static ANYV_OUT_OF_LINE bool deliver(struct anyv_reader *reader, struct anyv_slot *slot)
 {
 	uint32_t size = record_size(slot);
 	uint32_t start = anyv_lane_place(reader->bytes, size);
-	const char *payload = &reader->lane->bytes[start % ANYV_LANE_BYTES];
+	char *payload = &reader->lane->bytes[start % ANYV_LANE_BYTES];
 	const struct anyv_preface *preface = NULL;
 	bool is_packet = slot->flags & ANYV_SLOT_PACKET;
 
 	reader->bytes = start + size;
+	if (slot->flags & ANYV_SLOT_ERRAND) {
+		anyv_errand_serve(reader->peer, &slot->errand, payload, size);
+		return false;
+	}
 	if ((slot->flags & ANYV_SLOT_PREFACE) && size) {
 		preface = (const void *)payload;
 		payload += sizeof(*preface);
@@ -153,7 +158,7 @@ static void report_progress(const struct anyv_reader *reader)
 
 static bool drain_lane(struct anyv_reader *reader, unsigned budget)
 {
-	const struct anyv_slot *slot = next_slot(reader);
+	struct anyv_slot *slot = next_slot(reader);
 	bool any_packet = false;
 
 	if (!slot)

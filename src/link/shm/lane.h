@@ -7,15 +7,17 @@
 
 #include "device/path.h"
 #include "device/shared.h"
+#include "link/shm/errand.h"
 #include "transport/packet.h"
 
 #include <sys/uio.h>
 
 #define ANYV_LANE_SLOTS 1024U
 #define ANYV_LANE_BYTES (256U << 10)
+#define ANYV_LANE_IOVECS (ANYV_MAX_SGE + 1U)
 #define ANYV_SHORT_PAYLOAD 24
 
-/* Up to here, copying twice beats one system call. */
+/* Up to here, copying twice always beats one system call. */
 #define ANYV_LANE_MAX_PAYLOAD (16U << 10)
 
 enum anyv_slot_flag {
@@ -28,6 +30,7 @@ enum anyv_slot_flag {
 	ANYV_SLOT_SOLICITED = 1 << 6,
 	ANYV_SLOT_DATAGRAM = 1 << 7,
 	ANYV_SLOT_TIMED = 1 << 8,
+	ANYV_SLOT_ERRAND = 1 << 9,
 };
 
 /* Comes before the payload in the second ring. */
@@ -42,6 +45,7 @@ struct anyv_slot {
 	uint16_t lines; /* that it takes in the second ring */
 	union {
 		struct anyv_packet packet;
+		struct anyv_errand errand;
 		struct {
 			uint32_t qpn, epoch, index, length, src_qpn;
 			__be32 immediate;
@@ -63,7 +67,7 @@ struct anyv_lane {
 	atomic_int thread;
 	_Atomic uint64_t copying_for; /* the mark of its last copy, above the target QP's number */
 	/* The sender's side of a copy by system call. The receiver can empty it. */
-	struct iovec iovecs[ANYV_MAX_SGE + 1];
+	struct iovec iovecs[ANYV_LANE_IOVECS];
 	/* The receiver's, and seldom written. The sender reads them after raising its mark. */
 	ANYV_OWN_LINE atomic_uint defused; /* a mark that must copy no more */
 	atomic_bool polled;		   /* so the sender need not set the ready bit */

@@ -5,6 +5,7 @@
 #include "base/loop.h"
 #include "device/spans.h"
 #include "link/shm/lane.h"
+#include "link/shm/medium.h"
 
 #include <unistd.h>
 
@@ -37,6 +38,8 @@ struct anyv_peer {
 	uint32_t channel;
 	struct anyv_mapping *mappings; /* by key slot */
 	uint32_t mappings_used;
+	struct anyv_offers offers;
+	struct anyv_medium medium;
 
 	anyv_member member; /* 0 for an unused entry */
 	/* Two if both sides connected at once. Closing one could lose a doorbell. */

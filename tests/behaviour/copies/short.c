@@ -1,0 +1,139 @@
+/* A target that is looking at its lane serves short writes and reads, without a system call. */
+#include "probe.h"
+
+#define SPACING (16 * KIB)
+#define ASLEEP 0x100
+
+static const size_t lengths[] = { 1, 8, 32, 33, WATCHED_LENGTH, 4 * KIB + 1 };
+
+/* Each length has a place of its own. Zeros go first, so the served write shows. */
+static void perform_until_served(struct endpoint *ep, enum ibv_wr_opcode opcode, size_t place)
+{
+	uint8_t *bytes = ep->buffer + place * SPACING;
+	size_t length = lengths[place];
+	uint64_t deadline = now_us() + 30000000;
+	unsigned before;
+
+	note("%zu bytes", length);
+	before_call = dawdle;
+	do {
+		CHECK_LE(now_us(), deadline);
+		before = calls;
+		memset(bytes, 0, length);
+		perform(ep, opcode, place * SPACING, length);
+		if (opcode != IBV_WR_RDMA_READ) {
+			fill(bytes, length, place);
+			before = calls;
+			perform(ep, opcode, place * SPACING, length);
+		}
+		CHECK_FILLED(bytes, length, place);
+	} while (calls != before);
+}
+
+static void served(void)
+{
+	enum ibv_wr_opcode opcode = (enum ibv_wr_opcode)(side.variant & ~ASLEEP);
+	struct endpoint *ep = connect_probed(COUNT(lengths) * SPACING);
+
+	for (size_t i = 0; !side.active && i < COUNT(lengths); i++)
+		if (opcode == IBV_WR_RDMA_READ)
+			fill(ep->buffer + i * SPACING, lengths[i], i);
+	for (int i = 0; i < 8; i++)
+		post_receive(ep, 0, 0);
+	meet();
+	for (size_t i = 0; side.active && i < COUNT(lengths); i++)
+		perform_until_served(ep, opcode, i);
+	if (side.active || (side.variant & ASLEEP))
+		meet();
+	else
+		poll_until_met(ep, 0);
+	for (size_t i = 0; i < COUNT(lengths); i++) {
+		CHECK_FILLED(ep->buffer + i * SPACING, lengths[i], i);
+		CHECK_BLANK(ep->buffer + i * SPACING + lengths[i], SPACING - lengths[i]);
+	}
+}
+
+/* Returns when a write has not completed inside its post call. */
+static void write_until_held(struct endpoint *ep)
+{
+	uint64_t deadline = now_us() + 30000000;
+
+	before_call = dawdle;
+	do {
+		CHECK_LE(now_us(), deadline);
+		fill(ep->buffer, WATCHED_LENGTH, ep->last_id + 1);
+		post(ep, request(ep, IBV_WR_RDMA_WRITE, 0, WATCHED_LENGTH));
+	} while (ibv_poll_cq(ep->send_cq, 1, &(struct ibv_wc){ 0 }));
+}
+
+/* The target has taken a write and not stored it. The write neither completes, nor is made a second
+ * time, nor is overtaken. */
+static void target_interrupted(void)
+{
+	struct endpoint *ep = connect_probed(SPACING);
+	uint64_t held;
+	unsigned before;
+
+	post_receive(ep, 2 * KIB, 8);
+	before_watched_store = side.active ? NULL : stop_self;
+	meet();
+	if (!side.active) {
+		while (!ibv_poll_cq(ep->recv_cq, 1, &(struct ibv_wc){ 0 }))
+			continue;
+		CHECK_FILLED(ep->buffer, WATCHED_LENGTH, trade_number(0));
+		return;
+	}
+	write_until_held(ep);
+	held = ep->last_id;
+	before = calls;
+	await_peer_stopped();
+	post(ep, request(ep, IBV_WR_SEND, 0, 8));
+	expect_nothing(ep->send_cq);
+	signal_peer(side.variant);
+	if (side.variant == SIGKILL) {
+		expect(ep->send_cq, held, IBV_WC_RETRY_EXC_ERR);
+		expect(ep->send_cq, held + 1, IBV_WC_WR_FLUSH_ERR);
+		return;
+	}
+	expect(ep->send_cq, held, IBV_WC_SUCCESS);
+	expect(ep->send_cq, held + 1, IBV_WC_SUCCESS);
+	CHECK_EQ(calls, before);
+	trade_number(held);
+}
+
+/* A target that has been serving is stopped. Its requester goes on alone, and what was offered and
+ * taken back is not stored when the target resumes. */
+static void target_stops_looking(void)
+{
+	struct endpoint *ep = connect_probed(2 * SPACING);
+
+	if (!side.active) {
+		while (ibv_poll_cq(ep->recv_cq, 1, &(struct ibv_wc){ 0 }) || !ep->buffer[0])
+			continue;
+		stop_self();
+		poll_until_met(ep, 0);
+		CHECK_FILLED(ep->buffer + SPACING, 8, 2000);
+		return;
+	}
+	perform_until_served(ep, IBV_WR_RDMA_WRITE, 1);
+	ep->buffer[0] = 1;
+	perform(ep, IBV_WR_RDMA_WRITE, 0, 1);
+	await_peer_stopped();
+	before_call = NULL;
+	for (uint64_t seed = 1; seed <= 2000; seed++) {
+		fill(ep->buffer + SPACING, 8, seed);
+		perform(ep, IBV_WR_RDMA_WRITE, SPACING, 8);
+	}
+	signal_peer(SIGCONT);
+	meet();
+}
+
+/* clang-format off */
+CASES({ "short.poller.write", PAIR, served, IBV_WR_RDMA_WRITE },
+      { "short.poller.write_with_imm", PAIR, served, IBV_WR_RDMA_WRITE_WITH_IMM },
+      { "short.poller.read", PAIR, served, IBV_WR_RDMA_READ },
+      { "short.library_thread.write", PAIR, served, IBV_WR_RDMA_WRITE | ASLEEP },
+      { "short.library_thread.read", PAIR, served, IBV_WR_RDMA_READ | ASLEEP },
+      { "short.target_stopped", PAIR, target_interrupted, SIGCONT },
+      { "short.target_killed", FATAL, target_interrupted, SIGKILL },
+      { "short.target_stops_looking", PAIR, target_stops_looking, 0 })
