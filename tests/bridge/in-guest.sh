@@ -20,14 +20,12 @@ mount_9p() {
 	umount /mnt
 }
 
-# iscsiadm waits in vain for an answer that came before its own send returned, as its log shows.
+# iscsiadm times out or crashes if an answer comes before its own send has returned. It does so with
+# Linux's own target too.
 discover() {
-	local log
-	until log=$(iscsiadm --debug 7 --mode discovery --type sendtargets --portal 192.0.2.1 \
-		--interface iser 2>&1); do
-		[[ $log == *"expecting event 19, got 101"* ]] || { tail <<<"$log" >&2 && return 1; }
+	for _ in {1..5}; do
+		iscsiadm --mode discovery --type sendtargets --portal 192.0.2.1 --interface iser && return
 	done
-	echo "$log"
 }
 
 # find_iser IQN
