@@ -1,4 +1,5 @@
 /* anyverbs bridge: its arguments, its listener and its end. */
+#include "base/timer.h"
 #include "ulp/bridge/session.h"
 #include "ulp/tool/tool.h"
 
@@ -9,18 +10,16 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define misused(...) anyv_tool_exit(ANYV_TOOL_MISUSED, __VA_ARGS__)
-
 static const char usage[] =
 	"Usage: anyverbs bridge nfs|iser|9p --listen URL --to URL [FLAG...]\n"
 	"\n"
 	"Lets RDMA clients reach a TCP server, or TCP clients an RDMA server. One URL is\n"
 	"rdma://ADDRESS[:PORT] and the other is tcp://ADDRESS[:PORT].\n"
 	"\n"
-	"  --listen URL     where clients connect\n"
-	"  --to URL         the real server\n"
-	"  --connections N  the most clients at once (1024)\n"
-	"  --device NAME    an RDMA adapter, in place of anyv0\n"
+	"  --listen URL     Where clients connect\n"
+	"  --to URL         The real server\n"
+	"  --connections N  The most clients at once (default: 1024)\n"
+	"  --device NAME    An RDMA adapter, in place of anyv0\n"
 	"\n"
 	"It also takes the flags of `anyverbs run`. SIGTERM or SIGINT ends it once the requests in\n"
 	"flight are answered; a second signal ends it at once.\n";
@@ -28,7 +27,7 @@ static const char usage[] =
 static const struct anyv_bridge_protocol *const protocols[] = { &anyv_bridge_nfs, &anyv_bridge_iser,
 								&anyv_bridge_9p };
 
-static const uint64_t accept_pause_ns = 100000000;
+#define ACCEPT_PAUSE (100 * ANYV_MS)
 
 static struct anyv_bridge bridge = { .most_sessions = 1024 };
 static struct anyv_listener rdma_listener;
@@ -41,7 +40,7 @@ static const struct anyv_bridge_protocol *find_protocol(const char *name)
 	for (size_t i = 0; i < ANYV_COUNT(protocols); i++)
 		if (!strcasecmp(name, protocols[i]->name))
 			return protocols[i];
-	misused("the protocol is \"%s\": expected nfs, iser or 9p", name);
+	anyv_tool_misused("the protocol is \"%s\": expected nfs, iser or 9p", name);
 }
 
 /* Returns whether it is an rdma:// one. */
@@ -57,7 +56,8 @@ static bool parse_url(const char *flag, const char *url,
 		rest += strlen("//");
 	length = strcspn(rest, "/");
 	if (!length || (rest[length] && rest[length + 1]))
-		misused("%s is \"%s\": expected rdma://ADDRESS[:PORT] or tcp://ADDRESS[:PORT]",
+		anyv_tool_misused(
+			"%s is \"%s\": expected rdma://ADDRESS[:PORT] or tcp://ADDRESS[:PORT]",
 			flag, url);
 	place = strndup(rest, length);
 	if (!place)
@@ -97,16 +97,17 @@ static const char *parse_arguments(int argc, char **argv, struct sockaddr_storag
 		}
 	}
 	if (optind == argc)
-		misused("name a protocol: nfs, iser or 9p");
+		anyv_tool_misused("name a protocol: nfs, iser or 9p");
 	protocol = find_protocol(argv[optind]);
 	if (optind + 1 < argc)
-		misused("\"%s\" is one argument too many; URLs follow --listen and --to",
-			argv[optind + 1]);
+		anyv_tool_misused("\"%s\" is one argument too many; URLs follow --listen and --to",
+				  argv[optind + 1]);
 	if (!from || !to)
-		misused("%s is missing; --help says more", from ? "--to" : "--listen");
+		anyv_tool_misused("%s is missing; --help says more", from ? "--to" : "--listen");
 	bridge.serves_rdma = parse_url("--listen", from, protocol, address);
 	if (bridge.serves_rdma == parse_url("--to", to, protocol, &bridge.server))
-		misused("--listen is \"%s\" and --to is \"%s\": one must be rdma:// and the other tcp://",
+		anyv_tool_misused(
+			"--listen is \"%s\" and --to is \"%s\": one must be rdma:// and the other tcp://",
 			from, to);
 	bridge.role = bridge.serves_rdma ? protocol->rdma_server : protocol->rdma_client;
 	return device;
@@ -132,13 +133,13 @@ static void on_tcp_client(struct anyv_source *source, uint32_t events)
 	/* The client stays queued, so the listener would wake us without end. */
 	anyv_tool_log("cannot accept a connection: %s", strerror(errno));
 	anyv_reactor_watch(bridge.reactor, source, 0);
-	anyv_alarm_start(bridge.reactor, &accept_again, accept_pause_ns);
+	anyv_alarm_start(bridge.reactor, &accept_again, ACCEPT_PAUSE);
 }
 
 static void resume_accepting(struct anyv_alarm *alarm)
 {
 	if (anyv_reactor_watch(bridge.reactor, &tcp_listener, EPOLLIN))
-		anyv_alarm_start(bridge.reactor, alarm, accept_pause_ns);
+		anyv_alarm_start(bridge.reactor, alarm, ACCEPT_PAUSE);
 }
 
 static int open_listener(const struct sockaddr_storage *address)

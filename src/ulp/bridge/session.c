@@ -1,5 +1,6 @@
 #include "ulp/bridge/session.h"
 
+#include "base/timer.h"
 #include "ulp/tool/tool.h"
 
 #include <errno.h>
@@ -7,8 +8,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-static const uint64_t second_ns = 1000000000;
 
 enum { PATIENCE_SECONDS = 10, PROBE_SECONDS = 10 };
 
@@ -92,7 +91,7 @@ static void wind_down(struct anyv_session *session, enum anyv_session_state stat
 		return;
 	if (session->state == ANYV_SESSION_OPEN)
 		anyv_alarm_start(session->conn.reactor, &session->patience,
-				 PATIENCE_SECONDS * second_ns);
+				 PATIENCE_SECONDS * ANYV_SECOND);
 	session->state = state;
 	consider_settling(session);
 }
@@ -219,7 +218,7 @@ static void schedule_probe(struct anyv_post *probe)
 {
 	struct anyv_session *session = session_of(probe, probe);
 
-	anyv_alarm_start(session->conn.reactor, &session->probe_due, PROBE_SECONDS * second_ns);
+	anyv_alarm_start(session->conn.reactor, &session->probe_due, PROBE_SECONDS * ANYV_SECOND);
 }
 
 /* RDMA has no keepalive, so a host that has vanished shows only when something is sent to it. An
@@ -318,9 +317,7 @@ static void established(struct anyv_conn *conn, const struct rdma_conn_param *pe
 
 	if (session->state == ANYV_SESSION_CLOSED)
 		return;
-	/* A peer that finds no receive would wait 655 ms by default. This is 0.32 ms. */
-	ibv_modify_qp(conn->id->qp, &(struct ibv_qp_attr){ .min_rnr_timer = 10 },
-		      IBV_QP_MIN_RNR_TIMER);
+	anyv_conn_hasten_retries(conn);
 	if (session->probe.done)
 		schedule_probe(&session->probe);
 	if (!session->bridge->serves_rdma)

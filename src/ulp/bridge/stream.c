@@ -1,5 +1,7 @@
 #include "ulp/bridge/stream.h"
 
+#include "base/timer.h"
+
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <sys/epoll.h>
@@ -10,7 +12,7 @@ enum {
 	READS_PER_TURN = 16, /* so that one busy stream does not starve the others */
 };
 
-static const uint64_t linger_ns = 2000000000;
+#define LINGER (2 * ANYV_SECOND)
 
 static void halt(struct anyv_stream *stream)
 {
@@ -292,5 +294,5 @@ void anyv_stream_close(struct anyv_stream *stream)
 	    anyv_reactor_watch(stream->reactor, &stream->source, EPOLLIN))
 		finish(stream);
 	else
-		anyv_alarm_start(stream->reactor, &stream->linger, linger_ns);
+		anyv_alarm_start(stream->reactor, &stream->linger, LINGER);
 }

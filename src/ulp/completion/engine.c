@@ -1,12 +1,12 @@
 /* An engine's life, and its ways to wait. */
 #include "ulp/completion/engine.h"
 
+#include "base/thread.h"
 #include "base/timer.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -157,7 +157,6 @@ static void *serve(void *argument)
 
 int anyv_engine_start(struct anyv_engine *engine)
 {
-	sigset_t all, saved;
 	int error;
 
 	if (engine->stop_fd >= 0)
@@ -165,14 +164,10 @@ int anyv_engine_start(struct anyv_engine *engine)
 	engine->stop_fd = eventfd(0, EFD_CLOEXEC);
 	if (engine->stop_fd < 0)
 		return -errno;
-	/* The program's signals are for its own threads. */
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	error = pthread_create(&engine->thread, NULL, serve, engine);
-	pthread_sigmask(SIG_SETMASK, &saved, NULL);
+	error = anyv_thread_start(&engine->thread, serve, engine);
 	if (error) {
 		close(engine->stop_fd);
 		engine->stop_fd = -1;
 	}
-	return -error;
+	return error;
 }

@@ -10,11 +10,11 @@ static const char help[] =
 	"The flags of `anyverbs run` apply too.\n"
 	"\n"
 	"  --address CIDR             IPv4 or IPv6, as in 10.0.0.1/24; may be repeated\n"
-	"  --mode datagram|connected  (default: datagram)\n"
+	"  --mode datagram|connected  Whether unicast goes on UD or on RC (default: datagram)\n"
 	"  --name NAME                The interface's (default: ib0, or the next that is free)\n"
 	"  --send-cq split|shared     Whether sends have a CQ of their own (default: split)\n"
 	"  --device NAME              A RoCE adapter, in place of anyv0\n"
-	"  --gid INDEX                (default: 0)\n";
+	"  --gid INDEX                The source GID (default: 0)\n";
 
 enum { ADDRESS = 256, MODE, NAME, SEND_CQ, DEVICE, GID };
 

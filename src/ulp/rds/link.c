@@ -11,7 +11,6 @@
 /* Between two of our processes, a fragment is the longest SEND that needs no system call. */
 #define LOCAL_DEPTH 64
 #define LOCAL_FRAGMENT_SIZE (16 * 1024 - ANYV_RDS_HEADER_SIZE)
-#define RNR_TIMER_320_US 10
 /* An older call was probably lost, and the CM takes seconds to repeat it. */
 #define CROSSING_TIME (100 * ANYV_MS)
 
@@ -88,12 +87,8 @@ static void established(struct anyv_conn *conn, const struct rdma_conn_param *pe
 		}
 		agree(link, &hello);
 	}
-	/* Without credits, running out of receives is routine, and the CM's delay is 655 ms. */
 	if (!link->uses_credits)
-		ibv_modify_qp(anyv_queue_qp(conn->queue),
-			      &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS,
-						     .min_rnr_timer = RNR_TIMER_320_US },
-			      IBV_QP_STATE | IBV_QP_MIN_RNR_TIMER);
+		anyv_conn_hasten_retries(conn);
 	anyv_rds_count(ANYV_RDS_CONNECTIONS, 1);
 	anyv_rds_defer(&session->flush);
 }

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <sys/socket.h>
 
-enum { RESOLVE_MS = 5000, MOST_RETRIES = 7 };
+enum { RESOLVE_MS = 5000, MOST_RETRIES = 7, RNR_TIMER_320_US = 10 };
 
 static void tear_down(struct anyv_task *task)
 {
@@ -34,6 +34,13 @@ void anyv_conn_close(struct anyv_conn *conn, int error)
 	conn->error = error;
 	conn->teardown.run = tear_down;
 	anyv_task_defer(conn->reactor, &conn->teardown);
+}
+
+void anyv_conn_hasten_retries(struct anyv_conn *conn)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RTS, .min_rnr_timer = RNR_TIMER_320_US };
+
+	ibv_modify_qp(anyv_queue_qp(conn->queue), &attr, IBV_QP_STATE | IBV_QP_MIN_RNR_TIMER);
 }
 
 static int make_queue(struct anyv_conn *conn)

@@ -50,6 +50,10 @@ void anyv_conn_dial(struct anyv_conn *conn, enum rdma_port_space space,
 		    const struct sockaddr *source, const struct sockaddr *destination);
 void anyv_conn_accept(struct anyv_conn *conn, const struct rdma_cm_event *request);
 
+/* For an established connection on which running out of receives is routine: the peer then tries
+ * again after 0.32 ms, in place of the CM's 655 ms. */
+void anyv_conn_hasten_retries(struct anyv_conn *conn);
+
 /* Disconnects at once, so wait first for sends that matter. Receives that have arrived are still
  * called back. From anywhere, any number of times before closed(); the first error is kept. */
 void anyv_conn_close(struct anyv_conn *conn, int error);

@@ -2,6 +2,7 @@
  *
  * While the program makes calls, they serve the reactor, no CQ is armed, and the thread only looks
  * in once a tick. After a tick without calls it arms the CQs and sleeps until there is work. */
+#include "base/thread.h"
 #include "observe/log.h"
 #include "ulp/socket/layer.h"
 
@@ -146,19 +147,6 @@ static void *run_service(void *unused)
 	return NULL;
 }
 
-static int start_thread(void)
-{
-	sigset_t all, saved;
-	int error;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	error = pthread_create(&service.thread, NULL, run_service, NULL);
-	pthread_sigmask(SIG_SETMASK, &saved, NULL);
-	service.running = !error;
-	return -error;
-}
-
 int anyv_sockets_start(void)
 {
 	int error;
@@ -179,7 +167,9 @@ int anyv_sockets_start(void)
 		}
 	}
 	anyv_sockets_enrol();
-	return start_thread();
+	error = anyv_thread_start(&service.thread, run_service, NULL);
+	service.running = !error;
+	return error;
 }
 
 void anyv_sockets_enrol(void)
