@@ -1,7 +1,7 @@
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_library(bridge_rig STATIC rig.c)
-target_link_libraries(bridge_rig anyv_9p anyv_iser)
+target_link_libraries(bridge_rig anyv_9p anyv_iser anyv_nfs_bridge)
 add_executable(bridge_modules modules.c)
 target_link_libraries(bridge_modules bridge_rig cmocka)
 add_test(NAME bridge.modules COMMAND bridge_modules)

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { REGIONS = 8, PENDING = 1024 };
+enum { REGIONS = 8, RECEIVES = 256, PENDING = 16384 };
 
 struct rig rig;
 
@@ -14,10 +14,11 @@ static struct {
 	struct {
 		struct anyv_request *request;
 		struct ibv_sge bytes;
-	} receives[PENDING];
+	} receives[RECEIVES];
 	size_t receive_count, post_count;
-	struct anyv_post *posts[PENDING];
-	struct anyv_list outputs;
+	struct anyv_request *posts[PENDING];
+	struct anyv_list outputs, tasks;
+	struct ibv_sge exposed;
 	uint8_t *to;
 	size_t wanted;
 } core;
@@ -68,6 +69,39 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 	return 0;
 }
 
+static struct ibv_mw *make_window(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+	struct ibv_mw *window = malloc(sizeof(*window));
+
+	*window = (struct ibv_mw){ .context = pd->context, .pd = pd, .type = type };
+	return window;
+}
+
+static int free_window(struct ibv_mw *window)
+{
+	free(window);
+	return 0;
+}
+
+const char *ibv_wc_status_str(enum ibv_wc_status status)
+{
+	(void)status;
+	abort(); /* nothing fails here */
+}
+
+static void note_exposure(const struct ibv_send_wr *wr)
+{
+	const struct ibv_mw_bind_info *range = &wr->bind_mw.bind_info;
+
+	if (wr->opcode == IBV_WR_RDMA_READ)
+		core.exposed = *wr->sg_list;
+	if (wr->opcode != IBV_WR_BIND_MW)
+		return;
+	check(covers(range->mr, range->addr, range->length));
+	if (range->mw_access_flags & IBV_ACCESS_REMOTE_WRITE)
+		core.exposed = (struct ibv_sge){ range->addr, (uint32_t)range->length, 0 };
+}
+
 int anyv_queue_receive(struct anyv_queue *queue, struct anyv_request *request,
 		       const struct ibv_sge *list, int count)
 {
@@ -96,6 +130,11 @@ int anyv_queue_send(struct anyv_queue *queue, const struct ibv_send_wr *chain)
 		}
 		if (rig.posted < RIG_POSTS)
 			rig.posts[rig.posted++] = post;
+		note_exposure(chain);
+		if (chain->wr_id) {
+			check(core.post_count < PENDING);
+			core.posts[core.post_count++] = anyv_pointer(chain->wr_id);
+		}
 	}
 	return 0;
 }
@@ -105,12 +144,50 @@ static bool closed(void)
 	return rig.session->state == ANYV_SESSION_CLOSED;
 }
 
+static void on_posted(struct anyv_request *request, const struct ibv_wc *wc)
+{
+	struct anyv_post *post = ANYV_CONTAINER(request, struct anyv_post, request);
+
+	(void)wc;
+	if (post->done)
+		post->done(post);
+}
+
 void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
 		       struct ibv_send_wr *chain)
 {
 	check(core.post_count < PENDING);
 	anyv_queue_send(session->conn.queue, chain);
-	core.posts[core.post_count++] = post;
+	post->request.done = on_posted;
+	core.posts[core.post_count++] = &post->request;
+}
+
+void anyv_session_hold(struct anyv_session *session)
+{
+	session->posts++;
+}
+
+void anyv_session_let_go(struct anyv_session *session)
+{
+	check(session->posts--);
+}
+
+void anyv_conn_close(struct anyv_conn *conn, int error)
+{
+	(void)error;
+	conn->state = ANYV_CONN_CLOSING;
+}
+
+void anyv_task_defer(struct anyv_reactor *reactor, struct anyv_task *task)
+{
+	(void)reactor;
+	anyv_list_append(&core.tasks, &task->node);
+}
+
+void anyv_task_cancel(struct anyv_reactor *reactor, struct anyv_task *task)
+{
+	(void)reactor;
+	anyv_list_remove(&core.tasks, &task->node);
 }
 
 void anyv_session_receive(struct anyv_session *session, const struct anyv_buffers *pool,
@@ -170,11 +247,15 @@ void rig_open(const struct anyv_bridge_protocol *protocol, bool serves_rdma)
 	static const uint8_t as_linux[4] = { 0x80 };
 	const struct rdma_conn_param peer = { .private_data = as_linux,
 					      .private_data_len = sizeof(as_linux) };
+	static struct ibv_context context = { .ops = { .alloc_mw = make_window,
+						       .dealloc_mw = free_window } };
+	static struct ibv_pd pd = { .context = &context };
 	struct rdma_conn_param param = { .initiator_depth = 16 };
 
 	memset(&core, 0, sizeof(core));
 	core.role = serves_rdma ? protocol->rdma_server : protocol->rdma_client;
 	rig.session = calloc(1, core.role->size);
+	rig.session->conn.pd = &pd;
 	rig.written = rig.posted = 0;
 	rig.reason[0] = '\0';
 	strcpy(rig.session->local, "198.51.100.100:3260"); // NOLINT(*strcpy)
@@ -222,6 +303,13 @@ void rig_deliver(const void *bytes, size_t length)
 					  &(struct ibv_wc){ .byte_len = (uint32_t)length });
 }
 
+void rig_place(size_t offset, const void *bytes, size_t length)
+{
+	if (offset < core.exposed.length)
+		memcpy(anyv_pointer(core.exposed.addr + offset), bytes,
+		       ANYV_MIN(length, core.exposed.length - offset));
+}
+
 static void take_output(struct anyv_output *output)
 {
 	for (const struct iovec *part = output->parts; part < output->parts + output->count;
@@ -238,19 +326,23 @@ static void take_output(struct anyv_output *output)
 
 void rig_settle(void)
 {
-	while (!closed() && (core.post_count || core.outputs.first)) {
-		struct anyv_post *post = core.posts[0];
-
+	while (!closed() && (core.post_count || core.outputs.first || core.tasks.first)) {
 		if (core.outputs.first) {
 			take_output(ANYV_CONTAINER(anyv_list_pop(&core.outputs), struct anyv_output,
 						   node));
-			continue;
+		} else if (core.post_count) {
+			struct anyv_request *request = core.posts[0];
+
+			core.post_count--;
+			for (size_t i = 0; i < core.post_count; i++)
+				core.posts[i] = core.posts[i + 1];
+			request->done(request, &(struct ibv_wc){ 0 });
+		} else {
+			struct anyv_task *task =
+				ANYV_CONTAINER(anyv_list_pop(&core.tasks), struct anyv_task, node);
+
+			task->run(task);
 		}
-		core.post_count--;
-		for (size_t i = 0; i < core.post_count; i++)
-			core.posts[i] = core.posts[i + 1];
-		if (post->done)
-			post->done(post);
 	}
 	rig_feed(NULL, 0);
 }

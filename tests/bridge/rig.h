@@ -30,5 +30,8 @@ void rig_close(void);
 size_t rig_feed(const void *bytes, size_t length);
 /* Gives it a SEND, if it has a receive posted. */
 void rig_deliver(const void *bytes, size_t length);
+/* Writes into the latest window that it has opened, or the latest READ's buffer, as much as fits.
+ */
+void rig_place(size_t offset, const void *bytes, size_t length);
 /* Completes its posts and outputs, and those that follow from them. */
 void rig_settle(void);

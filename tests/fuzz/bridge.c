@@ -1,8 +1,10 @@
-/* Plays both peers of the 9P and iSER modules, in either direction. The input is a series of steps.
- * Most build a well-framed message from a few bytes, so that tags and offsets often agree. */
+/* Plays both peers of the 9P, iSER and NFS modules, in either direction. The input is a series of
+ * steps. Most build a well-framed message from a few bytes, so that tags and offsets often agree.
+ */
 /* Links: bridge_rig */
 #include "../bridge/rig.h"
 #include "ulp/iser/pdu.h"
+#include "ulp/rpcrdma/xdr.h"
 
 static const uint8_t *next, *end;
 
@@ -125,15 +127,56 @@ static void log_in(bool serves_rdma)
 	}
 }
 
+/* In `form`, a digit stands for itself, N for NFS's number, and ? for a word of the input. */
+static uint8_t *put_words(uint8_t *at, const char *form)
+{
+	for (; *form; form++)
+		at = anyv_xdr_put(at, *form == '?'   ? take_size()
+				      : *form == 'N' ? 100003
+						     : (uint32_t)(*form - '0'));
+	return at;
+}
+
+static void say_rpc(bool on_rdma)
+{
+	/* What follows the XID: calls to READ and to WRITE, the reply to a READ, and anything. */
+	static const char *const messages[] = { "02N360000000?", "02N37000000000?", "100000000?",
+						"?" };
+	/* What follows the credits: no chunk, each kind of chunk, an error, and anything. */
+	static const char *const headers[] = { "0000",	    "?1?1?00000",      "00111?0000",
+					       "?00111?00", "?0111?000111?00", "4?",
+					       "?" };
+	uint8_t kind = take(), *start = built.rest, *at = start + sizeof(uint32_t), *message;
+	uint32_t xid = take() % 64;
+
+	if (on_rdma) {
+		anyv_xdr_put(start, xid);
+		at = put_words(put_words(at, kind & 0x80 ? "??" : "1?"),
+			       headers[kind % 8 % ANYV_COUNT(headers)]);
+	}
+	message = at;
+	at = put_words(anyv_xdr_put(at, xid), messages[kind / 8 % ANYV_COUNT(messages)]);
+	at += take_bytes(at, take() & 0xfc);
+	if (on_rdma && kind & 0x20)
+		rig_place(take_size(), message, (size_t)(at - message));
+	if (!on_rdma) {
+		at += take_size() % 0x8000 & ~3U;
+		anyv_xdr_put(start, (kind & 0x80 ? 0 : 1U << 31) | (uint32_t)(at - message));
+	}
+	say(on_rdma, start, (size_t)(at - start));
+	if (on_rdma && kind & 0x40)
+		rig_place(0, message, (size_t)(at - message));
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	uint8_t setup = size ? *data : 0;
-	bool iser = setup & 6, serves_rdma = setup & 1;
+	bool iser = setup & 2, nfs = (setup & 6) == 4, serves_rdma = setup & 1;
 
 	next = data + (size != 0);
 	end = data + size;
-	rig_open(iser ? &anyv_bridge_iser : &anyv_bridge_9p, serves_rdma);
-	if (setup & 2)
+	rig_open(iser ? &anyv_bridge_iser : nfs ? &anyv_bridge_nfs : &anyv_bridge_9p, serves_rdma);
+	if (iser && setup & 12)
 		log_in(serves_rdma);
 	while (next < end && rig.session->state != ANYV_SESSION_CLOSED) {
 		uint8_t step = take();
@@ -145,6 +188,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			say(on_rdma, &built, take_bytes(&built, take()));
 		else if (iser)
 			say_iscsi(on_rdma, on_rdma == serves_rdma);
+		else if (nfs)
+			say_rpc(on_rdma);
 		else
 			say_9p(on_rdma);
 		if (step & 6)
