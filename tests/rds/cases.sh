@@ -61,6 +61,8 @@ reconnect() {
 		expect_meter right "$started" violations -eq 0
 		stop_all
 	done
+	# Both ends call at once after a break, which is no cause for complaint.
+	! grep 'rdma_[a-z]*:' ./*.log || fail "a call of the CM was refused aloud"
 }
 
 # Three pairs talk while the gateways of both hosts are killed, and their likely successors.

@@ -272,9 +272,23 @@ static void disconnects_if_it_closed_first(void **state)
 	assert_int_equal(events_now(peer.fd), POLLIN | POLLOUT | POLLRDHUP | POLLHUP);
 }
 
-static void waits_a_while_if_it_closed_second(void **state)
+static void close_socket(struct peer *of)
 {
+	assert_int_equal(anyv_fd_close(of->fd), 0);
+	of->fd = -1;
+}
+
+/* One peer never closes, and the other closes first and never disconnects. */
+static void waits_only_a_while_for_the_end(void **state)
+{
+	struct peer open;
+
 	(void)state;
+	peer_open(&open, 8, 32768);
+	set_option(open.fd, IPPROTO_TCP, TCP_LINGER2, 1);
+	close_socket(&open);
+	peer_expect(&open, DISCONN);
+
 	peer_open(&peer, 8, 32768);
 	set_option(peer.fd, IPPROTO_TCP, TCP_LINGER2, 1);
 	peer_send(&peer, DISCONN, 0, NULL, 0);
@@ -288,22 +302,9 @@ static void waits_a_while_if_it_closed_second(void **state)
 	peer_expect_disconnection(&peer);
 	AWAIT(tcp_state(peer.fd) == TCP_CLOSE);
 	assert_int_equal(get_option(peer.fd, SOL_SOCKET, SO_ERROR), 0);
-}
 
-static void close_socket(void)
-{
-	assert_int_equal(anyv_fd_close(peer.fd), 0);
-	peer.fd = -1;
-}
-
-static void gives_up_on_a_peer_that_never_closes(void **state)
-{
-	(void)state;
-	peer_open(&peer, 8, 32768);
-	set_option(peer.fd, IPPROTO_TCP, TCP_LINGER2, 1);
-	close_socket();
-	peer_expect(&peer, DISCONN);
-	peer_expect_disconnection(&peer);
+	peer_expect_disconnection(&open);
+	peer_close(&open);
 }
 
 static void aborts_when_data_would_be_lost(void **state)
@@ -320,7 +321,7 @@ static void aborts_when_data_would_be_lost(void **state)
 		if (why == NO_LINGER)
 			anyv_fd_set_option(peer.fd, SOL_SOCKET, SO_LINGER, &none, sizeof(none));
 		peer_expect_silence(&peer);
-		close_socket();
+		close_socket(&peer);
 		if (why == AFTER_CLOSE) {
 			peer_expect(&peer, DISCONN);
 			peer_send_text(&peer, 0, "late");
@@ -368,8 +369,7 @@ int main(int count, char **arguments)
 		CASE(takes_urgent_data_out_of_line),
 		CASE(finds_a_silent_peer_dead),
 		CASE(disconnects_if_it_closed_first),
-		CASE(waits_a_while_if_it_closed_second),
-		CASE(gives_up_on_a_peer_that_never_closes),
+		CASE(waits_only_a_while_for_the_end),
 		CASE(aborts_when_data_would_be_lost),
 		CASE(reports_a_reset_after_the_data),
 	};

@@ -33,10 +33,12 @@ run_client "${left[@]}" redis-benchmark "${redis[@]}" -t set -n 1000 -c 2 -d 100
 
 # Only the kernel's connection says that a process on another machine has died.
 before=$(received)
-"${left[@]}" redis-cli "${redis[@]}" -r -1 -i 0.02 ping >"$scratch/client" &
-for ((tries = 0; $(received) < before + 50; tries++)); do
+"${left[@]}" redis-cli "${redis[@]}" -r -1 -i 0.05 ping >"$scratch/client" &
+for ((tries = 0; $(received) < before + 20; tries++)); do
 	((tries < 600)) || fail_with_output "the connection never moved"
 	sleep 0.05
 done
+# The probe fails at once, in place of after four seconds of retries.
+anyverbs fault --fabric "$scratch/right" completion=write,status=retry_exc_err
 kill -KILL $!
 await_clients 1
