@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 #include <valgrind/memcheck.h>
 
@@ -57,10 +58,16 @@ void anyv_arena_hide_untouched(struct anyv_arena *arena)
 int anyv_arena_open(void)
 {
 	static struct anyv_fork_hook hook = { .child = forget_arena };
+	struct rlimit file_size;
 	int error;
 
 	if (anyv_arena)
 		return 0;
+	/* The limit covers a memfd too, and passing it would raise SIGXFSZ. */
+	if (!getrlimit(RLIMIT_FSIZE, &file_size) && file_size.rlim_cur < ANYV_ARENA_MAPPED_SIZE)
+		return anyv_fail(
+			EFBIG,
+			"cannot make a sparse file of just over 1 GiB for queues; raise ulimit -f");
 	anyv_loop_on_fork(&hook);
 	heap.top = ANYV_HEAP_OFFSET;
 	heap.fd = anyv_sparse_file("anyverbs-arena", 0);
@@ -70,8 +77,8 @@ int anyv_arena_open(void)
 		return 0;
 	error = errno;
 	forget_arena();
-	return anyv_fail(error, "cannot reserve 1 GiB of address space for queues: %s",
-			 strerror(error));
+	return anyv_fail(error, "cannot reserve 1 GiB of address space for queues: %s%s",
+			 strerror(error), error == ENOMEM ? "; raise ulimit -v" : "");
 }
 
 int anyv_arena_fd(void)

@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #define RETRY_INTERVAL (50 * ANYV_MS)
@@ -206,8 +207,9 @@ static bool take_hello(struct anyv_socket *socket, const struct anyv_control *me
 	/* Before the answer, which tells the caller that it can be heard. */
 	arena = anyv_arena_map(fds[0]);
 	if (!arena) {
-		anyv_explain("cannot map a peer's queues, which take 1 GiB of address space: %s",
-			     strerror(errno));
+		anyv_explain(
+			"cannot map a peer's queues, which take 1 GiB of address space (see ulimit -v): %s",
+			strerror(errno));
 		return false;
 	}
 	greeted = socket->peer || greet_caller(socket, message->hello.member);
@@ -314,6 +316,8 @@ static int open_listener(void)
 	if (listener.fd < 0)
 		return -errno;
 	unlink(address.sun_path);
+	/* The file gets this mode, whatever the umask: a caller is handed our memory. */
+	fchmod(listener.fd, S_IRUSR | S_IWUSR);
 	if (bind(listener.fd, (struct sockaddr *)&address, sizeof(address)) ||
 	    listen(listener.fd, SOMAXCONN))
 		error = -errno;
