@@ -2,6 +2,7 @@
 BUILD ?= build
 WERROR ?= OFF
 FUZZ_SECONDS ?= 5
+SOAK ?= kills steps shortages cycles traffic
 CORES := $(shell nproc)
 # Tests mostly wait, and one that keeps two processes busy counts as two.
 JOBS ?= $(shell echo $$((2 * $(CORES))))
@@ -13,7 +14,7 @@ CTEST = ctest --output-on-failure --no-tests=error --timeout 300 $(CTEST_FLAGS)
 
 .PHONY: install uninstall package test-fresh
 .PHONY: all demo bench test test-build test-sanitize test-interop fuzz lint clean
-.PHONY: test-threads test-aarch64 coverage
+.PHONY: test-threads test-aarch64 coverage soak
 .NOTPARALLEL:
 
 all:
@@ -72,6 +73,13 @@ test-aarch64:
 coverage:
 	@$(PACKAGES) test
 	scripts/coverage $(BUILD)-coverage $(CTEST_FLAGS)
+
+SOAK_kills = --count 1000 --grace 1000
+SOAK_cycles = --count 100000
+SOAK_traffic = --seconds 1800
+
+soak: test-build
+	$(foreach campaign,$(SOAK),tests/soak/run $(BUILD) $(campaign) $(SOAK_$(campaign)) $(SOAK_FLAGS) &&) true
 
 fuzz:
 	@$(PACKAGES) test fuzz

@@ -14,3 +14,19 @@ soak_test(steps --every 400)
 soak_test(shortages --every 8)
 soak_test(cycles --count 400)
 soak_test(traffic --seconds 1 --pace 2000)
+set_tests_properties(soak.shortages soak.cycles PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=1)
+
+foreach(case full foreign stranger)
+	add_test(NAME soak.fabric.${case} COMMAND ${PROJECT_SOURCE_DIR}/tests/network/isolated
+		${CMAKE_CURRENT_SOURCE_DIR}/fabrics.sh ${PROJECT_BINARY_DIR} ${case})
+	set_tests_properties(soak.fabric.${case} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 120)
+endforeach()
+
+add_executable(refusals limits.c surroundings.c)
+target_link_libraries(refusals behaviour_harness rdmacm)
+# The sanitizer takes terabytes of address space, and its processes are slow to fork.
+if(ANYV_SANITIZE)
+	set(unfit --except ulimit.address_space --except limits.processes)
+endif()
+add_test(NAME soak.refusals
+	COMMAND anyverbs run --private --verbose -- $<TARGET_FILE:refusals> --no-skips ${unfit})

@@ -5,7 +5,7 @@
 
 #include <poll.h>
 
-enum { SPINS = 30, DOZE_US = 100, NEVER = -1 };
+enum { POLLS_PER_ROUND = 200, SPINS = 30, DOZE_US = 100, NEVER = -1 };
 
 struct player player;
 
@@ -129,7 +129,9 @@ static int64_t time_to_wait_us(void)
 
 	if (player.channel)
 		return plan.pace_us ? (int64_t)plan.pace_us : NEVER;
-	idle = drain_cq() ? 0 : idle + 1;
+	idle++;
+	for (unsigned polls = 0; polls < POLLS_PER_ROUND && idle; polls++)
+		idle = drain_cq() ? 0 : idle;
 	return idle < SPINS ? 0 : DOZE_US;
 }
 

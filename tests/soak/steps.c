@@ -30,13 +30,13 @@ static struct site *_Atomic *reached; /* shared */
 /* The hub's SRQ and sleeping CQ serve a second client, which must not suffer for the first. */
 static const struct scenario {
 	const char *memory;
-	unsigned victim;
+	unsigned victim, operations;
 	bool cm, srq, sleeps;
 } scenarios[] = {
-	{ "copy", 1, .srq = true, .sleeps = true },
-	{ "mapped", 1, .cm = true, .sleeps = true },
-	{ "ring", HUB, .cm = true, .srq = true, .sleeps = true },
-	{ "mapped", HUB, .sleeps = false },
+	{ "copy", 1, 24, .srq = true, .sleeps = true },
+	{ "mapped", 1, 24, .cm = true, .sleeps = true },
+	{ "ring", HUB, 24, .cm = true, .srq = true, .sleeps = true },
+	{ "copy", HUB, 200, .sleeps = false }, /* long enough for the target to share the copying */
 };
 
 static void write_sites(bool mined)
@@ -123,8 +123,8 @@ static unsigned strike_each_site(const struct scenario *scenario, enum blow blow
 			      .sleeps = { scenario->sleeps, scenario->sleeps, scenario->sleeps },
 			      .cm = scenario->cm,
 			      .srq = scenario->srq,
-			      .largest = 64 * KIB,
-			      .operations = 24,
+			      .largest = 128 * KIB,
+			      .operations = scenario->operations,
 			      .sessions = 1,
 			      .fresh_fabric = mined_phase == JOINING,
 			      .victim = scenario->victim,

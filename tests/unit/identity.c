@@ -117,6 +117,28 @@ static void mtu_leaves_room_for_headers(void **state)
 	assert_int_equal(anyv_mtu_within(351), 0);
 }
 
+static void addresses_beyond_the_table_get_no_gid(void **state)
+{
+	struct sockaddr_in addresses[100];
+	struct ifaddrs entries[ANYV_COUNT(addresses)];
+
+	(void)state;
+	for (uint32_t i = 0; i < ANYV_COUNT(addresses); i++) {
+		addresses[i] = (struct sockaddr_in){ .sin_family = AF_INET,
+						     .sin_addr = { htonl(0xc0000201 + i) } };
+		entries[i] = (struct ifaddrs){
+			.ifa_next = i + 1 < ANYV_COUNT(entries) ? &entries[i + 1] : NULL,
+			.ifa_name = "test0",
+			.ifa_addr = (struct sockaddr *)&addresses[i],
+		};
+	}
+	assert_int_equal(anyv_identity_derive(&(struct anyv_settings){ 0 }, entries, 0, &identity),
+			 0);
+	assert_int_equal(identity.gid_count, 64);
+	expect_gid(0, "::ffff:127.0.0.1", "lo");
+	expect_gid(63, "::ffff:192.0.2.63", "test0");
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -125,6 +147,7 @@ int main(void)
 		cmocka_unit_test(unknown_net_is_refused),
 		cmocka_unit_test(infiniband_has_a_lid_and_one_gid),
 		cmocka_unit_test(mtu_leaves_room_for_headers),
+		cmocka_unit_test(addresses_beyond_the_table_get_no_gid),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
