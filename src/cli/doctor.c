@@ -1,6 +1,7 @@
 /* anyverbs doctor: tries what each fast path needs, as this user and in this container. */
 #include "base/util.h"
 #include "cli/environment.h"
+#include "device/shared.h"
 #include "fabric/directory.h"
 
 #include <errno.h>
@@ -73,7 +74,12 @@ static int try_limit(int resource, rlim_t least)
 
 static int try_address_space(void)
 {
-	return try_limit(RLIMIT_AS, (rlim_t)ARENAS << 30);
+	return try_limit(RLIMIT_AS, (rlim_t)ARENAS * ANYV_ARENA_SIZE);
+}
+
+static int try_file_size(void)
+{
+	return try_limit(RLIMIT_FSIZE, ANYV_ARENA_MAPPED_SIZE);
 }
 
 static int try_descriptors(void)
@@ -114,7 +120,7 @@ static int try_tun(void)
 	return open("/dev/net/tun", O_RDWR) < 0 ? errno : 0;
 }
 
-enum { MEMFD, PROCESS_VM, PROC_MEM, USERFAULTFD };
+enum { MEMFD, FILE_SIZE, PROCESS_VM, PROC_MEM, USERFAULTFD };
 
 static const struct check {
 	const char *name, *purpose, *advice;
@@ -122,6 +128,8 @@ static const struct check {
 } checks[] = {
 	[MEMFD] = { "memfd", "shared queues, without which nothing runs",
 		    "allow memfd_create in the seccomp profile", try_memfd },
+	[FILE_SIZE] = { "file_size", "their sparse file of 1 GiB, likewise", "ulimit -f unlimited",
+			try_file_size },
 	[PROCESS_VM] = { "process_vm", "the copy path at full speed",
 			 "sysctl kernel.yama.ptrace_scope=0; in a container, --cap-add SYS_PTRACE",
 			 try_process_vm },
@@ -287,7 +295,7 @@ static noreturn void doctor(const struct anyv_command *command, char **arguments
 		print_checks(results);
 		print_routes(results, options.settings.memory);
 	}
-	usable = !cause_of(results, MEMFD);
+	usable = !cause_of(results, MEMFD) && !cause_of(results, FILE_SIZE);
 	json_decref(results);
 	if (!usable)
 		exit(EXIT_FAILURE);
