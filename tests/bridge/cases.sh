@@ -230,6 +230,7 @@ case_mistakes() {
 	local from=rdma://127.0.0.1 to=tcp://127.0.0.1 first second
 	refused 'name a protocol' --listen $from --to $to
 	refused '"smb": expected nfs, iser or 9p' smb --listen $from --to $to
+	refused 'one argument too many' 9p $from $to
 	refused '--to is missing' 9p --listen $from
 	refused 'one must be rdma:// and the other tcp://' 9p --listen $to --to $to
 	for to in 127.0.0.1:564 udp://127.0.0.1 tcp:// tcp:/127.0.0.1 tcp://127.0.0.1/export /x; do
@@ -240,6 +241,9 @@ case_mistakes() {
 	start_diod 564
 	start_bridge far ' 9P ' 'RDMA://[::1]/' $'tcp://localhost\r'
 	start_bridge near 9p tcp://127.0.0.1:1002 'rdma://[::1]:5640' --connections 2
+	! "$anyverbs" bridge 9p --fabric "$scratch/fabric" --listen tcp://127.0.0.1:1002 --to $from \
+		2>"$scratch/client.log" || fail "two bridges listen on one port"
+	expect client 'cannot listen on tcp://127.0.0.1:1002: Address already in use'
 	exec {first}<>/dev/tcp/127.0.0.1/1002 {second}<>/dev/tcp/127.0.0.1/1002
 	! "$writer" 1002 "$scratch/export/records" 1 2>/dev/null || fail "a third client got in"
 	expect near 'refusing a connection from .*--connections'
@@ -254,7 +258,20 @@ case_mistakes() {
 	client "$writer" 1002 "$scratch/export/records" 8
 	exec {second}>&-
 	drain_bridge near
-	drain_quietly far
+	! logged far closing || fail_with_logs "far complained"
+
+	# A bridge that runs short fails one client, or makes it wait, and serves the next.
+	start_bridge near 9p tcp://127.0.0.1:1002 'rdma://[::1]:5640' --fault call=ibv_reg_mr,nth=2
+	! "$writer" 1002 "$scratch/export/records" 1 2>/dev/null || fail "a client needed no memory"
+	expect near 'closing the connection from .*: cannot set it up'
+	await "it to be forgotten" meter_is near connections 0
+	prlimit --pid "${daemon[near]}" --nofile=3:
+	client "$writer" 1002 "$scratch/export/records" 8 &
+	await "descriptors to run out" logged near 'cannot accept a connection: Too many open files'
+	prlimit --pid "${daemon[near]}" --nofile=1024:
+	wait $!
+	drain_bridge near
+	drain_bridge far
 }
 
 "case_$2" "${@:3}"

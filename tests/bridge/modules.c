@@ -86,6 +86,49 @@ static void size_must_match_the_send(void **state)
 	assert_closed("its size is 9, but it has 7 bytes");
 }
 
+static void broken_9p_rules_are_named(void **state)
+{
+	static const struct {
+		enum side side;
+		uint8_t type, tag;
+		uint32_t argument;
+		const char *reason;
+	} rules[] = {
+		{ RDMA, TREAD + 1, 2, 0, "client: type 117 is a reply" },
+		{ RDMA, TREAD, 1, 0, "client: tag 1 is already in flight" },
+		{ RDMA, TVERSION, 2, 12, "client: msize is 12; expected 13 to" },
+		{ TCP, TFLUSH + 1, 1, 0, "server: type 109 does not answer type 116" },
+	};
+
+	for (size_t i = 0; i < ANYV_COUNT(rules); i++) {
+		open_9p(true);
+		say_9p(RDMA, TREAD, 1, 0);
+		say_9p(rules[i].side, rules[i].type, rules[i].tag, rules[i].argument);
+		assert_closed(rules[i].reason);
+		finish(state);
+	}
+	rig_open(&anyv_bridge_9p, true);
+	say_9p(RDMA, TREAD, 1, 0);
+	assert_closed("type 116 comes before a Tversion");
+	finish(state);
+	rig_open(&anyv_bridge_9p, true);
+	say(RDMA, TEXT("\x07\0\0\0\x64\0\0"));
+	assert_closed("it has 7 bytes, and needs 13");
+}
+
+static void new_version_ends_all_in_flight(void **state)
+{
+	(void)state;
+	open_9p(true);
+	say_9p(RDMA, TREAD, 1, 0);
+	say_9p(RDMA, TVERSION, 2, 4096);
+	say_9p(TCP, TVERSION + 1, 2, 4096);
+	assert_int_equal(rig.session->in_flight, 0);
+	say_9p(TCP, TREAD + 1, 1, 0);
+	assert_int_equal(rig.posted, 0);
+	assert_string_equal(rig.reason, "");
+}
+
 static void server_without_retries_gets_32_requests(void **state)
 {
 	(void)state;
@@ -157,6 +200,119 @@ static void keys_are_edited(void **state)
 		TEXT("MaxRecvDataSegmentLength=4096\0X-a=c\0"));
 	assert_int_equal(anyv_pdu_length(sent(0)), sizeof(answered));
 	assert_memory_equal(sent(0) + 1, answered, sizeof(answered));
+}
+
+static void bad_keys_are_named(void **state)
+{
+	static const char *const mistakes[][2] = {
+		{ "InitialR2T=Maybe", "InitialR2T is \"Maybe\"; expected Yes or No" },
+		{ "MaxBurstLength=511", "MaxBurstLength is \"511\"; expected 512 to" },
+		{ "FirstBurstLength=-1", "FirstBurstLength is \"-1\"" },
+		{ "Word", "\"Word\" is not KEY=VALUE" },
+	};
+	static char pair[ANYV_ISER_INLINE] = "X=";
+
+	for (size_t i = 0; i < ANYV_COUNT(mistakes); i++) {
+		rig_open(&anyv_bridge_iser, true);
+		say_pdu(RDMA, PDU(LOGIN, TO_FULL_FEATURE, 0, ), mistakes[i][0],
+			strlen(mistakes[i][0]) + 1);
+		assert_closed(mistakes[i][1]);
+		finish(state);
+	}
+	memset(pair + 2, 'x', sizeof(pair) - 3);
+	rig_open(&anyv_bridge_iser, true);
+	say_pdu(RDMA, PDU(LOGIN, ANYV_ISCSI_CONTINUE, 0, ), pair, 1025);
+	assert_closed("a key of over 1024 bytes continues");
+	finish(state);
+	rig_open(&anyv_bridge_iser, true);
+	say_pdu(RDMA, PDU(LOGIN, TO_FULL_FEATURE, 0, ), pair, sizeof(pair));
+	assert_closed("once edited, and 8192 fit");
+}
+
+/* Each comes after the login, while task 1 writes 1 MiB and awaits its data. */
+static void broken_iscsi_rules_are_named(void **state)
+{
+	const struct {
+		bool serves_rdma;
+		enum side side;
+		struct anyv_pdu pdu;
+		size_t length;
+		const char *reason;
+	} rules[] = {
+		{ true, RDMA, PDU(R2T, 0x80, 2, ), 0, "client: opcode 0x31 is not one of its own" },
+		{ true, RDMA, PDU(LOGIN, 0, 2, ), 0, "comes after the login ends" },
+		{ true, RDMA, PDU(NOP_OUT, 0x80, 2, ), 8193,
+		  "8193 bytes of data, and may have 8192" },
+		{ true, RDMA, PDU(NOP_OUT, 0x80, 2, .header_words = 1), 0,
+		  "its headers call for 80" },
+		{ true, RDMA, READ(1, 0), 0, "is reserved or in flight" },
+		{ true, RDMA, PDU(DATA_OUT, 0x80, 1, ), 0, "has no more unsolicited data" },
+		{ true, TCP, PDU(R2T, 0x80, 1, ), 0, "an R2T asks for 0 bytes" },
+		{ true, TCP, PDU(R2T, 0x80, 1, .desired_length = htobe32(MiB)), 0,
+		  "asks for 1048576 bytes" },
+		{ false, TCP, WRITE(2, 4), 8, "8 bytes of immediate data, and may have 4" },
+		{ false, TCP, PDU(DATA_OUT, 0x80, 1, .transfer_tag = 77), 0,
+		  "awaits no such Data-Out" },
+		{ false, RDMA, PDU(DATA_IN, 0x80, 1, ), 0, "has no place in iSER" },
+		{ false, RDMA, PDU(RESPONSE, 0x80, 1, ), 0, "which has not been sent" },
+	};
+
+	for (size_t i = 0; i < ANYV_COUNT(rules); i++) {
+		if (i)
+			finish(state);
+		log_in(rules[i].serves_rdma);
+		keys.flags = ANYV_ISER_WRITE_VALID;
+		say_pdu(rules[i].serves_rdma, WRITE(1, MiB), NULL, 0);
+		assert_string_equal(rig.reason, "");
+		say_pdu(rules[i].side, rules[i].pdu, NULL, rules[i].length);
+		assert_closed(rules[i].reason);
+	}
+}
+
+static void solicited_data_follows_the_unsolicited(void **state)
+{
+	const struct anyv_pdu r2t =
+		PDU(R2T, 0x80, 1, .offset = htobe32(512), .desired_length = htobe32(512));
+
+	(void)state;
+	rig_open(&anyv_bridge_iser, true);
+	say_pdu(RDMA, PDU(LOGIN, TO_FULL_FEATURE, 0, ), TEXT("InitialR2T=No\0"));
+	say_pdu(TCP, PDU(LOGIN_RESPONSE, TO_FULL_FEATURE, 0, ), TEXT("InitialR2T=No\0"));
+	keys = (struct anyv_iser_header){ ANYV_ISER_WRITE_VALID, .write_address = htobe64(5000) };
+	say_pdu(RDMA, PDU(COMMAND, 0x20, 1, .expected_length = htobe32(1024)), NULL, 0);
+	say_pdu(TCP, r2t, NULL, 0);
+	assert_int_equal(rig.posted, 0);
+	say_pdu(RDMA, PDU(DATA_OUT, 0x80, 1, .transfer_tag = ANYV_ISCSI_NO_TAG), NULL, 512);
+	assert_int_equal(rig.posts[0].wr.wr.rdma.remote_addr, 5000);
+	assert_int_equal(rig.written, 2 * (sizeof(*written) + 512));
+	assert_int_equal(written->offset, 0);
+}
+
+static void tasks_are_bounded(void **state)
+{
+	(void)state;
+	log_in(true);
+	for (uint32_t tag = 0; tag <= 4096; tag++) {
+		assert_string_equal(rig.reason, "");
+		say_pdu(RDMA, READ(tag, 0), NULL, 0);
+	}
+	assert_closed("4096 tasks are in flight already");
+}
+
+/* A request that comes while the bridge drains is neither passed on nor answered. */
+static void draining_drops_a_command_and_its_data(void **state)
+{
+	for (enum side client = TCP; client <= RDMA; client++) {
+		if (client != TCP)
+			finish(state);
+		log_in(client == RDMA);
+		rig.session->state = ANYV_SESSION_DRAINING;
+		say_pdu(client, WRITE(1, 512), NULL, 0);
+		assert_int_equal(rig.posted + rig.written, 0);
+		say_pdu(client, PDU(DATA_OUT, 0x80, 1, ), NULL, 512);
+		assert_int_equal(rig.posted + rig.written + rig.session->in_flight, 0);
+		assert_string_equal(rig.reason, "");
+	}
 }
 
 static void target_without_iser_is_refused(void **state)
@@ -337,8 +493,15 @@ int main(void)
 		cmocka_unit_test_teardown(reply_after_flush_is_dropped, finish),
 		cmocka_unit_test_teardown(msize_binds_both_sides, finish),
 		cmocka_unit_test_teardown(size_must_match_the_send, finish),
+		cmocka_unit_test_teardown(broken_9p_rules_are_named, finish),
+		cmocka_unit_test_teardown(new_version_ends_all_in_flight, finish),
 		cmocka_unit_test_teardown(server_without_retries_gets_32_requests, finish),
 		cmocka_unit_test_teardown(keys_are_edited, finish),
+		cmocka_unit_test_teardown(bad_keys_are_named, finish),
+		cmocka_unit_test_teardown(broken_iscsi_rules_are_named, finish),
+		cmocka_unit_test_teardown(solicited_data_follows_the_unsolicited, finish),
+		cmocka_unit_test_teardown(tasks_are_bounded, finish),
+		cmocka_unit_test_teardown(draining_drops_a_command_and_its_data, finish),
 		cmocka_unit_test_teardown(target_without_iser_is_refused, finish),
 		cmocka_unit_test_teardown(address_may_straddle_two_pdus, finish),
 		cmocka_unit_test_teardown(hello_is_answered, finish),

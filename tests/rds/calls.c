@@ -5,10 +5,12 @@
  * atomics, and the other groups depend on anyverbs. */
 #include "server.h"
 
+#include <linux/sockios.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <sys/ioctl.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -447,6 +449,46 @@ static void a_flood_is_held_back_and_not_lost(void **state)
 	assert_int_equal(status, 0);
 }
 
+static void names_and_options_read_back(void **state)
+{
+	struct name seen = { .size = sizeof(seen.six) };
+	int other = socket(AF_RDS, SOCK_SEQPACKET, 0);
+	rds_tos_t tos = 1;
+
+	(void)state;
+	assert_int_equal(getsockname(other, &seen.any, &seen.size), 0);
+	assert_int_equal(seen.any.sa_family, AF_UNSPEC);
+	assert_fails(getpeername(other, &seen.any, &seen.size), ENOTCONN);
+	assert_int_equal(connect(other, &server.any, server.size), 0);
+	assert_int_equal(getpeername(other, &seen.any, &seen.size), 0);
+	assert_memory_equal(&seen, &server, server.size);
+	assert_int_equal(number_of(other, SOL_SOCKET, SO_RCVBUF), 212992);
+	set_number(other, SOL_RDS, RDS_RECVERR, 5);
+	assert_int_equal(number_of(other, SOL_RDS, RDS_RECVERR), 1);
+	assert_int_equal(ioctl(other, SIOCRDSGETTOS, &tos), 0);
+	assert_int_equal(tos, 0);
+	close(other);
+}
+
+/* From a loopback address, where the machine has no other. */
+static void the_unsupported_is_refused(void **state)
+{
+	struct name six = name_of("::1", 5), link_local = name_of("fe80::1", 5),
+		    far = name_of("192.0.2.9", 5);
+	int other = socket(AF_RDS, SOCK_SEQPACKET, 0);
+
+	(void)state;
+	assert_fails(
+		setsockopt(other, SOL_RDS, SO_RDS_TRANSPORT, &(int){ RDS_TRANS_TCP }, sizeof(int)),
+		ENOPROTOOPT);
+	assert_fails(ioctl(other, SIOCRDSSETTOS, &(rds_tos_t){ 1 }), EOPNOTSUPP);
+	assert_fails(bind(other, &link_local.any, link_local.size), EOPNOTSUPP);
+	assert_fails(bind(other, &far.any, far.size), EADDRNOTAVAIL);
+	assert_fails(sendto(fd, "x", 1, 0, &six.any, six.size), EOPNOTSUPP);
+	assert_fails(sendto(fd, "x", 1, 0, &far.any, far.size), EOPNOTSUPP);
+	close(other);
+}
+
 /* The script then kills the peer. */
 static void congestion_ends_with_its_host(void **state)
 {
@@ -496,6 +538,7 @@ static int run_group(const char *wanted)
 	GROUP("processes", CASE(a_port_has_one_process), CASE(the_last_words_of_a_process_arrive),
 	      CASE(congestion_ends_with_its_process))
 	GROUP("abandoned", CASE(congestion_ends_with_its_host))
+	GROUP("options", CASE(names_and_options_read_back), CASE(the_unsupported_is_refused))
 	GROUP("killed", CASE(die_after_an_answer))
 	GROUP("flood", CASE(a_flood_is_held_back_and_not_lost))
 	GROUP("relayed", CASE(rdma_through_a_gateway_is_refused))

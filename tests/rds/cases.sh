@@ -24,7 +24,7 @@ idle() {
 }
 
 calls_local() {
-	"${near[@]}" "$calls" 127.0.0.1 thread "${everything[@]}"
+	"${near[@]}" "$calls" 127.0.0.1 thread "${everything[@]}" options
 	start "${near[@]}" "$calls" 127.0.0.1
 	"${near[@]}" "$calls" 127.0.0.1 127.0.0.1 "${everything[@]}" processes flood
 	"${near[@]}" "$calls" 127.0.0.2 127.0.0.1 messages

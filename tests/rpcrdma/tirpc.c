@@ -187,6 +187,38 @@ static void rpc_errors_and_credentials_pass(void **state)
 	clnt_destroy(client);
 }
 
+static void controls_read_and_set(void **state)
+{
+	const struct timeval brief = { 0, 20000 };
+	CLIENT *client = dial(0);
+	struct sockaddr_in seen;
+	struct timeval wait;
+	struct netbuf name;
+	u_int number;
+
+	(void)state;
+	assert_true(clnt_control(client, CLGET_SERVER_ADDR, &seen));
+	assert_true(clnt_control(client, CLGET_SVC_ADDR, &name));
+	assert_memory_equal(&seen, &address, sizeof(address));
+	assert_memory_equal(name.buf, &address, name.len);
+	assert_true(clnt_control(client, CLGET_VERS, &number) && number == VERSION);
+	assert_true(clnt_control(client, CLSET_PROG, &(uint32_t){ PROGRAM + 1 }));
+	assert_true(clnt_control(client, CLGET_PROG, &number) && number == PROGRAM + 1);
+	assert_int_equal(echo(client, 1), RPC_PROGUNAVAIL);
+	assert_true(clnt_control(client, CLSET_PROG, &(uint32_t){ PROGRAM }));
+	/* No bytes follow the length that the server echoes. */
+	assert_int_equal(clnt_call(client, ECHO, (xdrproc_t)xdr_u_int, &(u_int){ 0 },
+				   (xdrproc_t)xdr_u_int64_t, &(uint64_t){ 0 }, patience),
+			 RPC_CANTDECODERES);
+
+	assert_false(clnt_control(client, CLSET_TIMEOUT, &((struct timeval){ -1, 0 })));
+	assert_true(clnt_control(client, CLSET_TIMEOUT, (void *)&brief));
+	assert_int_equal(ask(client, IGNORE, &number, (struct timeval){ 1000, 0 }), RPC_TIMEDOUT);
+	assert_true(clnt_control(client, CLGET_TIMEOUT, &wait));
+	assert_memory_equal(&wait, &brief, sizeof(brief));
+	clnt_destroy(client);
+}
+
 static void a_client_outlives_time_outs_and_servers(void **state)
 {
 	CLIENT *client = dial(0);
@@ -250,6 +282,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		TEST(each_side_has_a_limit),
 		TEST(rpc_errors_and_credentials_pass),
+		TEST(controls_read_and_set),
 		TEST(a_client_outlives_time_outs_and_servers),
 		TEST(threads_share_clients_and_a_server),
 		TEST(constructors_say_why_they_fail),

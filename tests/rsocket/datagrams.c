@@ -98,6 +98,21 @@ TEST(a_connected_socket_hears_one_peer)
 	OK(rclose(stranger));
 }
 
+TEST(shutting_down_ends_both_directions)
+{
+	struct sockaddr_in address;
+	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
+
+	assert_int_equal(get(client, SOL_SOCKET, SO_BROADCAST), 0);
+	FAILS(rshutdown(server, SHUT_WR), ENOTCONN);
+	OK(rconnect(client, (struct sockaddr *)&address, sizeof(address)));
+	FAILS(rsend(client, "x", 1, MSG_OOB), EOPNOTSUPP);
+	OK(rshutdown(client, SHUT_RDWR));
+	FAILS(rsend(client, "x", 1, 0), EPIPE);
+	assert_int_equal(rrecv(client, &(char){ 0 }, 1, 0), 0);
+	close_pair((struct pair){ client, server });
+}
+
 TEST(a_restarted_peer_is_found_again)
 {
 	struct sockaddr_in address;
@@ -173,6 +188,7 @@ int main(void)
 		cmocka_unit_test(every_size_arrives_and_nearly_all_by_rdma),
 		cmocka_unit_test(a_short_buffer_truncates_and_peeking_keeps),
 		cmocka_unit_test(a_connected_socket_hears_one_peer),
+		cmocka_unit_test(shutting_down_ends_both_directions),
 		cmocka_unit_test(a_restarted_peer_is_found_again),
 		cmocka_unit_test(udp_headers_are_checked_and_answered),
 		cmocka_unit_test(an_ipv6_socket_serves_ipv4_after_a_fork),

@@ -136,18 +136,42 @@ static void promised_bytes_must_come(void **state)
 	client_is_reset();
 }
 
+static void recall(void)
+{
+	struct anyv_socket *socket;
+
+	assert_int_equal(anyv_fd_enter(sdp, &socket), 0);
+	anyv_sdp_recall(socket);
+	anyv_fd_leave(socket);
+}
+
+static void a_recall_keeps_three_unread_stretches_in_order(void **state)
+{
+	char theirs[8];
+
+	(void)state;
+	meet();
+	say(TEXT("S\0\0\0\0\0\0\0\3two"));
+	assert_int_equal(get(sdp, theirs, sizeof(theirs), MSG_WAITALL), sizeof(theirs));
+	recall();
+	assert_int_equal(anyv_fd_shutdown(sdp, SHUT_WR), 0);
+	expect_text(sdp, "", 0);
+	assert_int_equal(write(kernel, "onethree", 8), 8);
+	/* Polling leaves the bytes for the library to put aside. */
+	assert_int_equal(poll(&(struct pollfd){ client, POLLIN, 0 }, 1, PATIENCE_SECONDS * 1000),
+			 1);
+	client_reads("onetwothree");
+}
+
 /* What comes after a recall is kept in memory, whether or not the program reads. */
 static void writing_on_after_a_recall_resets(void **state)
 {
 	enum { MiB = 1 << 20 };
-	struct anyv_socket *socket;
 
 	(void)state;
 	meet();
 	say(TEXT("S\0\0\0\0\0\0\0\0"));
-	assert_int_equal(anyv_fd_enter(sdp, &socket), 0);
-	anyv_sdp_recall(socket);
-	anyv_fd_leave(socket);
+	recall();
 	set_option(sdp, IPPROTO_TCP, ANYV_SDP_ZCOPY_THRESH, 0);
 	for (int sent = 0; put(sdp, pattern(), MiB, 0) == MiB; sent++)
 		assert_in_range(sent, 0, 32);
@@ -165,6 +189,7 @@ int main(int argc, char **argv)
 		CASE(a_stream_without_a_greeting_resets),
 		CASE(half_a_greeting_leaves_the_rest_to_the_kernel),
 		CASE(promised_bytes_must_come),
+		CASE(a_recall_keeps_three_unread_stretches_in_order),
 		CASE(writing_on_after_a_recall_resets),
 	};
 

@@ -257,6 +257,56 @@ static void many_messages(enum kind kind)
 	CHECK(recvmmsg(ends[1], messages, 2, 0, NULL) == 2 && !memcmp(got, "abcdef", 6));
 }
 
+/* With a length that the compiler cannot see, these are libc's __*_chk functions. */
+static void fortified_calls(enum kind kind)
+{
+	volatile size_t one = 1;
+	struct pollfd polled[1];
+	char got[3][1];
+	int ends[2];
+
+	open_sdp_pair(kind, ends);
+	CHECK(write(ends[0], "abc", 3) == 3);
+	polled[0] = (struct pollfd){ .fd = ends[1], .events = POLLIN };
+	CHECK(poll(polled, one, PATIENCE_MS) == 1 && ppoll(polled, one, NULL, NULL) == 1);
+	CHECK(read(ends[1], got[0], one) == 1 && recv(ends[1], got[1], one, 0) == 1);
+	CHECK(recvfrom(ends[1], got[2], one, 0, NULL, NULL) == 1 && !memcmp(got, "abc", 3));
+}
+
+static void options_that_need_the_kernel(enum kind kind)
+{
+	for (int way = 0; way < 2; way++) {
+		uint64_t before;
+		int ends[2];
+
+		open_sdp_pair(kind, ends);
+		put(ends[0], 0, 10);
+		CHECK(way ? !ioctl(ends[1], FIOASYNC, &(int){ 0 })
+			  : !setsockopt(ends[1], SOL_SOCKET, SO_RCVLOWAT, &(int){ 4 },
+					sizeof(int)));
+		expect(ends[1], 0, 10);
+		before = kernel_bytes(ends[1]);
+		put(ends[0], 10, 10);
+		expect(ends[1], 10, 10);
+		CHECK(kernel_bytes(ends[1]) == before + 10);
+	}
+}
+
+static void addresses_with_the_sdp_family(enum kind kind)
+{
+	struct sockaddr_in address;
+	int listener = open_listener(kind, &address), fd = open_socket(kind);
+
+	address.sin_family = AF_INET_SDP;
+	if (kind != NATIVE) {
+		FAILS(connect(fd, &address, sizeof(address)), EAFNOSUPPORT);
+		return;
+	}
+	CHECK(!connect(fd, &address, sizeof(address)));
+	put(fd, 0, 10);
+	expect(accept_one(kind, listener), 0, 10);
+}
+
 static const struct test_case stream_cases[] = {
 	CASE(bulk_from_the_start),
 	TCP_CASE(plain_peers),
@@ -270,6 +320,9 @@ static const struct test_case stream_cases[] = {
 	CASE(through_stdio),
 	CASE(other_ways_to_close),
 	CASE(many_messages),
+	CASE(fortified_calls),
+	TCP_CASE(options_that_need_the_kernel),
+	CASE(addresses_with_the_sdp_family),
 	{ 0 },
 };
 

@@ -160,6 +160,41 @@ static void spawned_program_takes_over(enum kind kind)
 	await_child(client);
 }
 
+/* Above the descriptors of the library. */
+#define HIGH_FD 200
+#define ECHO_HIGH_FD "exec cat <&200 >&200"
+
+static void shell_inherits_it(enum kind kind)
+{
+	pid_t client;
+	int fd = begin_serving(kind, &client);
+
+	CHECK(dup2(fd, HIGH_FD) == HIGH_FD && !close(fd));
+	CHECK(system("bash -c '" ECHO_HIGH_FD "'") == 0 && !close(HIGH_FD)); // NOLINT(cert-env33-c)
+	await_child(client);
+}
+
+static void talk_then_become_cat(int fd)
+{
+	echo_for_a_while(fd);
+	await_events(fd, POLLIN);
+	CHECK(dup2(fd, HIGH_FD) == HIGH_FD);
+	execlp("bash", "bash", "-c", ECHO_HIGH_FD, (char *)NULL);
+}
+
+static void exec_keeps_what_is_unread(enum kind kind)
+{
+	pid_t client;
+	int fd = with_client(kind, talk_then_become_cat, &client);
+
+	talk_until_on_sdp(kind, fd);
+	put(fd, 0, SOME);
+	CHECK(!shutdown(fd, SHUT_WR));
+	expect(fd, 0, SOME);
+	expect_end(fd);
+	await_child(client);
+}
+
 /* Both directions are full, and the peer's program is not reading. */
 static void fork_with_full_buffers(enum kind kind)
 {
@@ -387,6 +422,8 @@ const struct test_case process_cases[] = {
 	CASE(parent_and_child_take_turns),
 	CASE(program_takes_over),
 	CASE(spawned_program_takes_over),
+	CASE(shell_inherits_it),
+	TCP_CASE(exec_keeps_what_is_unread),
 	CASE(fork_with_full_buffers),
 	CASE(workers_share_a_listener),
 	CASE(pass_to_another_process),
