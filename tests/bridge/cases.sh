@@ -238,6 +238,9 @@ case_mistakes() {
 	done
 	refused 'port of --to is "65536"' 9p --listen $from --to tcp://127.0.0.1:65536
 
+	# As Debian has it.
+	printf '127.0.0.1 localhost\n::1 localhost\n' >"$scratch/hosts"
+	mount --bind "$scratch/hosts" /etc/hosts
 	start_diod 564
 	start_bridge far ' 9P ' 'RDMA://[::1]/' $'tcp://localhost\r'
 	start_bridge near 9p tcp://127.0.0.1:1002 'rdma://[::1]:5640' --connections 2

@@ -59,7 +59,7 @@ void anyv_tool_address(const char *flag, const char *text, uint16_t port,
 	const char *bracket = text[0] == '[' ? strchr(text, ']') : NULL;
 	const char *colon = strchr(bracket ? bracket : text, ':');
 	char host[NI_MAXHOST], service[8];
-	struct addrinfo *found;
+	struct addrinfo *found, *chosen;
 	int error;
 
 	if (colon && strchr(colon + 1, ':'))
@@ -79,8 +79,13 @@ void anyv_tool_address(const char *flag, const char *text, uint16_t port,
 	error = getaddrinfo(host, service, &hints, &found);
 	if (error)
 		anyv_tool_misused("%s is \"%s\": %s", flag, text, gai_strerror(error));
+	/* `localhost` is often ::1 first, while most servers listen on 127.0.0.1 alone. */
+	for (chosen = found; chosen && chosen->ai_family != AF_INET;)
+		chosen = chosen->ai_next;
+	if (!chosen)
+		chosen = found;
 	memset(address, 0, sizeof(*address));
-	memcpy(address, found->ai_addr, found->ai_addrlen);
+	memcpy(address, chosen->ai_addr, chosen->ai_addrlen);
 	freeaddrinfo(found);
 }
 

@@ -22,7 +22,8 @@ int anyv_tool_flag(int argc, char **argv, const char *letters, const struct opti
 /* A number in a range, with an optional K, M or G. `flag` names it in the error. */
 uint64_t anyv_tool_number(const char *flag, const char *text, uint64_t least, uint64_t most);
 
-/* HOST, HOST:PORT or [IPV6]:PORT. `port` applies if the text has none. */
+/* HOST, HOST:PORT or [IPV6]:PORT. `port` applies if the text has none. A name with both kinds of
+ * address means its IPv4 one. */
 void anyv_tool_address(const char *flag, const char *text, uint16_t port,
 		       struct sockaddr_storage *address);
 
