@@ -1,4 +1,4 @@
-/* Arming a CQ and announcing a completion: announce() in link/shm/direct.c, and anyv_cq_arm(),
+/* Arming a CQ and announcing a completion: link/shm/target.c against anyv_cq_arm(),
  * anyv_cq_commit() and anyv_cqs_recover() in device/.
  *
  * One peer sends a message and may be killed at any step. Another message comes from the library
