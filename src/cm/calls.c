@@ -153,8 +153,8 @@ static int refuse_locally(struct anyv_id *id, const struct anyv_port *wanted)
 	anyv_detail("rdma_connect: nothing in this fabric listens on %s port %u",
 		    anyv_gid_text(&wanted->address).text, wanted->number);
 	id->state = ANYV_ID_USED;
-	return anyv_channel_post(id, &event,
-				 anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REJ));
+	return anyv_event_channel_post(
+		id, &event, anyv_cm_private_size(datagram ? ANYV_CM_SIDR_REP : ANYV_CM_REJ));
 }
 
 static int send_request(struct anyv_id *id, const struct rdma_conn_param *param, bool patient)
@@ -301,7 +301,7 @@ static int notify(struct anyv_id *id, enum ibv_event_type event)
 	if (!is_in(id, ANYV_REP_SENT))
 		return anyv_id_wrong_state(id, "rdma_notify");
 	anyv_connection_enter(id->connection, ANYV_ESTABLISHED);
-	return anyv_channel_report(id, RDMA_CM_EVENT_ESTABLISHED, 0);
+	return anyv_event_channel_report(id, RDMA_CM_EVENT_ESTABLISHED, 0);
 }
 
 int anyv_cm_notify(struct rdma_cm_id *rdma, enum ibv_event_type event)

@@ -15,7 +15,7 @@
 #define BUCKETS 61
 #define EVENTS_OF_A_CONNECTION 3 /* its outcome, DISCONNECTED and TIMEWAIT_EXIT */
 
-struct anyv_channel {
+struct anyv_event_channel {
 	struct rdma_event_channel rdma;
 	int signal_fd;
 	uint32_t generation;
@@ -32,7 +32,7 @@ static struct anyv_list channels[BUCKETS];
 static pthread_mutex_t ack_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t ack_done = PTHREAD_COND_INITIALIZER;
 
-void anyv_channels_forget(void)
+void anyv_event_channels_forget(void)
 {
 	memset(channels, 0, sizeof(channels));
 	pthread_mutex_init(&ack_mutex, NULL);
@@ -44,10 +44,11 @@ static struct anyv_list *bucket_of(const struct rdma_event_channel *rdma)
 	return &channels[(uintptr_t)rdma % BUCKETS];
 }
 
-struct anyv_channel *anyv_channel_find(const struct rdma_event_channel *rdma)
+struct anyv_event_channel *anyv_event_channel_find(const struct rdma_event_channel *rdma)
 {
 	anyv_list_for_each (node, bucket_of(rdma)) {
-		struct anyv_channel *channel = ANYV_CONTAINER(node, struct anyv_channel, node);
+		struct anyv_event_channel *channel =
+			ANYV_CONTAINER(node, struct anyv_event_channel, node);
 
 		if (&channel->rdma == rdma)
 			return channel;
@@ -59,7 +60,7 @@ struct anyv_channel *anyv_channel_find(const struct rdma_event_channel *rdma)
 
 static int create_channel(struct rdma_event_channel **rdma)
 {
-	struct anyv_channel *channel;
+	struct anyv_event_channel *channel;
 	int error = anyv_id_start();
 	int ends[2];
 
@@ -88,7 +89,7 @@ int anyv_cm_create_channel(struct rdma_event_channel **channel)
 	return anyv_id_leave(create_channel(channel));
 }
 
-static void free_channel(struct anyv_channel *channel)
+static void free_channel(struct anyv_event_channel *channel)
 {
 	close(channel->signal_fd);
 	free(channel);
@@ -96,7 +97,7 @@ static void free_channel(struct anyv_channel *channel)
 
 void anyv_cm_destroy_channel(struct rdma_event_channel *channel)
 {
-	struct anyv_channel *own = ANYV_CONTAINER(channel, struct anyv_channel, rdma);
+	struct anyv_event_channel *own = ANYV_CONTAINER(channel, struct anyv_event_channel, rdma);
 	bool inherited = own->generation != anyv_fork_generation;
 
 	anyv_cm_lock();
@@ -118,14 +119,14 @@ static struct anyv_cm_event *event_of(struct anyv_node *node)
 	return ANYV_CONTAINER(node, struct anyv_cm_event, node);
 }
 
-static void take_byte(struct anyv_channel *channel)
+static void take_byte(struct anyv_event_channel *channel)
 {
 	char byte;
 
 	(void)recv(channel->rdma.fd, &byte, 1, MSG_DONTWAIT);
 }
 
-static void enqueue(struct anyv_channel *channel, struct anyv_cm_event *event)
+static void enqueue(struct anyv_event_channel *channel, struct anyv_cm_event *event)
 {
 	/* Every event sends a byte, for the sake of edge-triggered pollers, but only one stays. */
 	(void)send(channel->signal_fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -135,7 +136,7 @@ static void enqueue(struct anyv_channel *channel, struct anyv_cm_event *event)
 	anyv_list_append(&anyv_id(event->rdma.id)->queued, &event->in_id);
 }
 
-static void dequeue(struct anyv_channel *channel, struct anyv_cm_event *event)
+static void dequeue(struct anyv_event_channel *channel, struct anyv_cm_event *event)
 {
 	anyv_list_remove(&anyv_id(event->rdma.id)->queued, &event->in_id);
 	anyv_list_remove(&channel->events, &event->node);
@@ -149,7 +150,7 @@ static void free_spares(struct anyv_id *id)
 		free(event_of(node));
 }
 
-bool anyv_channel_reserve(struct anyv_id *id)
+bool anyv_event_channel_reserve(struct anyv_id *id)
 {
 	free_spares(id);
 	for (unsigned i = 0; i < EVENTS_OF_A_CONNECTION; i++) {
@@ -162,7 +163,8 @@ bool anyv_channel_reserve(struct anyv_id *id)
 	return true;
 }
 
-int anyv_channel_post(struct anyv_id *id, const struct anyv_cm_event *event, uint8_t private_size)
+int anyv_event_channel_post(struct anyv_id *id, const struct anyv_cm_event *event,
+			    uint8_t private_size)
 {
 	struct anyv_cm_event *copy = malloc(sizeof(*copy));
 
@@ -182,11 +184,11 @@ int anyv_channel_post(struct anyv_id *id, const struct anyv_cm_event *event, uin
 	return 0;
 }
 
-int anyv_channel_report(struct anyv_id *id, enum rdma_cm_event_type type, int status)
+int anyv_event_channel_report(struct anyv_id *id, enum rdma_cm_event_type type, int status)
 {
 	struct anyv_cm_event event = { .rdma = { .event = type, .status = status } };
 
-	return anyv_channel_post(id, &event, 0);
+	return anyv_event_channel_post(id, &event, 0);
 }
 
 int anyv_cm_write_event(struct rdma_cm_id *rdma, enum rdma_cm_event_type type, int status,
@@ -196,11 +198,11 @@ int anyv_cm_write_event(struct rdma_cm_id *rdma, enum rdma_cm_event_type type, i
 	int error = anyv_id_enter(rdma);
 
 	memcpy(&event.rdma.param, &argument, sizeof(argument));
-	return anyv_id_leave(error ? error : anyv_channel_post(anyv_id(rdma), &event, 0));
+	return anyv_id_leave(error ? error : anyv_event_channel_post(anyv_id(rdma), &event, 0));
 }
 
 /* A NULL group stands for all of the id's events. */
-bool anyv_channel_discard_group(struct anyv_id *id, const void *group)
+bool anyv_event_channel_discard_group(struct anyv_id *id, const void *group)
 {
 	bool any = false;
 
@@ -216,7 +218,7 @@ bool anyv_channel_discard_group(struct anyv_id *id, const void *group)
 	return any;
 }
 
-void anyv_channel_add(struct anyv_channel *channel, struct anyv_id *id)
+void anyv_event_channel_add(struct anyv_event_channel *channel, struct anyv_id *id)
 {
 	if (id->channel)
 		anyv_list_remove(&id->channel->ids, &id->in_channel);
@@ -225,9 +227,9 @@ void anyv_channel_add(struct anyv_channel *channel, struct anyv_id *id)
 	id->endpoint.rdma.channel = &channel->rdma;
 }
 
-void anyv_channel_remove(struct anyv_id *id)
+void anyv_event_channel_remove(struct anyv_id *id)
 {
-	anyv_channel_discard_group(id, NULL);
+	anyv_event_channel_discard_group(id, NULL);
 	free_spares(id);
 	anyv_list_remove(&id->channel->ids, &id->in_channel);
 	id->channel = NULL;
@@ -240,7 +242,7 @@ static struct anyv_id *debtor_of(const struct anyv_cm_event *event)
 	return anyv_id(event->rdma.listen_id ? event->rdma.listen_id : event->rdma.id);
 }
 
-static struct anyv_cm_event *hand_out(struct anyv_channel *channel)
+static struct anyv_cm_event *hand_out(struct anyv_event_channel *channel)
 {
 	struct anyv_cm_event *event = event_of(channel->events.first);
 	struct anyv_id *id = anyv_id(event->rdma.id);
@@ -259,7 +261,7 @@ static struct anyv_cm_event *hand_out(struct anyv_channel *channel)
 
 static void stop_waiting(void *argument)
 {
-	struct anyv_channel *channel = argument;
+	struct anyv_event_channel *channel = argument;
 
 	anyv_cm_lock();
 	if (--channel->waiters == 0 && !channel->node.linked)
@@ -277,7 +279,7 @@ static int peek(int fd)
 	return count ? 0 : -EBADF;
 }
 
-static int await_byte(struct anyv_channel *channel)
+static int await_byte(struct anyv_event_channel *channel)
 {
 	volatile int error; /* the cleanup macros use setjmp */
 
@@ -290,11 +292,11 @@ static int await_byte(struct anyv_channel *channel)
 int anyv_cm_get_event(struct rdma_event_channel *channel, struct anyv_cm_event **event)
 {
 	for (;;) {
-		struct anyv_channel *own;
+		struct anyv_event_channel *own;
 		int error;
 
 		anyv_cm_lock();
-		own = anyv_channel_find(channel);
+		own = anyv_event_channel_find(channel);
 		if (!own)
 			return anyv_id_leave(-EBADF);
 		if (own->events.first) {
@@ -318,7 +320,7 @@ void anyv_cm_ack_event(struct anyv_cm_event *event)
 	free(event);
 }
 
-void anyv_channel_await_acks(struct anyv_id *id)
+void anyv_event_channel_await_acks(struct anyv_id *id)
 {
 	int cancel_state;
 
@@ -334,17 +336,17 @@ void anyv_channel_await_acks(struct anyv_id *id)
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-static int migrate(struct anyv_id *id, struct anyv_channel *to)
+static int migrate(struct anyv_id *id, struct anyv_event_channel *to)
 {
-	struct anyv_channel *from = id->channel;
+	struct anyv_event_channel *from = id->channel;
 
 	if (!to)
 		return -EBADF;
 	if (to == from)
 		return 0;
-	anyv_channel_add(to, id);
+	anyv_event_channel_add(to, id);
 	anyv_list_for_each (node, &id->requests)
-		anyv_channel_add(to, ANYV_CONTAINER(node, struct anyv_id, in_list));
+		anyv_event_channel_add(to, ANYV_CONTAINER(node, struct anyv_id, in_list));
 	if (!id->queued.first && !id->requests.first)
 		return 0;
 	anyv_list_for_each (node, &from->events) {
@@ -362,17 +364,18 @@ int anyv_cm_migrate(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
 {
 	int error = anyv_id_enter(rdma);
 
-	error = anyv_id_leave(error ? error : migrate(anyv_id(rdma), anyv_channel_find(channel)));
+	error = anyv_id_leave(error ? error
+				    : migrate(anyv_id(rdma), anyv_event_channel_find(channel)));
 	if (!error)
-		anyv_channel_await_acks(anyv_id(rdma));
+		anyv_event_channel_await_acks(anyv_id(rdma));
 	return error;
 }
 
-void anyv_channels_visit(void (*visit)(struct anyv_id *id))
+void anyv_event_channels_visit(void (*visit)(struct anyv_id *id))
 {
 	for (size_t bucket = 0; bucket < BUCKETS; bucket++)
 		anyv_list_for_each (node, &channels[bucket])
-			anyv_list_for_each (own,
-					    &ANYV_CONTAINER(node, struct anyv_channel, node)->ids)
+			anyv_list_for_each (
+				own, &ANYV_CONTAINER(node, struct anyv_event_channel, node)->ids)
 				visit(ANYV_CONTAINER(own, struct anyv_id, in_channel));
 }

@@ -109,8 +109,8 @@ void anyv_connection_report(struct anyv_connection *connection, enum rdma_cm_eve
 	if (message)
 		memcpy(event.private_data, message->private_data, sizeof(event.private_data));
 	if (connection->id)
-		(void)anyv_channel_post(connection->id, &event,
-					message ? anyv_cm_private_size(message->kind) : 0);
+		(void)anyv_event_channel_post(connection->id, &event,
+					      message ? anyv_cm_private_size(message->kind) : 0);
 }
 
 static void give_up(struct anyv_connection *connection)
@@ -154,7 +154,7 @@ static void on_timer(struct anyv_timer *timer)
 struct anyv_connection *anyv_connection_create(struct anyv_id *id, anyv_member peer)
 {
 	struct anyv_connection *connection =
-		anyv_channel_reserve(id) ? calloc(1, sizeof(*connection)) : NULL;
+		anyv_event_channel_reserve(id) ? calloc(1, sizeof(*connection)) : NULL;
 
 	if (!connection)
 		return NULL;

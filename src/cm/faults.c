@@ -25,10 +25,10 @@ static void report_removal(struct anyv_id *id)
 {
 	/* A request that the program has yet to see goes with its listener. */
 	if (id->endpoint.device != ANYV_CM_NO_DEVICE && !id->listener)
-		(void)anyv_channel_report(id, RDMA_CM_EVENT_DEVICE_REMOVAL, 0);
+		(void)anyv_event_channel_report(id, RDMA_CM_EVENT_DEVICE_REMOVAL, 0);
 }
 
 void anyv_gsi_device_died(void)
 {
-	anyv_channels_visit(report_removal);
+	anyv_event_channels_visit(report_removal);
 }

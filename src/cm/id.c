@@ -39,7 +39,7 @@ void anyv_cm_explain(const char *format, const char *call)
 static void forget_parent(void)
 {
 	listeners = (struct anyv_list){ 0 };
-	anyv_channels_forget();
+	anyv_event_channels_forget();
 	anyv_connections_forget();
 }
 
@@ -110,7 +110,8 @@ bool anyv_service_port(uint64_t service, struct anyv_port *port)
 	return find_space(service >> 16, &port->space);
 }
 
-static struct anyv_id *new_id(struct anyv_channel *channel, uint8_t space, enum ibv_qp_type qp_type)
+static struct anyv_id *new_id(struct anyv_event_channel *channel, uint8_t space,
+			      enum ibv_qp_type qp_type)
 {
 	struct anyv_id *id = calloc(1, sizeof(*id));
 
@@ -122,11 +123,11 @@ static struct anyv_id *new_id(struct anyv_channel *channel, uint8_t space, enum 
 	id->qp_type = qp_type;
 	id->port.space = space;
 	id->generation = anyv_fork_generation;
-	anyv_channel_add(channel, id);
+	anyv_event_channel_add(channel, id);
 	return id;
 }
 
-static int create_id(struct anyv_channel *channel, enum rdma_port_space space,
+static int create_id(struct anyv_event_channel *channel, enum rdma_port_space space,
 		     enum ibv_qp_type qp_type, struct rdma_cm_id **rdma)
 {
 	struct anyv_id *id;
@@ -158,7 +159,7 @@ int anyv_cm_create_id(struct rdma_event_channel *channel, enum rdma_port_space s
 		      enum ibv_qp_type qp_type, struct rdma_cm_id **rdma)
 {
 	anyv_cm_lock();
-	return anyv_id_leave(create_id(anyv_channel_find(channel), space, qp_type, rdma));
+	return anyv_id_leave(create_id(anyv_event_channel_find(channel), space, qp_type, rdma));
 }
 
 struct anyv_id *anyv_id_add_request(struct anyv_id *listener)
@@ -191,7 +192,7 @@ static void release(struct anyv_id *id)
 	if (id->connection)
 		anyv_connection_abandon(id->connection);
 	anyv_id_leave_groups(id);
-	anyv_channel_remove(id);
+	anyv_event_channel_remove(id);
 	if (id->listener)
 		anyv_id_leave_backlog(id);
 	id->state = ANYV_ID_CLOSED;
@@ -221,7 +222,7 @@ void anyv_cm_destroy_id(struct rdma_cm_id *rdma)
 	if (id->state != ANYV_ID_CLOSED)
 		anyv_id_close(id);
 	anyv_cm_unlock();
-	anyv_channel_await_acks(id);
+	anyv_event_channel_await_acks(id);
 	free(id);
 }
 

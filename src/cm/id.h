@@ -19,7 +19,7 @@ enum anyv_id_state {
 	ANYV_ID_CLOSED,
 };
 
-struct anyv_route {
+struct anyv_id_route {
 	struct anyv_path path;
 	uint16_t pkey;
 	uint8_t mtu, rate;
@@ -32,14 +32,14 @@ struct anyv_id {
 	enum ibv_qp_type qp_type;
 	uint32_t generation;
 
-	struct anyv_channel *channel;
+	struct anyv_event_channel *channel;
 	struct anyv_node in_channel;
 	struct anyv_list queued; /* events in the channel that name this id */
 	struct anyv_list spares; /* events set aside, for when memory is short */
 	unsigned unacknowledged; /* guarded by channel.c's own mutex */
 
 	struct anyv_port port;
-	struct anyv_route route;
+	struct anyv_id_route route;
 	struct ibv_sa_path_rec path_record; /* the program's copy */
 	uint64_t peer_netns;
 	bool peer_on_wire;

@@ -72,7 +72,7 @@ static int announce(struct anyv_id *id, const struct group *group, void *context
 	ud->ah_attr.grh.hop_limit = ANYV_CM_HOP_LIMIT;
 	ud->ah_attr.grh.traffic_class = id->options.tos;
 	ud->ah_attr.dlid = group->membership.mlid;
-	return anyv_channel_post(id, &event, 0);
+	return anyv_event_channel_post(id, &event, 0);
 }
 
 static int join(struct anyv_id *id, const struct sockaddr *given, bool send_only, void *context)
@@ -138,7 +138,7 @@ static int leave(struct anyv_id *id, const struct sockaddr *given, struct anyv_c
 			continue;
 		*left = group->membership;
 		/* The QP is attached when the program takes the event. */
-		if (anyv_channel_discard_group(id, group))
+		if (anyv_event_channel_discard_group(id, group))
 			left->attach = false;
 		anyv_list_remove(&id->groups, node);
 		free(group);

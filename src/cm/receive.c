@@ -9,7 +9,7 @@
 #include <errno.h>
 #include <string.h>
 
-void anyv_arrival_answer(const struct anyv_arrival *arrival, struct anyv_cm_message *answer)
+void anyv_arrival_answer(const struct anyv_mad_arrival *arrival, struct anyv_cm_message *answer)
 {
 	struct anyv_path back = anyv_path_reversed(arrival->path);
 	uint8_t mad[ANYV_MAD_SIZE];
@@ -23,7 +23,7 @@ void anyv_arrival_answer(const struct anyv_arrival *arrival, struct anyv_cm_mess
 	(void)anyv_gsi_send(arrival->from, &back, mad);
 }
 
-bool anyv_arrival_forward(const struct anyv_arrival *arrival, anyv_member to)
+bool anyv_arrival_forward(const struct anyv_mad_arrival *arrival, anyv_member to)
 {
 	struct anyv_cm_message marked = arrival->message;
 	uint8_t mad[ANYV_MAD_SIZE];
@@ -35,7 +35,7 @@ bool anyv_arrival_forward(const struct anyv_arrival *arrival, anyv_member to)
 	return anyv_gsi_forward(to, arrival->path, mad) != -EHOSTUNREACH;
 }
 
-bool anyv_arrival_is_stale(const struct anyv_arrival *arrival, uint64_t qpn)
+bool anyv_arrival_is_stale(const struct anyv_mad_arrival *arrival, uint64_t qpn)
 {
 	struct anyv_connection *old =
 		anyv_connection_find(ANYV_BY_REMOTE_QP, qpn, arrival->from, arrival->path);
@@ -54,7 +54,7 @@ bool anyv_arrival_is_stale(const struct anyv_arrival *arrival, uint64_t qpn)
 	return true;
 }
 
-void anyv_arrival_learn_peer(const struct anyv_arrival *arrival, uint64_t qpn,
+void anyv_arrival_learn_peer(const struct anyv_mad_arrival *arrival, uint64_t qpn,
 			     struct anyv_connection *connection, struct anyv_cm_event *event)
 {
 	const struct anyv_cm_message *message = &arrival->message;
@@ -80,7 +80,7 @@ void anyv_arrival_learn_peer(const struct anyv_arrival *arrival, uint64_t qpn,
 	event->ece.options = (uint32_t)message->ece_options;
 }
 
-static void on_first_rep(struct anyv_connection *connection, const struct anyv_arrival *arrival)
+static void on_first_rep(struct anyv_connection *connection, const struct anyv_mad_arrival *arrival)
 {
 	const struct anyv_cm_message *rep = &arrival->message;
 	struct anyv_cm_event event = { .rdma.event = RDMA_CM_EVENT_CONNECT_RESPONSE };
@@ -95,10 +95,10 @@ static void on_first_rep(struct anyv_connection *connection, const struct anyv_a
 	}
 	anyv_arrival_learn_peer(arrival, qpn, connection, &event);
 	memcpy(event.private_data, rep->private_data, sizeof(event.private_data));
-	(void)anyv_channel_post(connection->id, &event, anyv_cm_private_size(ANYV_CM_REP));
+	(void)anyv_event_channel_post(connection->id, &event, anyv_cm_private_size(ANYV_CM_REP));
 }
 
-static void on_rep(struct anyv_connection *connection, const struct anyv_arrival *arrival)
+static void on_rep(struct anyv_connection *connection, const struct anyv_mad_arrival *arrival)
 {
 	struct anyv_cm_message mra = { .kind = ANYV_CM_MRA,
 				       .subject = ANYV_CM_ABOUT_REP,
@@ -139,7 +139,8 @@ static void on_sidr_rep(struct anyv_connection *connection, const struct anyv_cm
 	event.rdma.param.ud.qp_num = (uint32_t)rep->qpn;
 	event.rdma.param.ud.qkey = RDMA_UDP_QKEY;
 	memcpy(event.private_data, rep->private_data, sizeof(event.private_data));
-	(void)anyv_channel_post(connection->id, &event, anyv_cm_private_size(ANYV_CM_SIDR_REP));
+	(void)anyv_event_channel_post(connection->id, &event,
+				      anyv_cm_private_size(ANYV_CM_SIDR_REP));
 }
 
 static void on_mra(struct anyv_connection *connection, const struct anyv_cm_message *mra)
@@ -167,7 +168,7 @@ static void on_rtu(struct anyv_connection *connection)
 	anyv_connection_report(connection, RDMA_CM_EVENT_ESTABLISHED, 0, NULL);
 }
 
-static void on_dreq(struct anyv_connection *connection, const struct anyv_arrival *arrival)
+static void on_dreq(struct anyv_connection *connection, const struct anyv_mad_arrival *arrival)
 {
 	struct anyv_cm_message drep = { .kind = ANYV_CM_DREP };
 	bool crossed = connection->state == ANYV_DREQ_SENT;
@@ -201,7 +202,7 @@ static bool is_withdrawal(const struct anyv_cm_message *message)
 	return message->kind == ANYV_CM_REJ && !message->remote_id;
 }
 
-static struct anyv_connection *connection_for(const struct anyv_arrival *arrival)
+static struct anyv_connection *connection_for(const struct anyv_mad_arrival *arrival)
 {
 	const struct anyv_cm_message *message = &arrival->message;
 	bool withdrawal = is_withdrawal(message);
@@ -217,7 +218,7 @@ static struct anyv_connection *connection_for(const struct anyv_arrival *arrival
 }
 
 /* The connection is another member's, or it is forgotten, or its process has died. */
-static void on_stranger(const struct anyv_arrival *arrival)
+static void on_stranger(const struct anyv_mad_arrival *arrival)
 {
 	const struct anyv_cm_message *message = &arrival->message;
 	struct anyv_cm_message drep = { .kind = ANYV_CM_DREP };
@@ -245,7 +246,7 @@ static void on_stranger(const struct anyv_arrival *arrival)
 void anyv_gsi_received(anyv_member from, const struct anyv_path *path,
 		       const uint8_t mad[ANYV_MAD_SIZE])
 {
-	struct anyv_arrival arrival = { .from = from, .path = path };
+	struct anyv_mad_arrival arrival = { .from = from, .path = path };
 	const struct anyv_cm_message *message = &arrival.message;
 	struct anyv_connection *connection;
 

@@ -14,7 +14,8 @@
 /* Linux asks for this one, 4.3 s. A stranger could otherwise ask to be waited on for hours. */
 #define LONGEST_TIMEOUT 20
 
-static void refuse(const struct anyv_arrival *arrival, enum anyv_cm_reason reason, const char *why)
+static void refuse(const struct anyv_mad_arrival *arrival, enum anyv_cm_reason reason,
+		   const char *why)
 {
 	struct anyv_cm_message answer = { .kind = ANYV_CM_REJ, .reason = reason };
 
@@ -28,7 +29,7 @@ static void refuse(const struct anyv_arrival *arrival, enum anyv_cm_reason reaso
 	anyv_arrival_answer(arrival, &answer);
 }
 
-static void on_duplicate(struct anyv_connection *connection, const struct anyv_arrival *arrival)
+static void on_duplicate(struct anyv_connection *connection, const struct anyv_mad_arrival *arrival)
 {
 	struct anyv_cm_message mra = { .kind = ANYV_CM_MRA,
 				       .subject = ANYV_CM_ABOUT_REQ,
@@ -58,7 +59,7 @@ static enum ibv_qp_type answering_type(const struct anyv_cm_message *request)
 }
 
 /* Otherwise a stranger could reach a listener on loopback, or aim our QP at a third party. */
-static bool matches_its_packet(const struct anyv_arrival *arrival,
+static bool matches_its_packet(const struct anyv_mad_arrival *arrival,
 			       const struct anyv_cm_ip_header *ip)
 {
 	const struct anyv_cm_message *request = &arrival->message;
@@ -72,7 +73,7 @@ static bool matches_its_packet(const struct anyv_arrival *arrival,
 }
 
 /* Rejects a request that the listener or its device cannot serve. */
-static bool admit(const struct anyv_arrival *arrival, const struct anyv_id *listener,
+static bool admit(const struct anyv_mad_arrival *arrival, const struct anyv_id *listener,
 		  const struct anyv_identity *identity)
 {
 	const struct anyv_cm_message *request = &arrival->message;
@@ -99,12 +100,12 @@ static bool admit(const struct anyv_arrival *arrival, const struct anyv_id *list
 	return false;
 }
 
-static void take_route(struct anyv_id *id, const struct anyv_arrival *arrival,
+static void take_route(struct anyv_id *id, const struct anyv_mad_arrival *arrival,
 		       const struct anyv_cm_ip_header *ip, int device)
 {
 	const struct anyv_cm_message *request = &arrival->message;
 	sa_family_t family = anyv_gid_is_ipv4(&ip->source) ? AF_INET : AF_INET6;
-	struct anyv_route *route = &id->route;
+	struct anyv_id_route *route = &id->route;
 
 	id->port.number = (uint16_t)request->service;
 	anyv_route_set_source(id, device, &ip->destination, family);
@@ -131,7 +132,7 @@ static void take_route(struct anyv_id *id, const struct anyv_arrival *arrival,
 }
 
 /* False if memory is short. */
-static bool announce(struct anyv_id *id, const struct anyv_arrival *arrival)
+static bool announce(struct anyv_id *id, const struct anyv_mad_arrival *arrival)
 {
 	const struct anyv_cm_message *request = &arrival->message;
 	struct anyv_connection *connection = anyv_connection_create(id, arrival->from);
@@ -157,10 +158,10 @@ static bool announce(struct anyv_id *id, const struct anyv_arrival *arrival)
 			MIN_RESPONSE_TIME);
 	}
 	memcpy(event.private_data, request->private_data + header_size, private_size);
-	return anyv_channel_post(id, &event, private_size) == 0;
+	return anyv_event_channel_post(id, &event, private_size) == 0;
 }
 
-void anyv_arrival_request(const struct anyv_arrival *arrival)
+void anyv_arrival_request(const struct anyv_mad_arrival *arrival)
 {
 	const struct anyv_cm_message *request = &arrival->message;
 	struct anyv_connection *known = anyv_connection_find(ANYV_BY_REMOTE_ID, request->local_id,

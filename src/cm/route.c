@@ -47,7 +47,7 @@ void anyv_route_set_source(struct anyv_id *id, int device, const union ibv_gid *
 void anyv_route_aim(struct anyv_id *id, const union ibv_gid *dgid)
 {
 	const struct anyv_identity *identity = anyv_id_identity(id);
-	struct anyv_route *route = &id->route;
+	struct anyv_id_route *route = &id->route;
 
 	route->path.dgid = *dgid;
 	route->path.slid = identity->lid;
@@ -62,7 +62,7 @@ void anyv_route_aim(struct anyv_id *id, const union ibv_gid *dgid)
 void anyv_route_publish(struct anyv_id *id)
 {
 	struct rdma_route *shown = &id->endpoint.rdma.route;
-	const struct anyv_route *route = &id->route;
+	const struct anyv_id_route *route = &id->route;
 
 	id->path_record = (struct ibv_sa_path_rec){
 		.dgid = route->path.dgid,
@@ -251,7 +251,7 @@ static int resolve_address(struct anyv_id *id, const struct sockaddr *source,
 	if (error)
 		return error;
 	error = find_addresses(id, destination, address, port);
-	return anyv_channel_report(
+	return anyv_event_channel_report(
 		id, error ? RDMA_CM_EVENT_ADDR_ERROR : RDMA_CM_EVENT_ADDR_RESOLVED, error);
 }
 
@@ -267,12 +267,12 @@ static int finish_route(struct anyv_id *id)
 {
 	anyv_route_publish(id);
 	id->state = ANYV_ID_ROUTE_RESOLVED;
-	return anyv_channel_report(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+	return anyv_event_channel_report(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
 }
 
 static int resolve_route(struct anyv_id *id)
 {
-	struct anyv_route *route = &id->route;
+	struct anyv_id_route *route = &id->route;
 
 	if (id->state != ANYV_ID_ADDRESS_RESOLVED)
 		return anyv_id_wrong_state(id, "rdma_resolve_route");
@@ -302,7 +302,7 @@ static int use_record(struct anyv_id *id, const struct ibv_path_record *record)
 {
 	const struct anyv_identity *identity = anyv_id_identity(id);
 	uint32_t flow_and_hops = be32toh(record->flowlabel_hoplimit);
-	struct anyv_route *route = &id->route;
+	struct anyv_id_route *route = &id->route;
 	uint8_t mtu = record->mtu & 0x3f;
 
 	if (!anyv_gid_equal(&record->sgid, &route->path.sgid) ||
