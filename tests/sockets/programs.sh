@@ -104,6 +104,11 @@ case_shell() {
 		for word in one two; do printf "ECHO $word\r\n" >&3; read -ru 3; read -ru 3; echo "$REPLY"; done
 		printf "PING\r\nQUIT\r\n" >&3; cat <&3' $host "$port"
 	equal "$(tr -d '\r' <client | xargs)" 'one two +PONG +OK'
+	# A script may use any single digit, whatever the library has opened meanwhile.
+	# shellcheck disable=SC2016
+	run bash -ec 'exec 5<>"/dev/tcp/$0/$1" 4>file 6>&4 7>&4 8>&4 9>&4
+		for word in {1..200}; do printf "ECHO $word\r\n" >&5; read -ru 5; read -ru 5; echo "$REPLY" >&9; done' $host "$port"
+	cmp file <(printf '%s\r\n' {1..200})
 }
 
 wake_ups() {

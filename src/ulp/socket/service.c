@@ -6,6 +6,7 @@
 #include "observe/log.h"
 #include "ulp/socket/layer.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -147,6 +148,20 @@ static void *run_service(void *unused)
 	return NULL;
 }
 
+/* A shell script may dup2() onto any of these, which would replace a descriptor of ours. */
+static void fill_single_digits(void)
+{
+	enum { LAST = 9 };
+	int root = open("/", O_PATH | O_CLOEXEC), fd = root;
+
+	while (fd >= 0 && fd <= LAST)
+		fd = fcntl(root, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+	if (fd > LAST)
+		close(fd);
+	if (root >= 0 && root <= STDERR_FILENO)
+		close(root);
+}
+
 int anyv_sockets_start(void)
 {
 	int error;
@@ -156,6 +171,7 @@ int anyv_sockets_start(void)
 	if (service.finished)
 		return -ENETDOWN;
 	if (!service.reactor) {
+		fill_single_digits();
 		service.pid = getpid();
 		service.kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 		if (service.kick_fd < 0)
