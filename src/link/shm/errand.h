@@ -49,7 +49,8 @@ struct anyv_offers {
 	int64_t credit; /* time that errands have saved, less what they have cost */
 	uint64_t last_look, run_began, run_ends;
 	uint32_t call_cost; /* of a system call that copies next to nothing */
-	bool missed;	    /* the last errand, which ends at `missed_until`, was not served */
+	uint8_t calls;
+	bool missed; /* the last errand, which ends at `missed_until`, was not served */
 	uint32_t missed_until;
 	/* A short write that the target holds and has not finished: its QP, and that QP's PSN word.
 	 */

@@ -15,7 +15,12 @@
 /* Sleeping for a chunk would cost more than the chunk. */
 #define LONG_SPIN (200 * ANYV_US)
 
-enum { LARGEST_CHUNK = 256 << 10, SMALLEST_PAGE = 4096, SPINS_PER_LOOK_AT_CLOCK = 8 };
+enum {
+	LARGEST_CHUNK = 256 << 10,
+	SMALLEST_PAGE = 4096,
+	SPINS_PER_LOOK_AT_CLOCK = 8,
+	CALLS_PER_TIMING = 4
+};
 
 _Static_assert(ANYV_MAX_STEP / LARGEST_CHUNK < UINT8_MAX, "a byte counts the chunks");
 
@@ -137,6 +142,8 @@ enum anyv_outcome anyv_offer_short(struct anyv_peer *peer, const struct anyv_sha
 			return outcome;
 		start = anyv_now();
 	}
+	if (peer->offers.calls++ % CALLS_PER_TIMING)
+		return anyv_copy_spans(peer, target, direction, local, remote);
 	outcome = anyv_copy_spans(peer, target, direction, local, remote);
 	anyv_credit_note_call(peer, remote->at[0].length, anyv_now() - start);
 	return outcome;
