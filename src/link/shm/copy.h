@@ -25,9 +25,9 @@ struct anyv_stretch {
 	bool last; /* it ends its message */
 };
 
-/* The two lists are equally long. ANYV_USE_PACKETS after part of the copy is harmless: the last
- * word goes last, and only once. After ANYV_PARKED, try the request again later. This may publish a
- * slot, and leaves room for another. */
+/* The two lists are equally long. `target` is NULL for a send. This may publish a slot, and leaves
+ * room for another. After ANYV_PARKED, try the request again later. ANYV_USE_PACKETS after part of
+ * the copy is harmless: the last word goes last, and only once. */
 enum anyv_outcome anyv_peer_copy(struct anyv_peer *peer, const struct anyv_shared_qp *target,
 				 enum anyv_direction direction, const struct anyv_spans *local,
 				 const struct anyv_spans *remote);

@@ -104,7 +104,8 @@ static enum anyv_outcome copy(const struct operation *operation)
 		return ANYV_USE_PACKETS;
 	anyv_store(&operation->peer->lane->copying_for,
 		   (uint64_t)operation->peer->mark << 32 | operation->target->qpn);
-	return anyv_peer_copy(operation->peer, operation->target,
+	return anyv_peer_copy(operation->peer,
+			      operation->traits & ANYV_SENDS ? NULL : operation->target,
 			      operation->traits & ANYV_READS ? ANYV_FROM_PEER : ANYV_TO_PEER,
 			      operation->local, operation->remote);
 }

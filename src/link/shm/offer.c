@@ -1,5 +1,6 @@
 #include "link/shm/offer.h"
 
+#include "base/settings.h"
 #include "base/timer.h"
 #include "link/shm/credit.h"
 #include "link/shm/fence.h"
@@ -121,6 +122,12 @@ static enum anyv_outcome run_short(struct anyv_peer *peer, const struct anyv_sha
 	/* A late read only fills a record, which is not reused until the target has passed it. */
 	if (!state.held || !writes)
 		return ANYV_USE_PACKETS;
+	/* A send could claim another receive next time. Its last bytes may land late, as those of
+	 * any send in the lane do. */
+	if (!target) {
+		anyv_outbox_note_undelivered(peer, remote, peer->produced.slots);
+		return ANYV_DONE;
+	}
 	offers->overdue_qpn = target->qpn;
 	offers->overdue_expected = anyv_load(&target->expected);
 	offers->overdue_until = peer->produced.slots;
@@ -154,7 +161,7 @@ bool anyv_offer_is_overdue(struct anyv_peer *peer, const struct anyv_shared_qp *
 {
 	struct anyv_offers *offers = &peer->offers;
 
-	if (offers->overdue_qpn != target->qpn)
+	if (!target || offers->overdue_qpn != target->qpn)
 		return false;
 	if (offers->overdue_expected != anyv_load(&target->expected)) {
 		offers->overdue_qpn = 0;
@@ -164,6 +171,13 @@ bool anyv_offer_is_overdue(struct anyv_peer *peer, const struct anyv_shared_qp *
 	if (*outcome == ANYV_DONE)
 		offers->overdue_qpn = 0;
 	return true;
+}
+
+static bool is_held(struct anyv_errand *errand)
+{
+	struct anyv_errand_state state = anyv_acquire(&errand->state);
+
+	return state.held;
 }
 
 /* Pairs with the fence before the target's system call: it sees `closed`, or finds no iovec. */
@@ -187,7 +201,7 @@ static ANYV_COLD void outwait_target(const struct anyv_peer *peer, struct anyv_e
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	close_errand(errand);
-	while (anyv_acquire(&errand->state).held && !anyv_peer_is_gone(peer) &&
+	while (is_held(errand) && !anyv_peer_is_gone(peer) &&
 	       !anyv_thread_is_stopped(peer->pid, anyv_load(&errand->thread)) &&
 	       anyv_now() - start < ANYV_ASSUME_STOPPED_AFTER)
 		anyv_back_off(UINT32_MAX);
@@ -198,7 +212,7 @@ static struct anyv_errand_state await_long(const struct anyv_peer *peer, struct 
 {
 	uint64_t start = anyv_now();
 
-	while (anyv_acquire(&errand->state).held) {
+	while (is_held(errand)) {
 		if (anyv_now() - start > LONG_SPIN) {
 			outwait_target(peer, errand, start);
 			break;
@@ -238,6 +252,12 @@ static enum anyv_outcome copy_tail(struct anyv_peer *peer, const struct anyv_sha
 	return outcome == ANYV_USE_PACKETS ? copy_part(peer, whole, body, whole.length) : outcome;
 }
 
+/* While this process moves its pages, nothing would hold off a target that writes to them. */
+static bool can_share(const struct anyv_peer *peer, bool to_peer)
+{
+	return peer->thread && (to_peer || anyv_settings()->memory != ANYV_MEMORY_MAPPED);
+}
+
 enum anyv_outcome anyv_offer_long(struct anyv_peer *peer, const struct anyv_shared_qp *target,
 				  struct anyv_stretch stretch)
 {
@@ -251,7 +271,7 @@ enum anyv_outcome anyv_offer_long(struct anyv_peer *peer, const struct anyv_shar
 	struct anyv_errand *errand;
 	bool helped;
 
-	if (!peer->thread || !anyv_credit_allows(peer, stretch.length, start) ||
+	if (!can_share(peer, stretch.to_peer) || !anyv_credit_allows(peer, stretch.length, start) ||
 	    !(errand = begin(peer, 0, stretch.remote, body, stretch.to_peer)))
 		return anyv_copy_stretch(peer, stretch);
 	errand->is_long = true;

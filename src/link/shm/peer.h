@@ -65,7 +65,7 @@ static inline bool anyv_peer_is_ready(anyv_member member)
 }
 
 /* Takes the peer's lock and raises the in-flight mark; NULL if the peer is not ready. Until
- * anyv_peer_leave() the thread waits for nothing and takes no other lock. */
+ * anyv_peer_leave() the thread waits for nothing but an errand, and takes no other lock. */
 static inline struct anyv_peer *anyv_peer_enter(anyv_member member)
 {
 	struct anyv_peer *peer = anyv_peer_of(member);

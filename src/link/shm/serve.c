@@ -65,13 +65,15 @@ static bool copy_chunk(const struct anyv_peer *requester, struct anyv_errand *er
 	uint64_t offset = ANYV_MIN((uint64_t)chunk * errand->chunk_size, errand->length);
 	size_t length = ANYV_MIN(errand->length - offset, errand->chunk_size);
 	struct iovec theirs = { anyv_pointer(errand->requester_address + offset), length };
+	struct anyv_errand_state state;
 	long copied;
 
 	errand->iovec.iov_base = anyv_pointer(errand->address + offset);
 	__atomic_store_n(&errand->iovec.iov_len, length, __ATOMIC_RELAXED);
 	/* Pairs with the closing. A dead peer's thread number could come to mean a bystander. */
 	anyv_full_fence();
-	if (anyv_load(&errand->state).closed || !anyv_member_alive(requester->member))
+	state = anyv_load(&errand->state);
+	if (state.closed || !anyv_member_alive(requester->member))
 		return false;
 	VALGRIND_DISABLE_ERROR_REPORTING;
 	copied = syscall(errand->to_target ? SYS_process_vm_readv : SYS_process_vm_writev,
