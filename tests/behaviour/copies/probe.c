@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <sys/syscall.h>
 
+size_t watched_length;
 atomic_uint calls;
 void (*_Atomic before_call)(void), (*_Atomic before_watched_store)(void);
 
@@ -46,7 +47,7 @@ void *checked_move(void *to, const void *from, size_t length, size_t room) __asm
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 __attribute__((no_sanitize_address)) void *memmove(void *to, const void *from, size_t length)
 {
-	if (length == WATCHED_LENGTH - sizeof(uint64_t))
+	if (length + sizeof(uint64_t) == watched_length)
 		run_once(&before_watched_store);
 	return checked_move(to, from, length, length);
 }
@@ -95,7 +96,7 @@ void signal_peer(int number)
 	OK(kill(peer, number));
 }
 
-static bool peer_is_stopped(void)
+bool peer_is_stopped(void)
 {
 	char path[32], line[256];
 	bool stopped;

@@ -7,8 +7,8 @@
 #include <signal.h>
 #include <stdatomic.h>
 
-/* A short write that `before_watched_store` sees. */
-#define WATCHED_LENGTH ((size_t)1001)
+/* The length of a short errand that `before_watched_store` sees. */
+extern size_t watched_length;
 
 /* The calls of process_vm_readv and process_vm_writev that this side has made. */
 extern atomic_uint calls;
@@ -26,7 +26,8 @@ void dawdle(void);
 void stop_self(void);
 void kill_self(void);
 void signal_peer(int number);
-void await_peer_stopped(void); /* or dead */
+bool peer_is_stopped(void); /* or dead */
+void await_peer_stopped(void);
 
 /* Polls without pause until the other side calls meet(). A receive is posted again. */
 void poll_until_met(struct endpoint *ep, size_t receive_length);

@@ -2,6 +2,7 @@
 #include "probe.h"
 
 #define SPACING (16 * KIB)
+#define WATCHED_LENGTH ((size_t)1001)
 #define ASLEEP 0x100
 
 static const size_t lengths[] = { 1, 8, 32, 33, WATCHED_LENGTH, 4 * KIB + 1 };
@@ -75,6 +76,7 @@ static void target_interrupted(void)
 	unsigned before;
 
 	post_receive(ep, 2 * KIB, 8);
+	watched_length = WATCHED_LENGTH;
 	before_watched_store = side.active ? NULL : stop_self;
 	meet();
 	if (!side.active) {
