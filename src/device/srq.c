@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 static struct anyv_list srqs;
+static unsigned srq_count;
 static struct anyv_numbers numbers = { .what = "SRQ", .limit = ANYV_MAX_SRQ };
 
 static enum ibv_srq_type type_of(const struct ibv_srq_init_attr_ex *attr)
@@ -73,6 +74,7 @@ static int destroy_srq(struct anyv_object *object)
 		srq->cq->users--;
 	anyv_pd_of(srq->verbs.pd)->users--;
 	anyv_list_remove(&srqs, &srq->node);
+	srq_count--;
 	anyv_object_remove(object);
 	free(srq->tags);
 	free(srq);
@@ -87,6 +89,8 @@ int anyv_srq_create(struct ibv_context *context, struct ibv_srq_init_attr_ex *at
 
 	if (error || (error = anyv_device_join()))
 		return error;
+	if (srq_count == ANYV_MAX_SRQ)
+		return anyv_fail(ENOMEM, "create_srq: a process has at most %d", ANYV_MAX_SRQ);
 	srq = calloc(1, sizeof(*srq));
 	if (!srq)
 		return -ENOMEM;
@@ -98,6 +102,7 @@ int anyv_srq_create(struct ibv_context *context, struct ibv_srq_init_attr_ex *at
 	anyv_pd_of(attr->pd)->users++;
 	anyv_object_add(&srq->object, context, destroy_srq);
 	anyv_list_append(&srqs, &srq->node);
+	srq_count++;
 	attr->attr.max_sge = ANYV_MAX(attr->attr.max_sge, 1);
 	error = anyv_rq_open(&srq->rq, attr->attr.max_wr, attr->attr.max_sge, true);
 	if (type_of(attr) != IBV_SRQT_BASIC) {

@@ -149,6 +149,7 @@ static void object_counts(void)
 	capture_stderr();
 	CHECK_COUNT(30000, try_qp(cq, (struct ibv_qp_cap){ 1, 1, 1, 1, 0 }), ibv_destroy_qp,
 		    "at most 30000");
+	CHECK_COUNT(30000, try_srq(1, 1), ibv_destroy_srq, "at most 30000");
 	CHECK_COUNT(262144, ibv_alloc_mw(side.pd, IBV_MW_TYPE_1), ibv_dealloc_mw, "at most 262144");
 	CHECK_REFUSAL(ibv_reg_mr(side.pd, &byte, 1, 0), ENOMEM, "at most 262144");
 	_exit(EXIT_SUCCESS);
