@@ -3,6 +3,7 @@
 
 #define CM_PORT 7471
 #define CM_TIMEOUT_MS 1000
+#define RNR_TIMER 8 /* 0.16 ms; the CM would leave it at 655 ms */
 
 static struct sockaddr *hub_address(void)
 {
@@ -110,9 +111,9 @@ static bool connect_qp(struct ibv_qp *qp, uint32_t qpn)
 		.sq_psn = psn,
 		.max_rd_atomic = WINDOW,
 		.max_dest_rd_atomic = WINDOW,
-		.min_rnr_timer = 8,
+		.min_rnr_timer = RNR_TIMER,
 		.timeout = ACK_TIMEOUT,
-		.retry_cnt = RETRY_COUNT,
+		.retry_cnt = plan.retries,
 		.rnr_retry = 7,
 	};
 
@@ -175,7 +176,7 @@ static bool call_by_cm(struct link *link)
 					 .private_data_len = sizeof(card),
 					 .responder_resources = WINDOW,
 					 .initiator_depth = WINDOW,
-					 .retry_count = RETRY_COUNT,
+					 .retry_count = plan.retries,
 					 .rnr_retry_count = 7 };
 
 	OK(rdma_set_option(link->id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT,
@@ -267,6 +268,9 @@ void take_cm_event(void)
 	} else if (seen.event == RDMA_CM_EVENT_ESTABLISHED) {
 		link->remote = player.role == HUB ? link->remote : card;
 		link->state = RUNNING;
+		/* This fails only if the QP has failed, which its completions will show. */
+		ibv_modify_qp(link->qp, &(struct ibv_qp_attr){ .min_rnr_timer = RNR_TIMER },
+			      IBV_QP_MIN_RNR_TIMER);
 	} else {
 		drain_cq();
 		lose(link, rdma_event_str(seen.event));

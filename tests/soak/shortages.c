@@ -194,6 +194,7 @@ static void run_scenario(const char *memory, bool cm, unsigned role)
 			      .sleeps = { true, true },
 			      .cm = cm,
 			      .srq = role == HUB,
+			      .retries = 7,
 			      .largest = 64 * KIB,
 			      .operations = 16,
 			      .sessions = 2,

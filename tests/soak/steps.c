@@ -60,11 +60,14 @@ static void on_illegal_instruction(int number, siginfo_t *info, void *context)
 		site++;
 	if (site == sites + site_count) {
 		signal(number, SIG_DFL);
-	} else if (atomic_compare_exchange_strong(reached, &none, site)) {
+		return;
+	}
+	if (atomic_compare_exchange_strong(reached, &none, site)) {
 		board->struck_at = now_us();
 		raise(blow_signal());
-		write_sites(false);
 	}
+	/* Each time, since the other thread may still have been laying them. */
+	write_sites(false);
 	errno = saved_errno;
 }
 
@@ -124,7 +127,7 @@ static unsigned strike_each_site(const struct scenario *scenario, enum blow blow
 			      .cm = scenario->cm,
 			      .srq = scenario->srq,
 			      .largest = 128 * KIB,
-			      .operations = scenario->operations,
+			      .operations = mined_phase == TRAFFIC ? scenario->operations : 24,
 			      .sessions = 1,
 			      .fresh_fabric = mined_phase == JOINING,
 			      .victim = scenario->victim,

@@ -9,10 +9,8 @@
 #define HUB 0U
 #define NOBODY MAX_PLAYERS
 
-/* Every QP's: 8.4 ms, three times. */
-#define ACK_TIMEOUT 11
-#define RETRY_COUNT 2
-#define RETRY_TIME_US ((4096U << ACK_TIMEOUT) * (RETRY_COUNT + 1) / 1000)
+#define ACK_TIMEOUT 12 /* 16.8 ms */
+#define RETRY_TIME_US ((4096U << ACK_TIMEOUT) / 1000 * (plan.retries + 1))
 
 enum phase { JOINING, CONNECTING, TRAFFIC, LEAVING, PHASES };
 
@@ -31,7 +29,8 @@ struct plan {
 	const char *memory[MAX_PLAYERS];
 	bool sleeps[MAX_PLAYERS]; /* on a completion channel, instead of polling */
 	bool cm, srq;
-	size_t largest; /* message */
+	uint8_t retries; /* with none, a single false time-out fails the trial */
+	size_t largest;	 /* message */
 	uint64_t
 		operations; /* for each direction of a link; with `seconds`, both must be reached */
 	unsigned seconds;
