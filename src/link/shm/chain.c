@@ -1,6 +1,6 @@
 #include "link/shm/chain.h"
 
-#include "link/shm/copy.h"
+#include "link/shm/offer.h"
 #include "link/shm/target.h"
 #include "link/tap/tap.h"
 
@@ -9,6 +9,8 @@
 
 /* A longer request hardly notices its system call. */
 enum { LONGEST_LINK = 32 << 10 };
+/* For an errand: one packet at any MTU. */
+enum { LONGEST_LISTED = 256 };
 
 struct chain {
 	struct anyv_qp *qp;
@@ -17,6 +19,8 @@ struct chain {
 	bool writes;
 	unsigned requests, local_count, remote_count;
 	size_t length;
+	/* A span of each request, for as long as all would fit an errand. */
+	struct anyv_spans listed_local, listed_remote;
 	struct iovec remote[ANYV_LANE_IOVECS]; /* the local ones are in the lane, for the fence */
 };
 
@@ -41,6 +45,8 @@ static bool resolve(const struct chain *chain, const struct anyv_send *send,
 	return true;
 }
 
+_Static_assert(ANYV_LANE_IOVECS - 1 <= ANYV_MAX_SGE, "a list has room for every request");
+
 static bool add(struct chain *chain, const struct anyv_send *send)
 {
 	struct iovec *iovecs = chain->peer->lane->iovecs,
@@ -63,6 +69,11 @@ static bool add(struct chain *chain, const struct anyv_send *send)
 	else
 		chain->remote[chain->remote_count++] =
 			(struct iovec){ anyv_pointer(remote.address), remote.length };
+	if (chain->listed_remote.count == chain->requests && local.count == 1 &&
+	    remote.length <= LONGEST_LISTED && anyv_may_offer_short(chain->peer, &remote)) {
+		chain->listed_local.at[chain->listed_local.count++] = local.at[0];
+		chain->listed_remote.at[chain->listed_remote.count++] = remote;
+	}
 	chain->length += remote.length;
 	chain->requests++;
 	return true;
@@ -87,6 +98,19 @@ static size_t call_kernel(const struct chain *chain)
 	return (size_t)copied;
 }
 
+/* The same. A chain that is parked with the target is collected one request at a time. */
+static size_t offer_or_call(const struct chain *chain, const struct anyv_shared_qp *target)
+{
+	enum anyv_outcome outcome = ANYV_USE_PACKETS;
+
+	if (chain->listed_remote.count == chain->requests)
+		outcome = anyv_offer_chain(chain->peer, target, chain->writes, &chain->listed_local,
+					   &chain->listed_remote);
+	if (outcome == ANYV_USE_PACKETS)
+		return call_kernel(chain);
+	return outcome == ANYV_DONE ? chain->length : 0;
+}
+
 ANYV_OUT_OF_LINE unsigned anyv_chain_execute(struct anyv_qp *qp, struct anyv_peer *peer,
 					     struct anyv_shared_qp *target, uint32_t epoch)
 {
@@ -107,6 +131,7 @@ ANYV_OUT_OF_LINE unsigned anyv_chain_execute(struct anyv_qp *qp, struct anyv_pee
 					     ANYV_KEY_VALID | ANYV_KEY_DIRECT |
 						     anyv_send_kinds[opcode].remote_access };
 	chain.length = chain.requests = chain.local_count = chain.remote_count = 0;
+	chain.listed_local.count = chain.listed_remote.count = 0;
 	while (chain.requests < qp->sq.tail - qp->sq.done &&
 	       request_at(qp, chain.requests)->opcode == opcode &&
 	       add(&chain, request_at(qp, chain.requests)))
@@ -114,7 +139,7 @@ ANYV_OUT_OF_LINE unsigned anyv_chain_execute(struct anyv_qp *qp, struct anyv_pee
 	if (chain.requests < 2)
 		return 0;
 	anyv_store(&peer->lane->copying_for, (uint64_t)peer->mark << 32 | target->qpn);
-	for (size_t left = call_kernel(&chain);
+	for (size_t left = offer_or_call(&chain, target);
 	     done < chain.requests && request_at(qp, done)->length <= left; done++) {
 		left -= request_at(qp, done)->length;
 		packets += anyv_packet_count(request_at(qp, done)->length, qp->attr.path_mtu);

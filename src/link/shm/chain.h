@@ -1,4 +1,4 @@
-/* Writes, or reads, that follow each other in a send queue share one system call. */
+/* Writes, or reads, that follow each other in a send queue share one system call or errand. */
 #pragma once
 
 #include "link/shm/peer.h"

@@ -260,8 +260,6 @@ void *anyv_peer_reach(struct anyv_peer *peer, const struct anyv_span *remote, bo
 	return local;
 }
 
-/* A target that serves a short errand faults if the memory has gone, where a system call only
- * fails. So a region gets none until its owner has been asked for it, after many uses. */
 static ANYV_OUT_OF_LINE enum anyv_outcome copy_or_offer(struct anyv_peer *peer,
 							const struct anyv_shared_qp *target,
 							enum anyv_direction direction,
@@ -271,8 +269,7 @@ static ANYV_OUT_OF_LINE enum anyv_outcome copy_or_offer(struct anyv_peer *peer,
 	const struct anyv_span *span = remote->at;
 
 	if (remote->count == 1 && span->length <= ANYV_LONGEST_SHORT_ERRAND && !peer->is_self &&
-	    (anyv_load(&peer->arena->keys[span->region % ANYV_MAX_KEYS].access) &
-	     ANYV_KEY_UNMAPPABLE))
+	    anyv_may_offer_short(peer, span))
 		return anyv_offer_short(peer, target, direction, local, remote);
 	return anyv_copy_spans(peer, target, direction, local, remote);
 }

@@ -4,7 +4,9 @@
 #include "link/shm/outbox.h"
 
 /* Time pays one part in INCOME_SHARE, which is therefore the most that errands can cost. */
-enum { INCOME_SHARE = 128, BYTES_PER_NS = 10, FIRST_CALL_COST = 1000 };
+enum { INCOME_SHARE = 128 };
+/* Rough costs of a system call. Only the fixed part is measured. */
+enum { FIRST_CALL_COST = 1000, BYTES_PER_NS = 10, PIECES_PER_CALL_COST = 4 };
 
 #define MOST_FROM_INCOME ((int64_t)(20 * ANYV_US))
 #define MOST_CREDIT ((int64_t)(2 * ANYV_MS))
@@ -13,16 +15,17 @@ enum { INCOME_SHARE = 128, BYTES_PER_NS = 10, FIRST_CALL_COST = 1000 };
 #define RUN_WORTH_A_SUMMONS (150 * ANYV_US)
 #define LONGEST_GAP_IN_RUN (10 * ANYV_US)
 
-uint64_t anyv_credit_call_cost(const struct anyv_peer *peer, uint32_t length)
+uint64_t anyv_credit_call_cost(const struct anyv_peer *peer, uint32_t length, unsigned pieces)
 {
-	return (peer->offers.call_cost ? peer->offers.call_cost : FIRST_CALL_COST) +
-	       length / BYTES_PER_NS;
+	uint64_t call = peer->offers.call_cost ? peer->offers.call_cost : FIRST_CALL_COST;
+
+	return call + (pieces - 1) * call / PIECES_PER_CALL_COST + length / BYTES_PER_NS;
 }
 
 /* A call that was interrupted moves the average no more than one that took twice as long. */
 void anyv_credit_note_call(struct anyv_peer *peer, uint32_t length, uint64_t took)
 {
-	uint64_t usual = anyv_credit_call_cost(peer, 0), copying = length / BYTES_PER_NS;
+	uint64_t usual = anyv_credit_call_cost(peer, 0, 1), copying = length / BYTES_PER_NS;
 
 	if (took > copying)
 		peer->offers.call_cost =
@@ -39,11 +42,8 @@ static void take_income(struct anyv_offers *offers, uint64_t now)
 }
 
 /* How long copies will have followed each other closely, once this one is done. */
-static uint64_t extend_run(struct anyv_peer *peer, uint32_t length, uint64_t now)
+static uint64_t extend_run(struct anyv_offers *offers, uint64_t cost, uint64_t now)
 {
-	struct anyv_offers *offers = &peer->offers;
-	uint64_t cost = anyv_credit_call_cost(peer, length);
-
 	if (now > offers->run_ends)
 		offers->run_began = now;
 	offers->run_ends = now + 3 * cost + LONGEST_GAP_IN_RUN;
@@ -59,11 +59,11 @@ static void summon(struct anyv_peer *peer, uint64_t now)
 	peer->offers.run_began = now;
 }
 
-bool anyv_credit_allows(struct anyv_peer *peer, uint32_t length, uint64_t now)
+bool anyv_credit_allows(struct anyv_peer *peer, uint64_t cost, uint64_t now)
 {
 	struct anyv_offers *offers = &peer->offers;
 	bool present = anyv_load(&peer->arena->attendance) == ANYV_PRESENT;
-	uint64_t run = extend_run(peer, length, now);
+	uint64_t run = extend_run(offers, cost, now);
 
 	take_income(offers, now);
 	/* A thread that has come gets the chance to repay its summons. */

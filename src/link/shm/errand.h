@@ -27,7 +27,11 @@ struct anyv_errand {
 	uint32_t mark;
 	uint64_t address; /* in the target */
 	uint32_t length;
-	uint16_t cpu; /* the requester's */
+	union {
+		uint16_t cpu; /* of a long errand's requester */
+		/* A short errand for several places lists them, as spans, ahead of its bytes. */
+		uint16_t listed;
+	};
 	bool to_target, is_long;
 	union {
 		char bytes[ANYV_ERRAND_BYTES]; /* a short errand that has no record */
@@ -52,8 +56,8 @@ struct anyv_offers {
 	uint8_t calls;
 	bool missed; /* the last errand, which ends at `missed_until`, was not served */
 	uint32_t missed_until;
-	/* A short write that the target holds and has not finished: its QP, and that QP's PSN word.
-	 */
-	uint32_t overdue_qpn, overdue_until;
+	/* Writes that the target holds and has not finished: their QP, and its PSN word before
+	 * them. Several take one PSN each. */
+	uint32_t overdue_qpn, overdue_count, overdue_until;
 	uint64_t overdue_expected, overdue_since;
 };

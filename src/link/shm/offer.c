@@ -20,7 +20,7 @@ enum {
 	LARGEST_CHUNK = 256 << 10,
 	SMALLEST_PAGE = 4096,
 	SPINS_PER_LOOK_AT_CLOCK = 8,
-	CALLS_PER_TIMING = 4
+	CALLS_PER_LOOK = 4
 };
 
 _Static_assert(ANYV_MAX_STEP / LARGEST_CHUNK < UINT8_MAX, "a byte counts the chunks");
@@ -88,23 +88,38 @@ static struct anyv_errand_state await_short(struct anyv_errand *errand, uint64_t
 	}
 }
 
+static uint32_t total_length(const struct anyv_spans *spans)
+{
+	uint32_t length = 0;
+
+	for (unsigned i = 0; i < spans->count; i++)
+		length += spans->at[i].length;
+	return length;
+}
+
 /* ANYV_USE_PACKETS here means only that the target did not serve it. */
 static enum anyv_outcome run_short(struct anyv_peer *peer, const struct anyv_shared_qp *target,
 				   bool writes, const struct anyv_spans *local,
-				   const struct anyv_span *remote, uint64_t start)
+				   const struct anyv_spans *remote, uint64_t start)
 {
 	struct anyv_offers *offers = &peer->offers;
-	uint32_t size =
-		remote->length > ANYV_ERRAND_BYTES ? anyv_record_size(false, remote->length) : 0;
-	uint64_t call = anyv_credit_call_cost(peer, remote->length), end;
+	uint32_t length = total_length(remote), listed = remote->count > 1 ? remote->count : 0;
+	uint32_t list_size = listed * (uint32_t)sizeof(struct anyv_span);
+	uint32_t size = listed || length > ANYV_ERRAND_BYTES
+				? anyv_record_size(false, list_size + length)
+				: 0;
+	uint64_t call = anyv_credit_call_cost(peer, length, remote->count), end;
 	struct anyv_errand_state state;
 	struct anyv_errand *errand;
 	char *bytes;
 
 	if ((offers->overdue_qpn && start - offers->overdue_since < OVERDUE_LIFE) ||
-	    !(errand = begin(peer, size, remote->address, remote->length, writes)))
+	    !(errand = begin(peer, size, remote->at[0].address, length, writes)))
 		return ANYV_USE_PACKETS;
 	bytes = size ? anyv_outbox_record(peer, size) : errand->bytes;
+	if (listed)
+		bytes = mempcpy(bytes, remote->at, list_size);
+	errand->listed = (uint16_t)listed;
 	if (writes)
 		anyv_spans_gather(local, bytes);
 	errand->is_long = false;
@@ -125,10 +140,11 @@ static enum anyv_outcome run_short(struct anyv_peer *peer, const struct anyv_sha
 	/* A send could claim another receive next time. Its last bytes may land late, as those of
 	 * any send in the lane do. */
 	if (!target) {
-		anyv_outbox_note_undelivered(peer, remote, peer->produced.slots);
+		anyv_outbox_note_undelivered(peer, remote->at, peer->produced.slots);
 		return ANYV_DONE;
 	}
 	offers->overdue_qpn = target->qpn;
+	offers->overdue_count = remote->count;
 	offers->overdue_expected = anyv_load(&target->expected);
 	offers->overdue_until = peer->produced.slots;
 	offers->overdue_since = end;
@@ -139,36 +155,55 @@ enum anyv_outcome anyv_offer_short(struct anyv_peer *peer, const struct anyv_sha
 				   enum anyv_direction direction, const struct anyv_spans *local,
 				   const struct anyv_spans *remote)
 {
-	uint64_t start = anyv_now();
+	/* While the target is not serving, one request stands for several, to spare the clock. */
+	unsigned share = peer->offers.missed ? CALLS_PER_LOOK : 1;
 	enum anyv_outcome outcome;
+	uint64_t start;
 
-	if (anyv_credit_allows(peer, remote->at[0].length, start)) {
-		outcome = run_short(peer, target, direction == ANYV_TO_PEER, local, remote->at,
-				    start);
+	if (peer->offers.missed && peer->offers.calls++ % CALLS_PER_LOOK)
+		return anyv_copy_spans(peer, target, direction, local, remote);
+	start = anyv_now();
+	if (anyv_credit_allows(peer, share * anyv_credit_call_cost(peer, remote->at[0].length, 1),
+			       start)) {
+		outcome = run_short(peer, target, direction == ANYV_TO_PEER, local, remote, start);
 		if (outcome != ANYV_USE_PACKETS)
 			return outcome;
 		start = anyv_now();
 	}
-	if (peer->offers.calls++ % CALLS_PER_TIMING)
-		return anyv_copy_spans(peer, target, direction, local, remote);
 	outcome = anyv_copy_spans(peer, target, direction, local, remote);
 	anyv_credit_note_call(peer, remote->at[0].length, anyv_now() - start);
 	return outcome;
+}
+
+enum anyv_outcome anyv_offer_chain(struct anyv_peer *peer, const struct anyv_shared_qp *target,
+				   bool writes, const struct anyv_spans *local,
+				   const struct anyv_spans *remote)
+{
+	uint64_t start = anyv_now();
+
+	if (!anyv_credit_allows(
+		    peer, anyv_credit_call_cost(peer, total_length(remote), remote->count), start))
+		return ANYV_USE_PACKETS;
+	return run_short(peer, target, writes, local, remote, start);
 }
 
 bool anyv_offer_is_overdue(struct anyv_peer *peer, const struct anyv_shared_qp *target,
 			   enum anyv_outcome *outcome)
 {
 	struct anyv_offers *offers = &peer->offers;
+	uint64_t expected;
+	uint32_t index;
 
 	if (!target || offers->overdue_qpn != target->qpn)
 		return false;
-	if (offers->overdue_expected != anyv_load(&target->expected)) {
+	expected = anyv_load(&target->expected);
+	index = (uint32_t)(expected - offers->overdue_expected) & ANYV_PSN_MASK;
+	if ((expected ^ offers->overdue_expected) >> 32 || index >= offers->overdue_count) {
 		offers->overdue_qpn = 0;
 		return false;
 	}
 	*outcome = anyv_outbox_is_consumed(peer, offers->overdue_until) ? ANYV_DONE : ANYV_PARKED;
-	if (*outcome == ANYV_DONE)
+	if (*outcome == ANYV_DONE && index + 1 == offers->overdue_count)
 		offers->overdue_qpn = 0;
 	return true;
 }
@@ -240,14 +275,14 @@ static bool on_one_page(uint64_t first, uint64_t last)
 static enum anyv_outcome copy_tail(struct anyv_peer *peer, const struct anyv_shared_qp *target,
 				   struct anyv_stretch whole, uint32_t body, bool helped)
 {
-	struct anyv_span remote = { whole.remote + body, whole.length - body, 0 };
 	enum anyv_outcome outcome = ANYV_USE_PACKETS;
-	struct anyv_spans local;
+	struct anyv_spans local, remote;
 
-	local.count = 1;
-	local.at[0] = (struct anyv_span){ whole.local + body, remote.length, 0 };
-	if (helped && on_one_page(remote.address - 1, whole.remote + whole.length - 1) &&
-	    on_one_page(local.at[0].address - 1, whole.local + whole.length - 1))
+	local.count = remote.count = 1;
+	local.at[0] = (struct anyv_span){ whole.local + body, whole.length - body, 0 };
+	remote.at[0] = (struct anyv_span){ whole.remote + body, whole.length - body, 0 };
+	if (helped && on_one_page(whole.remote + body - 1, whole.remote + whole.length - 1) &&
+	    on_one_page(whole.local + body - 1, whole.local + whole.length - 1))
 		outcome = run_short(peer, target, whole.to_peer, &local, &remote, anyv_now());
 	return outcome == ANYV_USE_PACKETS ? copy_part(peer, whole, body, whole.length) : outcome;
 }
@@ -271,7 +306,8 @@ enum anyv_outcome anyv_offer_long(struct anyv_peer *peer, const struct anyv_shar
 	struct anyv_errand *errand;
 	bool helped;
 
-	if (!can_share(peer, stretch.to_peer) || !anyv_credit_allows(peer, stretch.length, start) ||
+	if (!can_share(peer, stretch.to_peer) ||
+	    !anyv_credit_allows(peer, anyv_credit_call_cost(peer, stretch.length, 1), start) ||
 	    !(errand = begin(peer, 0, stretch.remote, body, stretch.to_peer)))
 		return anyv_copy_stretch(peer, stretch);
 	errand->is_long = true;
@@ -297,8 +333,8 @@ enum anyv_outcome anyv_offer_long(struct anyv_peer *peer, const struct anyv_shar
 	helped = (uint32_t)(state.back + state.held) < chunks;
 	if (outcome == ANYV_DONE && stretch.last)
 		outcome = copy_tail(peer, target, stretch, body, helped);
-	own_time -= ANYV_MIN(own_time, state.front * anyv_credit_call_cost(peer, 0));
-	alone = own_time * body / done + anyv_credit_call_cost(peer, 0);
+	own_time -= ANYV_MIN(own_time, state.front * anyv_credit_call_cost(peer, 0, 1));
+	alone = own_time * body / done + anyv_credit_call_cost(peer, 0, 1);
 	anyv_credit_settle(peer, helped, (int64_t)alone - (int64_t)(anyv_now() - start));
 	return outcome;
 }

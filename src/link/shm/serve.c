@@ -45,17 +45,28 @@ static bool take_back(struct anyv_errand *errand, struct anyv_errand_state *stat
 
 static void serve_short(struct anyv_errand *errand, char *bytes, uint32_t room)
 {
-	void *memory = anyv_pointer(errand->address);
-	uint32_t length = errand->length;
+	const struct anyv_span alone = { errand->address, errand->length, 0 }, *place = &alone;
+	size_t count = 1, list_size = errand->listed * sizeof(*place), left = alone.length;
 	bool writes = errand->to_target;
 	struct anyv_errand_state state;
 
-	if (length > room || !take_back(errand, &state))
+	if (list_size + left > room || !take_back(errand, &state))
 		return;
-	if (writes)
-		anyv_copy_ordered(memory, bytes, length);
-	else
-		anyv_copy_bytes(bytes, memory, length);
+	if (list_size) {
+		place = (const void *)bytes;
+		count = list_size / sizeof(*place);
+		bytes += list_size;
+	}
+	for (; count; count--, place++) {
+		size_t length = ANYV_MIN(place->length, left);
+
+		if (writes)
+			anyv_copy_ordered(anyv_pointer(place->address), bytes, length);
+		else
+			anyv_copy_bytes(bytes, anyv_pointer(place->address), length);
+		bytes += length;
+		left -= length;
+	}
 	anyv_release(&errand->state, (struct anyv_errand_state){ 0 });
 }
 

@@ -5,13 +5,6 @@
 
 enum { LINKS = 7, BROKEN = 4 };
 
-/* Elsewhere the stores of one call may be seen out of order. */
-#ifdef __x86_64__
-#define WRITES_CHAIN true
-#else
-#define WRITES_CHAIN false
-#endif
-
 #define SPACING (64 * KIB)
 #define SIZE (LINKS * SPACING)
 

@@ -103,6 +103,113 @@ static void target_interrupted(void)
 	trade_number(held);
 }
 
+enum { LINKS = 5, LINK_LENGTH = 100, LINK_SPACING = 128 };
+
+static void post_chain(struct endpoint *ep, enum ibv_wr_opcode opcode)
+{
+	struct ibv_send_wr *links[LINKS];
+
+	for (size_t i = 0; i < LINKS; i++) {
+		links[i] = request(ep, opcode, i * LINK_SPACING, LINK_LENGTH - i);
+		if (i)
+			links[i - 1]->next = links[i];
+	}
+	post(ep, links[0]);
+}
+
+static void fill_links(const struct endpoint *ep, uint64_t seed)
+{
+	for (size_t i = 0; i < LINKS; i++)
+		fill(ep->buffer + i * LINK_SPACING, LINK_LENGTH - i, seed + i);
+}
+
+static void check_links(const struct endpoint *ep, uint64_t seed)
+{
+	for (size_t i = 0; i < LINKS; i++) {
+		CHECK_FILLED(ep->buffer + i * LINK_SPACING, LINK_LENGTH - i, seed + i);
+		CHECK_BLANK(ep->buffer + (i + 1) * LINK_SPACING - 20, 20);
+	}
+}
+
+static void expect_links(struct endpoint *ep, uint64_t first)
+{
+	for (uint64_t id = first; id < first + LINKS; id++)
+		expect(ep->send_cq, id, IBV_WC_SUCCESS);
+}
+
+/* Single reads go first, to show the requester that its calls are slow. */
+static void warm_up(struct endpoint *ep)
+{
+	before_call = dawdle;
+	for (int i = 0; i < 150; i++)
+		perform(ep, IBV_WR_RDMA_READ, 2 * KIB, 8);
+}
+
+static void chain_of_reads(void)
+{
+	struct endpoint *ep = connect_probed(SPACING);
+	unsigned before;
+
+	fill_links(ep, 1);
+	meet();
+	if (!side.active) {
+		poll_until_met(ep, 0);
+		return;
+	}
+	warm_up(ep);
+	for (struct wait wait = { 0 };; keep_waiting(&wait, "a chain that is served")) {
+		before = calls;
+		memset(ep->buffer, 0, KIB);
+		post_chain(ep, IBV_WR_RDMA_READ);
+		expect_links(ep, ep->last_id - LINKS + 1);
+		check_links(ep, 1);
+		if (calls == before)
+			break;
+	}
+	meet();
+}
+
+/* The target stops in the middle of a chain. No write is made twice, and the next is not skipped.
+ */
+static void chain_interrupted(void)
+{
+	struct endpoint *ep = connect_probed(SPACING);
+	uint64_t first;
+	unsigned before;
+
+	require(WRITES_CHAIN, "chained writes");
+	watched_length = LINK_LENGTH - 2;
+	before_watched_store = side.active ? NULL : stop_self;
+	meet();
+	if (!side.active) {
+		poll_until_met(ep, 0);
+		check_links(ep, trade_number(0));
+		CHECK_FILLED(ep->buffer + KIB, 8, 1);
+		return;
+	}
+	warm_up(ep);
+	for (struct wait wait = { 0 };; keep_waiting(&wait, "a chain that is held")) {
+		struct ibv_wc wc[LINKS];
+
+		first = ep->last_id + 1;
+		fill_links(ep, first);
+		before = calls;
+		post_chain(ep, IBV_WR_RDMA_WRITE);
+		if (!ibv_poll_cq(ep->send_cq, LINKS, wc))
+			break;
+	}
+	await_peer_stopped();
+	fill(ep->buffer + KIB, 8, 1);
+	post(ep, request(ep, IBV_WR_RDMA_WRITE, KIB, 8));
+	expect_nothing(ep->send_cq);
+	signal_peer(SIGCONT);
+	expect_links(ep, first);
+	expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+	CHECK_LE(calls - before, 1);
+	meet();
+	trade_number(first);
+}
+
 /* A target that has been serving is stopped. Its requester goes on alone, and what was offered and
  * taken back is not stored when the target resumes. */
 static void target_stops_looking(void)
@@ -136,6 +243,8 @@ CASES({ "short.poller.write", PAIR, served, IBV_WR_RDMA_WRITE },
       { "short.poller.read", PAIR, served, IBV_WR_RDMA_READ },
       { "short.library_thread.write", PAIR, served, IBV_WR_RDMA_WRITE | ASLEEP },
       { "short.library_thread.read", PAIR, served, IBV_WR_RDMA_READ | ASLEEP },
+      { "short.chain.read", PAIR, chain_of_reads, 0 },
+      { "short.chain.target_stopped", PAIR, chain_interrupted, 0 },
       { "short.target_stopped", PAIR, target_interrupted, SIGCONT },
       { "short.target_killed", FATAL, target_interrupted, SIGKILL },
       { "short.target_stops_looking", PAIR, target_stops_looking, 0 })
