@@ -169,6 +169,30 @@ static void put_qps(FILE *out)
 	put_traffic(out, &total);
 }
 
+/* What peers have completed, and this process has yet to deliver. */
+static uint32_t still_in_lanes(struct anyv_cq *cq)
+{
+	uint32_t reserved = anyv_load(&cq->shared->reserved), delivered;
+
+	anyv_lock(&cq->lock);
+	delivered = cq->from_peers + anyv_load(&cq->shared->handed_over);
+	anyv_unlock(&cq->lock);
+	return (uint32_t)ANYV_MAX((int32_t)(reserved - delivered), 0);
+}
+
+/* A CQ that is being destroyed has left its channel, and its count is final. */
+static uint32_t events_taken(struct anyv_cq *cq)
+{
+	uint32_t count;
+
+	if (!cq->channel)
+		return cq->events_reported;
+	anyv_lock(&cq->channel->lock);
+	count = cq->events_reported;
+	anyv_unlock(&cq->channel->lock);
+	return count;
+}
+
 static void put_cqs(FILE *out)
 {
 	bool first = true;
@@ -183,16 +207,11 @@ static void put_cqs(FILE *out)
 		(void)fprintf(out, "{\"cq\":%u,\"armed\":%s", cq->verbs.handle,
 			      anyv_load(&cq->shared->arming) >= ANYV_ARMED_SOLICITED ? "true"
 										     : "false");
-		/* What peers have completed may still lie in a lane. */
-		put_number(out, "depth",
-			   anyv_cq_depth(cq) +
-				   (uint32_t)ANYV_MAX((int32_t)(anyv_load(&cq->shared->reserved) -
-								cq->from_peers),
-						      0));
+		put_number(out, "depth", anyv_cq_depth(cq) + still_in_lanes(cq));
 		put_number(out, "size", cq->capacity);
 		put_number(out, "polls", anyv_load(&cq->polls));
 		put_number(out, "arms", anyv_load(&cq->arms));
-		put_number(out, "events", cq->events_reported);
+		put_number(out, "events", events_taken(cq));
 		(void)fputc('}', out);
 	}
 	(void)fputc(']', out);

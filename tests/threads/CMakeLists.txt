@@ -2,6 +2,7 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_executable(threads connections.c queues.c revocation.c)
 target_link_libraries(threads behaviour_harness -lrdmacm)
+target_compile_definitions(threads PRIVATE LAUNCHER="$<TARGET_FILE:anyverbs>")
 
 function(threads_test name)
 	add_test(NAME threads.${name}

@@ -1,6 +1,8 @@
 /* Threads that share queues, while others change them. */
 #include "crew.h"
 
+#include <stdio.h>
+
 enum { SENDERS = 3, RECEIVERS = 2, MESSAGES = 150, RECEIVES = 16, SLOT = 20 * KIB };
 
 static struct {
@@ -124,11 +126,25 @@ static void *make_objects(void *pages)
 	return NULL;
 }
 
+/* How many completions `anyverbs ps` shows as waiting. */
+static long look_from_outside(void)
+{
+	// NOLINTNEXTLINE(cert-env33-c): a fixed command
+	FILE *report =
+		popen("\"$LAUNCHER\" ps --json | jq '[.processes[].cqs[].depth] | add'", "re");
+	char total[32];
+
+	CHECK(report && fgets(total, sizeof(total), report));
+	OK(pclose(report));
+	return strtol(total, NULL, 10);
+}
+
 static void shared_queues(void)
 {
 	struct ibv_srq *srq = make_srq(RECEIVES);
 	struct crew crew = { 0 };
 
+	OK(setenv("LAUNCHER", LAUNCHER, 1));
 	traffic.cq = make_cq(2 * RECEIVES, OWN(ibv_create_comp_channel(side.context)));
 	set_nonblocking(traffic.cq->channel->fd);
 	for (size_t i = 0; i < SENDERS; i++) {
@@ -147,8 +163,30 @@ static void shared_queues(void)
 		hire(&crew, receive_messages, NULL);
 	for (size_t i = 0; i < SENDERS; i++)
 		hire(&crew, send_messages, NULL);
+	while (!is_over())
+		look_from_outside();
 	dismiss(&crew);
 	expect_nothing(traffic.cq);
+	CHECK_EQ(look_from_outside(), 0);
 }
 
-CASES({ "queues.shared", SOLO, shared_queues, 0 })
+/* A completion that a poll takes straight from the lane has left the CQ too. */
+static void depth_from_outside(void)
+{
+	struct endpoint *sender = ENDPOINT(RC), *target = ENDPOINT(RC);
+
+	OK(setenv("LAUNCHER", LAUNCHER, 1));
+	connect_locally(sender, target);
+	for (uint64_t i = 0; i < 20; i++) {
+		post_receive(target, 0, 8);
+		send_pattern(sender, 8, i);
+		expect_pattern(target, 0, 8, i);
+	}
+	post_receive(target, 0, 8);
+	send_pattern(sender, 8, 0);
+	CHECK_EQ(look_from_outside(), 1);
+}
+
+/* clang-format off */
+CASES({ "queues.shared", SOLO, shared_queues, 0 },
+      { "queues.depth", SOLO, depth_from_outside, 0 })
