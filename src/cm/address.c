@@ -76,14 +76,6 @@ bool anyv_address_is_loopback(const union ibv_gid *address)
 					 : anyv_gid_equal(address, &loopback6);
 }
 
-int anyv_gid_index(const struct anyv_identity *identity, const union ibv_gid *gid)
-{
-	for (unsigned i = 0; i < identity->gid_count; i++)
-		if (anyv_gid_equal(&identity->gids[i].gid, gid))
-			return (int)i;
-	return -1;
-}
-
 union ibv_gid anyv_address_gid(const struct anyv_identity *identity, const union ibv_gid *address)
 {
 	if (identity->lid)

@@ -21,8 +21,5 @@ int anyv_address_device(const union ibv_gid *address);
 /* The GID that stands for an address of this namespace. */
 union ibv_gid anyv_address_gid(const struct anyv_identity *identity, const union ibv_gid *address);
 
-/* The GID's place in the table, or -1. */
-int anyv_gid_index(const struct anyv_identity *identity, const union ibv_gid *gid);
-
 /* The source that the kernel's routes give for a destination; false if there is no route. */
 bool anyv_address_routed_source(const struct sockaddr *destination, union ibv_gid *source);

@@ -1,4 +1,5 @@
 /* The address that answers a received datagram. */
+#include "base/checksum.h"
 #include "base/util.h"
 #include "device/device.h"
 #include "observe/log.h"
@@ -17,17 +18,6 @@ static union ibv_gid mapped_gid(uint32_t address)
 	return gid;
 }
 
-static bool checksum_holds(const struct iphdr *ip)
-{
-	uint16_t words[sizeof(*ip) / 2];
-	uint32_t sum = 0;
-
-	memcpy(words, ip, sizeof(words));
-	for (size_t i = 0; i < ANYV_COUNT(words); i++)
-		sum += words[i];
-	return sum % 0xffff == 0;
-}
-
 /* RoCEv2 over IPv4 fills only the last 20 of the 40 bytes. The first 20 are undefined and may look
  * like IPv6, in which case the checksum decides. Gives the header in IPv6 form. */
 static int read_header(const void *received, struct ibv_grh *grh)
@@ -38,7 +28,7 @@ static int read_header(const void *received, struct ibv_grh *grh)
 	memcpy(&ip, (const char *)received + IPV4_OFFSET, sizeof(ip));
 	unsigned version = be32toh(grh->version_tclass_flow) >> 28;
 
-	if (ip.version == 4 && (version != 6 || (ip.ihl == 5 && checksum_holds(&ip)))) {
+	if (ip.version == 4 && (version != 6 || (ip.ihl == 5 && !anyv_checksum(&ip, sizeof(ip))))) {
 		*grh = (struct ibv_grh){ .version_tclass_flow = htobe32((uint32_t)ip.tos << 20),
 					 .hop_limit = ip.ttl,
 					 .sgid = mapped_gid(ip.saddr),
@@ -57,7 +47,7 @@ static int reverse_route(const struct anyv_identity *identity, const void *recei
 			 struct ibv_global_route *route)
 {
 	struct ibv_grh grh;
-	int error = read_header(received, &grh);
+	int index, error = read_header(received, &grh);
 
 	if (error)
 		return error;
@@ -65,11 +55,10 @@ static int reverse_route(const struct anyv_identity *identity, const void *recei
 	route->hop_limit = grh.hop_limit;
 	route->flow_label = be32toh(grh.version_tclass_flow) & 0xfffff;
 	route->traffic_class = (uint8_t)(be32toh(grh.version_tclass_flow) >> 20);
-	for (unsigned i = 0; i < identity->gid_count; i++) {
-		if (anyv_gid_equal(&identity->gids[i].gid, &grh.dgid)) {
-			route->sgid_index = (uint8_t)i;
-			return 0;
-		}
+	index = anyv_gid_index(identity, &grh.dgid);
+	if (index >= 0) {
+		route->sgid_index = (uint8_t)index;
+		return 0;
 	}
 	return anyv_fail(EINVAL,
 			 "init_ah_from_wc: the datagram went to %s, so a reply has no source",
