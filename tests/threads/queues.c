@@ -129,9 +129,8 @@ static void *make_objects(void *pages)
 /* How many completions `anyverbs ps` shows as waiting. */
 static long look_from_outside(void)
 {
-	// NOLINTNEXTLINE(cert-env33-c): a fixed command
-	FILE *report =
-		popen("\"$LAUNCHER\" ps --json | jq '[.processes[].cqs[].depth] | add'", "re");
+	const char *command = "\"$LAUNCHER\" ps --json | jq '[.processes[].cqs[].depth] | add'";
+	FILE *report = popen(command, "re"); // NOLINT(cert-env33-c): a fixed command
 	char total[32];
 
 	CHECK(report && fgets(total, sizeof(total), report));
