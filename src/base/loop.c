@@ -23,6 +23,8 @@ static struct {
 	_Alignas(ANYV_CACHE_LINE) struct anyv_lock lock;
 	bool forbids_cancel;
 	int cancel_state; /* the holder's; a thread must not be cancelled with the lock */
+	unsigned share_count;
+	struct anyv_lock *shares[ANYV_LOOP_SHARES];
 } guard;
 
 static ANYV_THREAD_LOCAL unsigned lock_depth;
@@ -42,10 +44,42 @@ static struct {
 	bool has_main_key;
 } loop = { .epoll_fd = -1, .timers.fd = -1, .wake.fd = -1 };
 
+static ANYV_OUT_OF_LINE void lock_shares(void)
+{
+	for (unsigned i = 0; i < guard.share_count; i++)
+		anyv_lock(guard.shares[i]);
+}
+
+static ANYV_OUT_OF_LINE void unlock_shares(unsigned count)
+{
+	while (count)
+		anyv_unlock(guard.shares[--count]);
+}
+
+static bool try_lock_shares(void)
+{
+	for (unsigned i = 0; i < guard.share_count; i++) {
+		if (!anyv_try_lock(guard.shares[i])) {
+			unlock_shares(i);
+			return false;
+		}
+	}
+	return true;
+}
+
+void anyv_loop_add_share(struct anyv_lock *share)
+{
+	anyv_lock(share);
+	guard.shares[guard.share_count++] = share;
+}
+
 void anyv_loop_lock_cancellable(void)
 {
-	if (!lock_depth++)
-		anyv_lock(&guard.lock);
+	if (lock_depth++)
+		return;
+	anyv_lock(&guard.lock);
+	if (anyv_unlikely(guard.share_count))
+		lock_shares();
 }
 
 void anyv_loop_forbid_cancel(void)
@@ -65,7 +99,9 @@ bool anyv_loop_try_lock(void)
 {
 	if (!lock_depth && !anyv_try_lock(&guard.lock))
 		return false;
-	lock_depth++;
+	/* They are held only briefly, but among many one is nearly always taken. */
+	if (!lock_depth++)
+		lock_shares();
 	anyv_loop_forbid_cancel();
 	return true;
 }
@@ -75,8 +111,14 @@ bool anyv_loop_lock_at_exit(void)
 	uint64_t deadline = anyv_now() + 200 * ANYV_MS;
 
 	for (unsigned attempt = 0; !lock_depth && anyv_now() < deadline; attempt++) {
-		if (anyv_loop_try_lock())
-			return true;
+		if (anyv_try_lock(&guard.lock)) {
+			if (try_lock_shares()) {
+				lock_depth++;
+				anyv_loop_forbid_cancel();
+				return true;
+			}
+			anyv_unlock(&guard.lock);
+		}
 		anyv_back_off(attempt);
 	}
 	return false;
@@ -90,6 +132,8 @@ void anyv_loop_unlock(void)
 	if (--lock_depth)
 		return;
 	guard.forbids_cancel = false;
+	if (anyv_unlikely(guard.share_count))
+		unlock_shares(guard.share_count);
 	anyv_unlock(&guard.lock);
 	if (restores)
 		pthread_setcancelstate(cancel_state, NULL);
@@ -316,6 +360,7 @@ static void after_fork_in_child(void)
 {
 	anyv_fork_generation++;
 	anyv_lock_forget_waiters(&guard.lock);
+	guard.share_count = 0;
 	anyv_timers_after_fork(true);
 	for (size_t fd = 0; fd < loop.watch_capacity; fd++) {
 		if (loop.watches[fd])

@@ -2,10 +2,11 @@
  *
  * The loop lock is recursive. It guards every control operation and is held in every callback:
  * watches, timers and incoming packets. Posting takes only per-object locks. Never sleep with it.
- * Order: loop, QP, receive queue or lane, CQ. */
+ * Order: loop, a share of it, QP, receive queue or lane, CQ. */
 #pragma once
 
 #include "base/list.h"
+#include "base/lock.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -27,6 +28,12 @@ bool anyv_loop_lock_at_exit(void);
 
 /* Whether the calling thread has the lock. */
 bool anyv_loop_held(void);
+
+/* From now on, whoever takes the loop lock takes `share` after it. So the holder of a share alone
+ * keeps all those out, and runs beside the holders of other shares. Hold the loop lock. A forked
+ * child starts with no shares. */
+#define ANYV_LOOP_SHARES 16U
+void anyv_loop_add_share(struct anyv_lock *share);
 
 struct anyv_watch {
 	int fd;

@@ -1,6 +1,7 @@
 /* The life of a completion queue. Its traffic is in cq_entries.c. */
 #include "device/cq.h"
 
+#include "base/lines.h"
 #include "device/arena.h"
 #include "device/link.h"
 #include "device/qp.h"
@@ -9,6 +10,8 @@
 #include <stdlib.h>
 
 struct anyv_list anyv_cqs;
+
+static unsigned cqs_on_track[ANYV_TRACKS];
 
 static int check_size(const char *verb, int64_t entries)
 {
@@ -96,6 +99,8 @@ static int destroy_cq(struct anyv_object *object)
 		return error;
 	if (!anyv_is_inherited(object))
 		anyv_arena_free(cq->shared, sizeof(*cq->shared));
+	if (anyv_load(&cq->track))
+		cqs_on_track[anyv_load(&cq->track) - 1]--;
 	if (cq->parent_domain)
 		cq->parent_domain->users--;
 	anyv_list_remove(&anyv_cqs, &cq->node);
@@ -110,7 +115,7 @@ static int allocate_parts(struct anyv_cq *cq, struct anyv_channel *channel)
 {
 	int token;
 
-	cq->entries = reallocarray(NULL, cq->capacity, sizeof(*cq->entries));
+	cq->entries = anyv_allocate_lines(cq->capacity * sizeof(*cq->entries));
 	cq->shared = anyv_arena_alloc(sizeof(*cq->shared));
 	if (!cq->entries || !cq->shared)
 		return -ENOMEM;
@@ -136,10 +141,9 @@ int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex
 
 	if (error || (error = anyv_device_join()))
 		return error;
-	cq = aligned_alloc(ANYV_CACHE_LINE, anyv_align_up(sizeof(*cq), ANYV_CACHE_LINE));
+	cq = anyv_allocate_zeroed_lines(sizeof(*cq));
 	if (!cq)
 		return -ENOMEM;
-	memset(cq, 0, sizeof(*cq));
 	cq->verbs.context = context;
 	cq->verbs.handle = ++last_handle;
 	cq->verbs.channel = attr->channel;
@@ -176,7 +180,7 @@ int anyv_cq_resize(struct anyv_cq *cq, int entries)
 
 	if (error)
 		return error;
-	spare = reallocarray(NULL, (size_t)entries, sizeof(*spare));
+	spare = anyv_allocate_lines((size_t)entries * sizeof(*spare));
 	if (!spare)
 		return -ENOMEM;
 	anyv_link_drain();
@@ -222,6 +226,18 @@ int anyv_cq_moderate(struct anyv_cq *cq, const struct ibv_modify_cq_attr *attr)
 	anyv_unlock(&cq->lock);
 	anyv_arena_bar(ANYV_PAUSED, false);
 	return 0;
+}
+
+void anyv_cq_choose_track(struct anyv_cq *cq)
+{
+	unsigned emptiest = 0;
+
+	for (unsigned track = 1; track < ANYV_TRACKS; track++)
+		if (cqs_on_track[track] < cqs_on_track[emptiest])
+			emptiest = track;
+	cqs_on_track[emptiest]++;
+	anyv_store(&cq->track, (uint8_t)(emptiest + 1));
+	anyv_release(&cq->shared->track, (uint8_t)(emptiest + 1));
 }
 
 /* Whether a peer had taken it and still owed the event. */

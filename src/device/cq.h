@@ -32,6 +32,9 @@ struct anyv_cq {
 	atomic_uint count;
 	uint32_t from_peers;	      /* completions delivered for which a peer reserved room */
 	_Atomic uint64_t polls, arms; /* threads that race may lose a count */
+	_Atomic uint8_t track;	      /* as in `shared` */
+	uint8_t intrusions;	      /* the link's, with the loop lock */
+	const void *_Atomic poller;   /* stands for the thread that polled it lately */
 	struct anyv_shared_cq *shared;
 	uint32_t *purged; /* while purges are due: by QP, how many entries there were at its last */
 	struct anyv_channel *channel;
@@ -72,6 +75,9 @@ int anyv_cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex
 int anyv_cq_resize(struct anyv_cq *cq, int entries);
 int anyv_cq_moderate(struct anyv_cq *cq, const struct ibv_modify_cq_attr *attr);
 
+/* Puts the CQ on the track that has the fewest. */
+void anyv_cq_choose_track(struct anyv_cq *cq);
+
 /* Stops the CQ's events, so that the number to be acknowledged is final. -EBUSY while in use. */
 int anyv_cq_silence(struct anyv_cq *cq);
 
@@ -104,6 +110,9 @@ bool anyv_cq_bypass(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t wanted, uint
 
 /* Lets completions arrive, and returns whether there are any. */
 bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted);
+
+/* Whether the calling thread is one that polls, and this CQ is another's. */
+bool anyv_cq_is_polled_elsewhere(const struct anyv_cq *cq);
 
 struct anyv_cq_cursor {
 	const struct anyv_cqe *next, *first, *end;

@@ -7,6 +7,9 @@
  * receives. One that a single lane keeps busy looks at the others every so many. */
 enum { FAIRNESS_POLLS = 16, BYPASS_POLLS = 4 * FAIRNESS_POLLS };
 
+/* Its address stands for the thread. */
+static ANYV_THREAD_LOCAL bool has_polled;
+
 void anyv_cq_publish_room(struct anyv_cq *cq)
 {
 	uint32_t free = cq->ignores_overrun ? cq->capacity : cq->capacity - anyv_load(&cq->count);
@@ -126,12 +129,21 @@ bool anyv_cq_gather(struct anyv_cq *cq, uint32_t wanted)
 	uint64_t polls = anyv_load(&cq->polls) + 1;
 
 	anyv_store(&cq->polls, polls);
+	has_polled = true;
+	anyv_store(&cq->poller, &has_polled);
 	/* Programs take a short poll for an empty CQ, and may then sleep. */
 	if (anyv_load(&cq->count) < wanted || polls % FAIRNESS_POLLS == 0)
-		for (int round = 0; anyv_link_poll() && anyv_load(&cq->count) < wanted; round++)
+		for (int round = 0; anyv_link_poll(cq) && anyv_load(&cq->count) < wanted; round++)
 			if (round == ANYV_LINK_POLLS_PER_LANE)
 				break;
 	return anyv_load(&cq->count);
+}
+
+bool anyv_cq_is_polled_elsewhere(const struct anyv_cq *cq)
+{
+	const void *poller = anyv_load(&cq->poller);
+
+	return poller != &has_polled && poller && has_polled;
 }
 
 /* The purged entries counted when the caller gathered, so it may have left others in the lanes. */

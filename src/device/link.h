@@ -69,8 +69,8 @@ int anyv_link_modify_remote(const struct anyv_qp *handle, const struct ibv_qp_at
 int anyv_link_query_remote(struct anyv_qp *handle, struct ibv_qp_attr *attr,
 			   struct ibv_qp_init_attr *init);
 
-/* Makes a little progress for a program that polls. True if peers have left more. */
-bool anyv_link_poll(void);
+/* Makes a little progress for a program that polls the CQ. True if peers have left more. */
+bool anyv_link_poll(const struct anyv_cq *cq);
 
 /* For a program that polls an empty CQ: delivers the next messages for it straight into `wc`, and
  * returns how many. `wants_poll` is set if that is fewer than `most` and other work may wait. */

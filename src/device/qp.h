@@ -21,6 +21,7 @@ struct anyv_plan {
 	anyv_member member; /* 0 without a plan */
 	uint32_t epoch, offset;
 	uint16_t pkey;
+	struct anyv_peer *sends_by; /* the link's end of the lane for SENDs */
 	const atomic_uint *listing; /* holds `offset` while the target exists */
 	struct anyv_shared_qp *target;
 	struct anyv_shared_rq *rq;

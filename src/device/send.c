@@ -1,6 +1,7 @@
 /* Posting to a send queue, and completing from it. */
 #include "device/send.h"
 
+#include "base/lines.h"
 #include "device/address.h"
 #include "device/link.h"
 #include "device/matching.h"
@@ -46,7 +47,7 @@ int anyv_sq_open(struct anyv_sq *sq, struct ibv_qp_cap *cap)
 	sq->mask = anyv_power_of_two_above(sq->capacity) - 1;
 	sq->stride = (uint32_t)anyv_align_up(
 		sizeof(struct anyv_send) + sizeof(struct ibv_sge) + sq->max_inline, 8);
-	sq->ring = reallocarray(NULL, sq->mask + 1, sq->stride);
+	sq->ring = anyv_allocate_lines((size_t)(sq->mask + 1) * sq->stride);
 	return sq->ring ? 0 : -ENOMEM;
 }
 

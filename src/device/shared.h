@@ -17,6 +17,7 @@
 #define ANYV_LANES_OFFSET (32U << 20)
 #define ANYV_LANE_SIZE (512U << 10)
 #define ANYV_HEAP_OFFSET (ANYV_LANES_OFFSET + ANYV_SLOTS * ANYV_LANE_SIZE)
+#define ANYV_TRACKS 16U /* see link/shm/track.h */
 #define ANYV_QPN_INDEXES (1U << ANYV_QPN_INDEX_BITS)
 
 /* They share a word with enum ibv_access_flags. */
@@ -75,6 +76,7 @@ struct anyv_shared_cq {
 	uint32_t token;	  /* what an event writes there */
 	bool timestamps;
 	atomic_bool moderated; /* the owner decides when to notify */
+	_Atomic uint8_t track; /* counted from 1; 0 until it has one, which it then keeps */
 	ANYV_OWN_LINE atomic_uint arming;
 	/* Peers count the completions that they cause, and stop short of the room. */
 	ANYV_OWN_LINE atomic_uint reserved;

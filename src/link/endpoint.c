@@ -1,5 +1,6 @@
 #include "link/endpoint.h"
 
+#include "base/lines.h"
 #include "base/settings.h"
 #include "device/link.h"
 #include "fabric/groups.h"
@@ -64,7 +65,7 @@ static void set_uses_wire(struct anyv_endpoint *endpoint, bool uses_wire)
 
 int anyv_link_attach(struct anyv_qp *qp)
 {
-	struct anyv_endpoint *endpoint = calloc(1, sizeof(*endpoint));
+	struct anyv_endpoint *endpoint = anyv_allocate_zeroed_lines(sizeof(*endpoint));
 
 	if (!endpoint)
 		return -ENOMEM;

@@ -9,6 +9,7 @@
 #include "link/shm/inbox.h"
 #include "link/shm/peer.h"
 #include "link/shm/serve.h"
+#include "link/shm/track.h"
 #include "link/tap/faults.h"
 #include "link/tap/recorder.h"
 #include "transport/carrier.h"
@@ -114,15 +115,19 @@ static void note_idle_poll(void)
 		yield_if_crowded();
 }
 
-bool anyv_link_poll(void)
+bool anyv_link_poll(const struct anyv_cq *cq)
 {
-	bool has_work = anyv_inbox_has_work(), parked = anyv_parking_is_due(), more = false;
-	bool wire = anyv_load(&anyv_wire_users);
 	/* A program that was waiting gets its message without a look at the slot behind it, which
 	 * is likely to be empty and to miss the cache. */
-	bool was_idle = idle_polls;
+	unsigned budget = idle_polls ? 1 : POLL_BUDGET;
+	bool has_work = anyv_inbox_find_work(&(struct anyv_reader *){ NULL });
+	enum anyv_drained track =
+		anyv_load(&cq->track) ? anyv_track_drain(cq, budget) : ANYV_DRAINED_NOTHING;
+	bool parked = anyv_parking_is_due(), wire = anyv_load(&anyv_wire_users);
+	bool more = track == ANYV_DRAINED_BUDGET;
 
-	if (has_work)
+	has_work |= track == ANYV_DRAINED_TO_OBSTACLE;
+	if (has_work || track != ANYV_DRAINED_NOTHING)
 		idle_polls = 0;
 	else
 		note_idle_poll();
@@ -132,9 +137,9 @@ bool anyv_link_poll(void)
 	if (has_work)
 		anyv_loop_lock_cancellable();
 	else if (!(parked || wire) || !try_lock_or_yield())
-		return false;
+		return more;
 	if (has_work)
-		more = anyv_inbox_drain(was_idle ? 1 : POLL_BUDGET);
+		more |= anyv_inbox_drain(budget);
 	if (wire || parked)
 		poll_beyond_lanes(wire, parked);
 	anyv_loop_unlock();
@@ -151,16 +156,15 @@ uint32_t anyv_link_hand_over(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t mos
 		return 0;
 	if (anyv_unlikely(anyv_load(&progress.watching)))
 		anyv_progress_note_poll(anyv_now());
-	if (!anyv_inbox_find_work(&reader)) {
+	if (anyv_inbox_find_work(&reader)) {
+		taken = anyv_likely(reader) ? anyv_inbox_hand_over(reader, cq, wc, most) : 0;
+	} else if (anyv_load(&cq->track) && (reader = anyv_track_find_work(cq))) {
+		taken = anyv_track_hand_over(reader, cq, wc, most);
+	} else {
 		note_idle_poll();
 		*wants_poll = false;
 		return 0;
 	}
-	if (anyv_unlikely(!reader))
-		return 0;
-	anyv_loop_lock_cancellable();
-	taken = anyv_inbox_hand_over(reader, cq, wc, most);
-	anyv_loop_unlock();
 	if (anyv_likely(taken))
 		idle_polls = 0;
 	*wants_poll = taken < most;

@@ -84,7 +84,7 @@ uint32_t anyv_link_hand_over(struct anyv_cq *cq, struct ibv_wc *wc, uint32_t mos
 	return 0;
 }
 
-bool anyv_link_poll(void)
+bool anyv_link_poll(const struct anyv_cq *cq)
 {
 	return false;
 }

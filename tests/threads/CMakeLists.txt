@@ -1,6 +1,6 @@
 # Both ends of each connection are in one process, so ThreadSanitizer sees all that orders them.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-add_executable(threads connections.c queues.c revocation.c)
+add_executable(threads connections.c queues.c revocation.c separate.c)
 target_link_libraries(threads behaviour_harness -lrdmacm)
 target_compile_definitions(threads PRIVATE LAUNCHER="$<TARGET_FILE:anyverbs>")
 

@@ -2,6 +2,7 @@
  * when the next one begins; nothing is posted before ibv_wr_complete. */
 #include "abi/verbs/batch.h"
 #include "abi/verbs/calls.h"
+#include "base/lines.h"
 #include "base/settings.h"
 #include "observe/check/check.h"
 #include "observe/trace.h"
@@ -297,7 +298,7 @@ int anyv_install_batch(struct anyv_qp *qp, bool is_extended, uint64_t operations
 {
 	struct ibv_qp_ex *extended = &qp->extended;
 
-	qp->batch = calloc(1, sizeof(*qp->batch) + qp->sq.max_inline);
+	qp->batch = anyv_allocate_zeroed_lines(sizeof(*qp->batch) + qp->sq.max_inline);
 	if (!qp->batch)
 		return -ENOMEM;
 	if (!is_extended)

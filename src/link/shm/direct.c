@@ -56,7 +56,7 @@ static bool advance_psn(const struct operation *operation)
 }
 
 /* Records what find_target() has checked, unless the connection needs more than plan.c does. */
-static ANYV_OUT_OF_LINE void make_plan(struct anyv_qp *qp, const struct anyv_peer *peer,
+static ANYV_OUT_OF_LINE void make_plan(struct anyv_qp *qp, struct anyv_peer *peer,
 				       struct anyv_shared_qp *target, uint32_t epoch)
 {
 	struct anyv_arena *arena = peer->arena;
@@ -70,6 +70,7 @@ static ANYV_OUT_OF_LINE void make_plan(struct anyv_qp *qp, const struct anyv_pee
 				       .epoch = epoch,
 				       .offset = (uint32_t)((char *)target - (char *)arena),
 				       .pkey = pkey,
+				       .sends_by = peer,
 				       .listing = &arena->qps[target->qpn % ANYV_QPN_INDEXES],
 				       .target = target,
 				       .rq = anyv_arena_at(arena, target->rq),

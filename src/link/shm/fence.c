@@ -3,6 +3,7 @@
 #include "link/shm/fence.h"
 
 #include "device/link.h"
+#include "link/shm/inbox.h"
 
 #include <poll.h>
 
@@ -24,18 +25,19 @@ static bool is_stopped(const struct anyv_peer *peer, const struct anyv_lane *lan
 	return peer->pid && anyv_thread_is_stopped(peer->pid, anyv_load(&lane->thread));
 }
 
-static struct anyv_lane *lane_from(const struct anyv_peer *peer)
+static struct anyv_reader *main_reader(struct anyv_node *node)
 {
-	return anyv_lane_in(anyv_arena, anyv_member_slot(peer->member));
+	return anyv_inbox_reader(
+		anyv_member_slot(ANYV_CONTAINER(node, struct anyv_peer, node)->member));
 }
 
-static bool is_stalled(struct anyv_peer *peer)
+static bool is_stalled(struct anyv_reader *reader)
 {
-	struct anyv_lane *lane = lane_from(peer);
+	struct anyv_lane *lane = reader->lane;
 
-	if (peer->stalled && anyv_acquire(&lane->mark) != anyv_load(&lane->defused))
-		peer->stalled = false;
-	return peer->stalled;
+	if (reader->stalled && anyv_acquire(&lane->mark) != anyv_load(&lane->defused))
+		reader->stalled = false;
+	return reader->stalled;
 }
 
 /* A process loses its robust mutex when its library thread ends, and its other threads a little
@@ -48,9 +50,10 @@ bool anyv_peer_is_gone(const struct anyv_peer *peer)
 	return !anyv_member_alive(peer->member) && (!socket || poll(&closed, 1, 0) > 0);
 }
 
-static void wait_for_mark(struct anyv_peer *peer, uint32_t mark)
+static void wait_for_mark(struct anyv_reader *reader, uint32_t mark)
 {
-	struct anyv_lane *lane = lane_from(peer);
+	struct anyv_peer *peer = reader->peer;
+	struct anyv_lane *lane = reader->lane;
 	uint64_t start = anyv_now();
 
 	for (unsigned attempt = 0; anyv_acquire(&lane->mark) == mark && !anyv_peer_is_gone(peer);
@@ -60,10 +63,10 @@ static void wait_for_mark(struct anyv_peer *peer, uint32_t mark)
 		if (!peer->is_self && waited > DEFUSE_AFTER) {
 			if (anyv_load(&lane->defused) != mark)
 				defuse(lane, mark);
-			peer->stalled =
+			reader->stalled =
 				waited > ANYV_ASSUME_STOPPED_AFTER || is_stopped(peer, lane);
-			peer->doubted |= peer->stalled;
-			if (peer->stalled)
+			peer->doubted |= reader->stalled;
+			if (reader->stalled)
 				return;
 		}
 		anyv_back_off(attempt);
@@ -74,31 +77,36 @@ void anyv_link_fence(void)
 {
 	anyv_full_fence();
 	anyv_list_for_each (node, &anyv_peer_list) {
-		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
-		uint32_t mark = anyv_acquire(&lane_from(peer)->mark);
+		for (struct anyv_reader *reader = main_reader(node); reader;
+		     reader = reader->next_side) {
+			uint32_t mark = anyv_acquire(&reader->lane->mark);
 
-		if (mark % 2 && !is_stalled(peer))
-			wait_for_mark(peer, mark);
+			if (mark % 2 && !is_stalled(reader))
+				wait_for_mark(reader, mark);
+		}
 	}
 }
 
 bool anyv_link_has_stalled_peer(void)
 {
 	anyv_list_for_each (node, &anyv_peer_list)
-		if (is_stalled(ANYV_CONTAINER(node, struct anyv_peer, node)))
-			return true;
+		for (struct anyv_reader *reader = main_reader(node); reader;
+		     reader = reader->next_side)
+			if (is_stalled(reader))
+				return true;
 	return false;
 }
 
+/* Nothing copies under the mark of a side lane. */
 bool anyv_link_stalled_only_on(uint32_t qpn)
 {
 	bool any = false;
 
 	anyv_list_for_each (node, &anyv_peer_list) {
-		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
-		struct anyv_lane *lane = lane_from(peer);
+		struct anyv_reader *reader = main_reader(node);
+		struct anyv_lane *lane = reader->lane;
 
-		if (!is_stalled(peer))
+		if (!is_stalled(reader))
 			continue;
 		if (anyv_load(&lane->copying_for) !=
 		    ((uint64_t)anyv_load(&lane->defused) << 32 | qpn))

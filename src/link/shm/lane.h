@@ -47,7 +47,11 @@ struct anyv_slot {
 		struct anyv_packet packet;
 		struct anyv_errand errand;
 		struct {
-			uint32_t qpn, epoch, index, length, src_qpn;
+			uint32_t qpn, epoch, index, length;
+			union {
+				uint32_t src_qpn; /* of a datagram */
+				uint32_t after;	  /* in a side lane: slots of the main one */
+			};
 			__be32 immediate;
 			uint64_t destination; /* checked by the sender, if it is one span; or 0 */
 			char payload[ANYV_SHORT_PAYLOAD];
@@ -71,6 +75,7 @@ struct anyv_lane {
 	/* The receiver's, and seldom written. The sender reads them after raising its mark. */
 	ANYV_OWN_LINE atomic_uint defused; /* a mark that must copy no more */
 	atomic_bool polled;		   /* so the sender need not set the ready bit */
+	atomic_uint sides[ANYV_TRACKS];	   /* the offsets of the side lanes on offer; see track.h */
 	ANYV_OWN_LINE _Atomic struct anyv_lane_position consumed;
 	_Alignas(4096) struct anyv_slot slots[ANYV_LANE_SLOTS];
 	char bytes[ANYV_LANE_BYTES];

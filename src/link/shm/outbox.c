@@ -3,7 +3,7 @@
 #include "base/timer.h"
 #include "link/shm/control.h"
 
-void anyv_outbox_refresh(struct anyv_peer *peer)
+ANYV_OUT_OF_LINE void anyv_outbox_refresh(struct anyv_peer *peer)
 {
 	struct anyv_lane_position consumed = anyv_acquire(&peer->lane->consumed);
 
@@ -12,7 +12,7 @@ void anyv_outbox_refresh(struct anyv_peer *peer)
 	peer->seen_consumed = consumed;
 	anyv_store(&peer->blocked_since, 0);
 	if ((int32_t)(consumed.slots - peer->undelivered_until) >= 0)
-		peer->undelivered_start = peer->undelivered_end = 0;
+		anyv_release(&peer->undelivered_end, 0);
 }
 
 ANYV_OUT_OF_LINE bool anyv_outbox_make_room(struct anyv_peer *peer, uint32_t size)

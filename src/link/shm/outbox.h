@@ -2,7 +2,7 @@
  * anyv_peer_leave(). */
 #pragma once
 
-#include "link/shm/peer.h"
+#include "link/shm/side.h"
 
 static inline uint32_t anyv_record_size(bool preface, uint32_t payload)
 {
@@ -38,18 +38,22 @@ bool anyv_outbox_is_consumed(struct anyv_peer *peer, uint32_t position);
 /* Whether a slot that the peer has yet to scatter may be bound for some of these bytes. */
 static inline bool anyv_outbox_would_overtake(struct anyv_peer *peer, const struct anyv_span *span)
 {
-	return span->address < peer->undelivered_end &&
-	       span->address + span->length > peer->undelivered_start &&
-	       !anyv_outbox_is_consumed(peer, peer->undelivered_until);
+	return (anyv_peer_may_fill(peer, span->address, span->length) &&
+		!anyv_outbox_is_consumed(peer, peer->undelivered_until)) ||
+	       (anyv_unlikely(peer->open_sides) &&
+		anyv_sides_would_be_overtaken(peer, span->address, span->length));
 }
 
 /* The slot before `position` is bound for these bytes. */
 static inline void anyv_outbox_note_undelivered(struct anyv_peer *peer,
 						const struct anyv_span *span, uint32_t position)
 {
-	if (span->address < peer->undelivered_start || !peer->undelivered_end)
-		peer->undelivered_start = span->address;
-	peer->undelivered_end = ANYV_MAX(peer->undelivered_end, span->address + span->length);
+	uint64_t end = anyv_load(&peer->undelivered_end);
+
+	if (span->address < anyv_load(&peer->undelivered_start) || !end)
+		anyv_release(&peer->undelivered_start, span->address);
+	if (span->address + span->length > end)
+		anyv_release(&peer->undelivered_end, span->address + span->length);
 	peer->undelivered_until = position;
 }
 
@@ -75,6 +79,7 @@ static inline void anyv_outbox_publish(struct anyv_peer *peer, unsigned flags, u
 	if (anyv_unlikely(!anyv_load(&peer->lane->polled)))
 		atomic_fetch_or(&peer->arena->ready,
 				anyv_ready_bit(anyv_member_slot(anyv_member_self())));
+	anyv_release(&peer->published, peer->produced.slots);
 }
 
 /* Wakes the peer's library thread for what has been published, unless it is awake. */

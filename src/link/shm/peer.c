@@ -8,6 +8,7 @@
 #include "link/shm/control.h"
 #include "link/shm/inbox.h"
 #include "link/shm/mapping.h"
+#include "link/shm/side.h"
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -22,6 +23,7 @@ struct anyv_peer anyv_peers[ANYV_SLOTS];
 struct anyv_list anyv_peer_list;
 atomic_uint anyv_peer_count;
 ANYV_THREAD_LOCAL pid_t anyv_thread_id;
+ANYV_THREAD_LOCAL unsigned anyv_unanswered;
 
 static void reap_now(struct anyv_timer *timer)
 {
@@ -64,6 +66,7 @@ static void forget_peers(void)
 		struct anyv_peer *peer = ANYV_CONTAINER(node, struct anyv_peer, node);
 
 		close_descriptors(peer);
+		anyv_sides_forget(peer);
 		memset(peer, 0, sizeof(*peer));
 	}
 	anyv_store(&anyv_peer_count, 0);
@@ -142,20 +145,26 @@ void anyv_peer_connect(anyv_member member)
 				 anyv_now() + (anyv_member_alive(member) ? REAP_INTERVAL : 0));
 }
 
+void anyv_peer_clear(struct anyv_peer *peer)
+{
+	const size_t after_ready = offsetof(struct anyv_peer, arena);
+
+	anyv_store(&peer->ready, 0);
+	memset((char *)peer + after_ready, 0, sizeof(*peer) - after_ready);
+}
+
 static void release_peer(struct anyv_peer *peer)
 {
-	const size_t after_lock = offsetof(struct anyv_peer, arena);
-
 	anyv_control_hang_up(peer);
 	anyv_list_remove(&anyv_peer_list, &peer->node);
 	atomic_fetch_sub(&anyv_peer_count, 1);
+	anyv_sides_close(peer);
 	anyv_lock(&peer->lock);
-	anyv_store(&peer->ready, 0);
 	anyv_mappings_drop_all(peer);
 	close_descriptors(peer);
 	if (peer->arena)
 		munmap(peer->arena, ANYV_ARENA_MAPPED_SIZE);
-	memset((char *)peer + after_lock, 0, sizeof(*peer) - after_lock);
+	anyv_peer_clear(peer);
 	anyv_unlock(&peer->lock);
 }
 

@@ -22,12 +22,12 @@ struct anyv_peer {
 	struct anyv_lane *lane;
 	uint32_t mark;
 	struct anyv_lane_position produced, seen_consumed;
-	atomic_uint
-		unanswered; /* slots sent since one came from it; a hint, which both ends write */
-	uint32_t rung;	    /* the sleep that the doorbell last rang for */
+	uint32_t rung; /* the sleep that the doorbell last rang for */
 	/* The receive buffers of the slots before `undelivered_until` lie within these bounds. */
-	uint64_t undelivered_start, undelivered_end;
+	_Atomic uint64_t undelivered_start, undelivered_end;
 	uint32_t undelivered_until;
+	unsigned open_sides;		/* a bit for each track */
+	struct anyv_peer *main;		/* NULL unless this is only the end of a side lane */
 	_Atomic uint64_t blocked_since; /* how long it has taken nothing; 0 while it keeps up */
 
 	bool is_self, can_copy;
@@ -41,18 +41,21 @@ struct anyv_peer {
 	struct anyv_offers offers;
 	struct anyv_medium medium;
 
+	/* Slots that the receiver can see, for threads that do not have this lock. */
+	ANYV_OWN_LINE atomic_uint published;
+
 	anyv_member member; /* 0 for an unused entry */
 	/* Two if both sides connected at once. Closing one could lose a doorbell. */
 	struct anyv_socket *sockets[2];
-	bool stalled; /* a fence left it behind, at the mark that was defused */
 	bool doubted; /* it has stalled, or --check is on: its messages' destinations are checked */
 	struct anyv_node node;
 };
 
 extern struct anyv_peer anyv_peers[ANYV_SLOTS];
 extern struct anyv_list anyv_peer_list;
-extern atomic_uint anyv_peer_count;	       /* the length of that list, for any thread */
-extern ANYV_THREAD_LOCAL pid_t anyv_thread_id; /* 0 until the thread first enters a peer */
+extern atomic_uint anyv_peer_count;		   /* the length of that list, for any thread */
+extern ANYV_THREAD_LOCAL pid_t anyv_thread_id;	   /* 0 until the thread first enters a peer */
+extern ANYV_THREAD_LOCAL unsigned anyv_unanswered; /* messages sent since it last took one in */
 
 static inline struct anyv_peer *anyv_peer_of(anyv_member member)
 {
@@ -64,12 +67,20 @@ static inline bool anyv_peer_is_ready(anyv_member member)
 	return anyv_acquire(&anyv_peer_of(member)->ready) == member;
 }
 
-/* Takes the peer's lock and raises the in-flight mark; NULL if the peer is not ready. Until
- * anyv_peer_leave() the thread waits for nothing but an errand, and takes no other lock. */
-static inline struct anyv_peer *anyv_peer_enter(anyv_member member)
+/* Whether a slot that is yet to be delivered may be bound for some of these bytes. The bounds are
+ * dropped only with a release, after deliveries have been seen. */
+static inline bool anyv_peer_may_fill(const struct anyv_peer *peer, uint64_t address,
+				      uint32_t length)
 {
-	struct anyv_peer *peer = anyv_peer_of(member);
+	return address < anyv_acquire(&peer->undelivered_end) &&
+	       address + length > anyv_acquire(&peer->undelivered_start);
+}
 
+/* Takes the peer's lock and raises the in-flight mark; NULL if it is not ready, or not that member.
+ * Until anyv_peer_leave() the thread waits for nothing but an errand, and takes no other lock but
+ * a side lane's main one. */
+static inline struct anyv_peer *anyv_peer_enter_at(struct anyv_peer *peer, anyv_member member)
+{
 	/* Or gcc works the address out again from the slot at each use. */
 	__asm__("" : "+r"(peer));
 	if (anyv_unlikely(!anyv_thread_id))
@@ -86,11 +97,19 @@ static inline struct anyv_peer *anyv_peer_enter(anyv_member member)
 	return peer;
 }
 
+static inline struct anyv_peer *anyv_peer_enter(anyv_member member)
+{
+	return anyv_peer_enter_at(anyv_peer_of(member), member);
+}
+
 static inline void anyv_peer_leave(struct anyv_peer *peer)
 {
 	anyv_release(&peer->lane->mark, ++peer->mark);
 	anyv_unlock(&peer->lock);
 }
+
+/* Zeroes all but the lock, which the caller holds. */
+void anyv_peer_clear(struct anyv_peer *peer);
 
 /* Has the library thread take back what peers claimed and could not use. */
 void anyv_peers_recover_soon(void);

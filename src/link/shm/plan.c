@@ -23,6 +23,15 @@ static ANYV_ALWAYS_INLINE bool advance(const struct anyv_qp *qp, uint32_t length
 				   anyv_packet_count(length, qp->attr.path_mtu));
 }
 
+/* A full side lane leaves the message to the main one, whose sender can wake the peer. */
+static ANYV_ALWAYS_INLINE bool has_room(struct anyv_peer *peer, uint32_t size)
+{
+	if (anyv_likely(anyv_outbox_fits(peer, size)))
+		return true;
+	anyv_outbox_refresh(peer);
+	return anyv_outbox_fits(peer, size);
+}
+
 static ANYV_ALWAYS_INLINE bool claim_receive(const struct anyv_plan *plan, struct anyv_arena *arena,
 					     uint32_t length, struct anyv_claim *claim,
 					     struct anyv_span *span)
@@ -52,7 +61,7 @@ static ANYV_ALWAYS_INLINE bool send_in_lane(const struct anyv_qp *qp, struct any
 	struct anyv_span span;
 	struct anyv_slot *slot;
 
-	if (anyv_unlikely(!anyv_outbox_fits(peer, size) || !anyv_target_has_room(plan->cq) ||
+	if (anyv_unlikely(!has_room(peer, size) || !anyv_target_has_room(plan->cq) ||
 			  !claim_receive(plan, peer->arena, length, &claim, &span)))
 		return false;
 	if (anyv_unlikely(!advance(qp, length))) {
@@ -67,7 +76,8 @@ static ANYV_ALWAYS_INLINE bool send_in_lane(const struct anyv_qp *qp, struct any
 	slot->message.epoch = plan->epoch;
 	slot->message.index = claim.index;
 	slot->message.length = length;
-	slot->message.src_qpn = qp->verbs.qp_num;
+	if (peer->main)
+		slot->message.after = anyv_acquire(&peer->main->published);
 	slot->message.immediate = send->immediate;
 	slot->message.destination = span.address;
 	anyv_outbox_publish(peer,
@@ -104,6 +114,17 @@ static ANYV_ALWAYS_INLINE bool write_mapped(struct anyv_qp *qp, struct anyv_peer
 	return advance(qp, range.length);
 }
 
+/* The track, counted from 1, on which the target offers a side lane that the QP is yet to take. */
+static ANYV_ALWAYS_INLINE unsigned track_on_offer(const struct anyv_plan *plan,
+						  const struct anyv_peer *peer)
+{
+	unsigned track = anyv_acquire(&plan->cq->track);
+
+	if (anyv_likely(!track) || peer->main || track > ANYV_TRACKS)
+		return 0;
+	return anyv_load(&peer->lane->sides[track - 1]) ? track : 0;
+}
+
 enum form { SHORT_SEND, LONGER_SEND, WRITE };
 
 static ANYV_ALWAYS_INLINE bool execute(struct anyv_qp *qp, const struct anyv_send *send,
@@ -112,13 +133,15 @@ static ANYV_ALWAYS_INLINE bool execute(struct anyv_qp *qp, const struct anyv_sen
 	struct anyv_access access = { anyv_arena, qp->pd, 0, ANYV_LOCAL_READ | ANYV_KEY_DIRECT };
 	struct anyv_span local;
 	struct anyv_peer *peer;
+	unsigned track;
 	bool done;
 
 	/* The peer is likely to be spinning on the line that we shall write. Asking for it now lets
 	 * the checks run while it comes. A wrong guess does no harm. */
 	if (form == WRITE)
 		__builtin_prefetch(anyv_pointer(send->remote.address + qp->plan.mapping_shift), 1);
-	peer = anyv_peer_enter(qp->plan.member);
+	peer = form == WRITE ? anyv_peer_enter(qp->plan.member)
+			     : anyv_peer_enter_at(qp->plan.sends_by, qp->plan.member);
 	if (anyv_unlikely(!peer))
 		return false;
 	if (form != WRITE)
@@ -133,7 +156,10 @@ static ANYV_ALWAYS_INLINE bool execute(struct anyv_qp *qp, const struct anyv_sen
 		done = send_in_lane(
 			qp, peer, send, anyv_pointer(local.address),
 			form == SHORT_SEND ? 0 : anyv_record_size(false, (uint32_t)send->length));
+	track = done && form != WRITE ? track_on_offer(&qp->plan, peer) : 0;
 	anyv_peer_leave(peer);
+	if (anyv_unlikely(track) && (peer = anyv_side_open(qp->plan.member, track - 1)))
+		qp->plan.sends_by = peer;
 	return done;
 }
 

@@ -59,10 +59,7 @@ void anyv_target_announce(struct anyv_peer *peer, struct anyv_shared_cq *cq, boo
 static inline void anyv_target_prefetch(struct anyv_peer *peer, struct anyv_shared_rq *rq,
 					const struct anyv_claim *claim)
 {
-	uint32_t unanswered = anyv_load(&peer->unanswered);
-
-	anyv_store(&peer->unanswered, unanswered + 1);
-	if (unanswered >= ANYV_SLOTS_AHEAD)
+	if (anyv_unanswered++ >= ANYV_SLOTS_AHEAD)
 		__builtin_prefetch(&peer->lane->slots[(peer->produced.slots + ANYV_SLOTS_AHEAD) %
 						      ANYV_LANE_SLOTS],
 				   1);

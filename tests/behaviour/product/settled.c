@@ -1,8 +1,68 @@
-/* A connection that has carried traffic takes shorter paths through the library. Each case settles
- * one, changes something, and expects what a fresh connection would give. */
+/* A connection that has carried traffic takes shorter paths through the library, and a side lane if
+ * threads get in each other's way. Each case settles one, changes something, and expects what a
+ * fresh connection would give. */
 #include "harness/endpoint.h"
 
+#include <pthread.h>
+#include <signal.h>
+
 enum { LENGTH = 8, ROUNDS = 40, ASIDE = 8192 };
+
+/* A variant is an opcode, with this flag or without. */
+enum { SIDE_LANE = 1 << 8 };
+
+static enum ibv_wr_opcode opcode(void)
+{
+	return (enum ibv_wr_opcode)(side.variant & ~SIDE_LANE);
+}
+
+/* Often enough for the library to note who polls it. */
+static void poll_in_vain(struct ibv_cq *cq)
+{
+	for (int i = 0; i < 100; i++)
+		CHECK_EQ(ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 }), 0);
+}
+
+static void *take_message(void *endpoint)
+{
+	struct endpoint *ep = endpoint;
+
+	expect_pattern(ep, 0, LENGTH, 1);
+	poll_in_vain(ep->recv_cq);
+	return NULL;
+}
+
+/* This thread polls the target's other CQ, and a second one its messages. Returns whether this one
+ * left the message alone. An end that lies in the other process is NULL. */
+static bool intrude(struct endpoint *from, struct endpoint *to)
+{
+	bool left_alone = false, is_local = from && to;
+	pthread_t owner;
+
+	if (to) {
+		memset(to->buffer, 0, LENGTH);
+		post_receive(to, 0, LENGTH);
+	}
+	if (!is_local)
+		meet();
+	if (from)
+		send_pattern(from, LENGTH, 1);
+	if (!is_local)
+		meet();
+	if (to) {
+		poll_in_vain(to->send_cq);
+		left_alone = !is_filled(to->buffer, LENGTH, 1);
+		OK(pthread_create(&owner, NULL, take_message, to));
+		OK(pthread_join(owner, NULL));
+	}
+	return is_local ? left_alone : trade_number(left_alone) || left_alone;
+}
+
+static void move_to_side_lane(struct endpoint *from, struct endpoint *to)
+{
+	for (unsigned round = 0; !intrude(from, to); round++)
+		CHECK_LE(round, 1000);
+}
 
 /* Each message is polled before the next is sent, so that none waits in the CQ. */
 static void carry(struct endpoint *ep, size_t length, uint64_t seed)
@@ -25,6 +85,8 @@ static struct endpoint *settle(struct endpoint *ep)
 			perform(ep, IBV_WR_RDMA_WRITE, KIB, LENGTH);
 		carry(ep, LENGTH, round);
 	}
+	if (side.variant & SIDE_LANE)
+		move_to_side_lane(side.active ? ep : NULL, side.active ? NULL : ep);
 	meet();
 	return ep;
 }
@@ -35,8 +97,7 @@ static void expect_refusal(struct endpoint *ep, enum ibv_wc_status status)
 	meet();
 	if (side.active) {
 		fill(ep->buffer + ASIDE, LENGTH, 1);
-		expect_failure(ep, request(ep, (enum ibv_wr_opcode)side.variant, ASIDE, LENGTH),
-			       status);
+		expect_failure(ep, request(ep, opcode(), ASIDE, LENGTH), status);
 	}
 	meet();
 	if (!side.active)
@@ -57,7 +118,7 @@ static void local_region_goes(void)
 	struct endpoint *ep = settled_with_receive(LENGTH);
 
 	if (side.active) {
-		struct ibv_send_wr *wr = request(ep, (enum ibv_wr_opcode)side.variant, 0, LENGTH);
+		struct ibv_send_wr *wr = request(ep, opcode(), 0, LENGTH);
 
 		RELEASE(ep->mr);
 		expect_failure(ep, wr, IBV_WC_LOC_PROT_ERR);
@@ -72,7 +133,7 @@ static void remote_region_goes(void)
 
 	if (!side.active)
 		RELEASE(ep->mr);
-	expect_refusal(ep, side.variant == IBV_WR_SEND ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
+	expect_refusal(ep, opcode() == IBV_WR_SEND ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
 }
 
 static void receive_is_short(void)
@@ -221,20 +282,113 @@ static void completions_find_their_cq(void)
 	expect(eps[1]->recv_cq, 2 * KIB, IBV_WC_SUCCESS);
 }
 
-/* clang-format off */
-#define BOTH(name, run) \
-	{ "settled." name ".send", PAIR, run, IBV_WR_SEND }, \
-	{ "settled." name ".write", PAIR, run, IBV_WR_RDMA_WRITE }
+/* Every seventh has two pieces, which only the main lane takes. */
+static void send_numbered(struct endpoint *ep, uint32_t count)
+{
+	for (uint32_t number = 0; number < count; number++) {
+		struct ibv_send_wr *wr = request(ep, IBV_WR_SEND_WITH_IMM, 0, LENGTH);
 
-CASES(BOTH("local_region_goes", local_region_goes),
-      BOTH("remote_region_goes", remote_region_goes),
-      BOTH("target_fails", target_fails),
-      BOTH("target_is_replaced", target_is_replaced),
-      { "settled.receive_is_short", PAIR, receive_is_short, IBV_WR_SEND },
-      { "settled.access_is_withdrawn", PAIR, access_is_withdrawn, IBV_WR_RDMA_WRITE },
-      { "settled.sender_changes_partner", PAIR, sender_changes_partner, 0 },
-      { "settled.posting_limits_hold", PAIR, posting_limits_hold, 0 },
-      { "settled.cq_keeps_its_size", PAIR, cq_keeps_its_size, 0 },
-      { "settled.write_follows_send", PAIR, write_follows_send, 0 },
-      { "settled.every_length_arrives", PAIR, every_length_arrives, 0 },
-      { "settled.completions_find_their_cq", PAIR, completions_find_their_cq, 0 })
+		wr->imm_data = number;
+		if (number % 7 == 3)
+			wr->sg_list[wr->num_sge++] = sge_at(ep, 0, 1);
+		complete(ep, wr);
+	}
+}
+
+static void await_numbered(struct endpoint *ep, uint32_t count)
+{
+	for (uint32_t number = 0; number < count; number++)
+		CHECK_EQ(expect(ep->recv_cq, number, IBV_WC_SUCCESS).imm_data, number);
+}
+
+static void post_numbered(struct endpoint *ep, uint32_t count)
+{
+	for (uint32_t number = 0; number < count; number++)
+		post_receive(ep, number, LENGTH + 1);
+}
+
+/* More than both lanes hold, with nobody polling; and then with. */
+static void lanes_keep_order(void)
+{
+	enum { MESSAGES = 2500 };
+	struct endpoint *ep = settle(ENDPOINT(.depth = MESSAGES));
+
+	for (int polls = 0; polls < 2; polls++) {
+		if (!side.active)
+			post_numbered(ep, MESSAGES);
+		meet();
+		if (side.active)
+			send_numbered(ep, MESSAGES);
+		if (!polls)
+			meet();
+		if (!side.active)
+			await_numbered(ep, MESSAGES);
+	}
+}
+
+static void event_is_sent(void)
+{
+	struct ibv_cq *cq = make_cq(8, OWN(ibv_create_comp_channel(side.context)));
+	struct endpoint *ep = settle(ENDPOINT(.recv_cq = cq));
+
+	if (!side.active) {
+		post_receive(ep, 0, LENGTH);
+		OK(ibv_req_notify_cq(cq, 0));
+	}
+	meet();
+	if (side.active) {
+		send_pattern(ep, LENGTH, 1);
+	} else {
+		expect_notification(cq);
+		expect_pattern(ep, 0, LENGTH, 1);
+	}
+}
+
+/* What it left arrives, and its side lane serves the next sender. */
+static void sender_dies(void)
+{
+	struct endpoint *ep, *from, *to;
+
+	side.active = !side.active;
+	ep = settle(ENDPOINT(RC));
+	if (!side.active)
+		post_numbered(ep, ROUNDS);
+	meet();
+	if (side.active) {
+		send_numbered(ep, ROUNDS);
+		meet();
+		(void)raise(SIGKILL);
+	}
+	meet();
+	expect_failure(ep, request(ep, IBV_WR_SEND, 0, LENGTH), IBV_WC_RETRY_EXC_ERR);
+	sleep_ms(SETTLE_MS);
+	await_numbered(ep, ROUNDS);
+	from = ENDPOINT(RC);
+	to = ENDPOINT(.recv_cq = ep->recv_cq);
+	connect_locally(from, to);
+	move_to_side_lane(from, to);
+	post_numbered(to, ROUNDS);
+	send_numbered(from, ROUNDS);
+	await_numbered(to, ROUNDS);
+}
+
+/* clang-format off */
+#define WRITE(name) { "settled.write." #name, PAIR, name, IBV_WR_RDMA_WRITE }
+#define SEND(name) \
+	{ "settled.send." #name, PAIR, name, IBV_WR_SEND }, \
+	{ "settled.side_lane." #name, PAIR, name, IBV_WR_SEND | SIDE_LANE }
+
+CASES(SEND(local_region_goes), WRITE(local_region_goes),
+      SEND(remote_region_goes), WRITE(remote_region_goes),
+      SEND(target_fails), WRITE(target_fails),
+      SEND(target_is_replaced), WRITE(target_is_replaced),
+      SEND(receive_is_short), WRITE(access_is_withdrawn),
+      SEND(sender_changes_partner),
+      SEND(posting_limits_hold),
+      SEND(cq_keeps_its_size),
+      SEND(write_follows_send),
+      SEND(every_length_arrives),
+      SEND(completions_find_their_cq),
+      SEND(event_is_sent),
+      { "settled.side_lane.lanes_keep_order", PAIR, lanes_keep_order, SIDE_LANE },
+      { "settled.side_lane.sender_dies", FATAL, sender_dies, SIDE_LANE })
