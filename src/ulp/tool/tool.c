@@ -80,10 +80,11 @@ void anyv_tool_address(const char *flag, const char *text, uint16_t port,
 	if (error)
 		anyv_tool_misused("%s is \"%s\": %s", flag, text, gai_strerror(error));
 	/* `localhost` is often ::1 first, while most servers listen on 127.0.0.1 alone. */
-	for (chosen = found; chosen && chosen->ai_family != AF_INET;)
-		chosen = chosen->ai_next;
-	if (!chosen)
-		chosen = found;
+	chosen = found;
+	for (struct addrinfo *next = found->ai_next; next && chosen->ai_family != AF_INET;
+	     next = next->ai_next)
+		if (next->ai_family == AF_INET)
+			chosen = next;
 	memset(address, 0, sizeof(*address));
 	memcpy(address, chosen->ai_addr, chosen->ai_addrlen);
 	freeaddrinfo(found);
