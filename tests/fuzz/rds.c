@@ -1,8 +1,10 @@
 /* Private data and a stream of fragments are refused, or decode to what encodes alike and assemble
- * within their messages' bounds. A relay's ring gives only records that lie inside it. */
+ * within their messages' bounds. A relay's ring gives only records that lie inside it.
+ * Control messages are read within their buffer. */
 /* Links: anyv_rds */
 #include "ulp/rds/assembly.h"
 #include "ulp/rds/ring.h"
+#include "ulp/rds/wishes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -57,6 +59,17 @@ static void check_ring(const uint8_t *data, size_t size)
 		envelope.length <= (size_t)(ring.bytes + sizeof(ring.bytes) - record->data));
 }
 
+static void check_controls(const uint8_t *data, size_t size)
+{
+	struct msghdr controls = { .msg_control = memcpy(malloc(size + !size), data, size),
+				   .msg_controllen = size };
+	struct anyv_rds_wishes wishes;
+
+	if (!anyv_rds_wishes_read(&wishes, &controls))
+		require(!wishes.type || size >= CMSG_LEN(sizeof(wishes.cookie)));
+	free(controls.msg_control);
+}
+
 /* Each fragment is a header and one byte, which stands for the size of its data. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
@@ -67,6 +80,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	check_hello(data, size, false);
 	check_hello(data, size, true);
 	check_ring(data, size);
+	check_controls(data, size);
 	while (!anyv_rds_header_decode(&header, data, size) && size > ANYV_RDS_HEADER_SIZE) {
 		uint8_t bytes = data[ANYV_RDS_HEADER_SIZE];
 
