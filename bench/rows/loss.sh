@@ -26,7 +26,7 @@ lossy() {
 			}
 		END
 	done
-	perftest 9000 "$2" "$3" $MiB $messages
+	perftest 9000 "$2" "$3" "$MiB" $messages
 	for pid in "${namespaces[@]}"; do
 		mapfile -t counts < <("${enter[@]}" "$pid" nft list table inet loss | grep -oP 'packets \K[0-9]+')
 		seen=$((seen + counts[0])) dropped=$((dropped + counts[1]))

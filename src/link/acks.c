@@ -9,11 +9,30 @@
 #define DEFERRED (1ULL << 63)
 
 static struct anyv_list owing, deferring;
+static struct anyv_qp *answered; /* only during a batch */
 
 void anyv_carrier_reply_soon(struct anyv_qp *qp)
 {
 	anyv_list_append(&owing, &anyv_endpoint_of(qp)->owing);
 	anyv_store(&qp->shared->answering, true);
+}
+
+/* One is enough, since a QP's answers come together. */
+bool anyv_carrier_run_soon(struct anyv_qp *qp)
+{
+	if (!answered && anyv_endpoint_of(qp)->route.kind == ANYV_ROUTE_WIRE)
+		answered = qp;
+	return answered == qp;
+}
+
+static void run_answered(void)
+{
+	struct anyv_qp *qp = answered;
+
+	answered = NULL;
+	anyv_lock(&qp->lock);
+	anyv_requester_run(qp);
+	anyv_unlock(&qp->lock);
 }
 
 static void stop_owing(struct anyv_endpoint *endpoint)
@@ -47,6 +66,8 @@ bool anyv_acks_send_owed(void)
 		if (defer(endpoint) || anyv_responder_reply(endpoint->transport.qp))
 			stop_owing(endpoint);
 	}
+	if (answered)
+		run_answered();
 	if (owing.first)
 		anyv_parking_remind();
 	return any;

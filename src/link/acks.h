@@ -5,7 +5,8 @@
 
 #include "link/endpoint.h"
 
-/* These need the loop lock. The first says whether any QP owed something; the second locks QPs. */
+/* These need the loop lock. The first ends a batch, and says whether any QP owed something. The
+ * first two lock QPs. */
 bool anyv_acks_send_owed(void);
 void anyv_acks_send_deferred(void);
 void anyv_acks_forget(struct anyv_endpoint *endpoint);

@@ -296,6 +296,16 @@ void anyv_carrier_flush(struct anyv_qp *qp)
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
+void anyv_carrier_acknowledged(const struct anyv_qp *qp, uint32_t psn)
+{
+	anyv_wire_acknowledged(qp->verbs.qp_num, psn);
+}
+
+void anyv_carrier_lost_track(const struct anyv_qp *qp)
+{
+	anyv_wire_lost_track(qp->verbs.qp_num);
+}
+
 bool anyv_carrier_is_lossy(const struct anyv_qp *qp)
 {
 	const struct anyv_route *route = &anyv_endpoint_of(qp)->route;

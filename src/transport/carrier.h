@@ -28,9 +28,19 @@ bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
 		       const struct anyv_packet *packet, const struct anyv_spans *payload);
 void anyv_carrier_flush(struct anyv_qp *qp);
 
+/* A carrier may keep an ANYV_ORIGINAL packet's room until it is known to have arrived: until the
+ * first is called with a later PSN. The second says that none will come. */
+void anyv_carrier_acknowledged(const struct anyv_qp *qp, uint32_t psn);
+void anyv_carrier_lost_track(const struct anyv_qp *qp);
+
 /* The responder owes something. The carrier calls anyv_responder_reply() after this batch of
  * packets, and again until that returns true. */
 void anyv_carrier_reply_soon(struct anyv_qp *qp);
+
+/* An answer has come for a requester that is held up. True if the carrier will call
+ * anyv_requester_run() after this batch of packets, which may bring more room, or news of a loss.
+ */
+bool anyv_carrier_run_soon(struct anyv_qp *qp);
 
 /* Whether packets can be lost or reordered on the way. */
 bool anyv_carrier_is_lossy(const struct anyv_qp *qp);

@@ -153,11 +153,15 @@ void anyv_requester_receive(struct anyv_qp *qp, const struct anyv_packet *packet
 		}
 		return;
 	}
-	if (!acknowledge_before(qp, psn + positive))
+	bool in_order = acknowledge_before(qp, psn + positive);
+
+	anyv_carrier_acknowledged(qp, requester->unacked_psn);
+	if (!in_order)
 		resend_after_loss(qp);
 	else if (!bare)
 		take_data(qp, packet, payload);
 	else if (!positive)
 		take_nak(qp, packet);
-	anyv_requester_run(qp);
+	if (!requester->unsent || !anyv_carrier_run_soon(qp))
+		anyv_requester_run(qp);
 }

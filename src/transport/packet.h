@@ -82,6 +82,7 @@ enum anyv_packet_flag {
 	ANYV_CONGESTED = 1 << 2, /* it arrived with ECN's congestion mark */
 	ANYV_CORRUPT = 1 << 3,	 /* its ICRC is wrong; a lane has only this to show for it */
 	ANYV_PROVOKING = 1 << 4, /* it was made to be refused; only lanes carry this */
+	ANYV_ORIGINAL = 1 << 5, /* a request that is sent for the first time, and likely the last */
 };
 
 /* The AETH syndrome: a kind ORed with a credit count, an RNR timer or a NAK code. */

@@ -4,7 +4,10 @@
 
 #include <inttypes.h>
 
-enum { ACK_INTERVAL = 60 };
+enum {
+	ACK_INTERVAL = 60,	 /* four of the wire's datagrams, at the largest MTU */
+	CLEAR_PATH_WINDOW = 128, /* a path that loses much never gets this far */
+};
 
 static enum anyv_operation segment_operation(const struct anyv_send *send, bool first, bool last)
 {
@@ -89,6 +92,8 @@ static bool admit(struct anyv_qp *qp, const struct anyv_send *send, struct anyv_
 	    anyv_expects_data(send) || requester->probes ||
 	    (requester->retries && !requester->rewound))
 		packet->flags |= ANYV_ACK_REQUEST;
+	if (requester->send_psn == requester->high_psn && window >= CLEAR_PATH_WINDOW)
+		packet->flags |= ANYV_ORIGINAL;
 	return true;
 }
 
@@ -105,10 +110,15 @@ static void note_sent(struct anyv_qp *qp, const struct anyv_packet *packet, uint
 		qp->traffic.of[ANYV_COUNT_RETRANSMITS]++;
 		return;
 	}
-	if (requester->unacked_psn == requester->high_psn)
-		anyv_requester_restart_clock(qp, anyv_now());
-	if ((packet->flags & ANYV_ACK_REQUEST) && !requester->congestion.timing)
-		anyv_congestion_sent(&requester->congestion, psn, anyv_now());
+
+	bool first = requester->unacked_psn == requester->high_psn;
+	bool timed = (packet->flags & ANYV_ACK_REQUEST) && !requester->congestion.timing;
+	uint64_t now = first || timed ? anyv_now() : 0;
+
+	if (first)
+		anyv_requester_restart_clock(qp, now);
+	if (timed)
+		anyv_congestion_sent(&requester->congestion, psn, now);
 	requester->high_psn = requester->send_psn;
 }
 

@@ -39,6 +39,7 @@ void anyv_transport_open(struct anyv_transport *transport, struct anyv_qp *qp)
 
 void anyv_transport_close(struct anyv_transport *transport)
 {
+	anyv_carrier_lost_track(transport->qp);
 	anyv_timer_cancel(&transport->requester.timer);
 	free(transport->responder.resources);
 	*transport = (struct anyv_transport){ 0 };

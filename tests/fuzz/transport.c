@@ -96,6 +96,7 @@ static void prepare(void)
 	ASAN_POISON_MEMORY_REGION(memory.between, SIZE);
 	ASAN_POISON_MEMORY_REGION(memory.closed, SIZE);
 	weather.loss = 1000;
+	weather.forged = true;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

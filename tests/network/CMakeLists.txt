@@ -19,7 +19,7 @@ endfunction()
 
 # The wire by itself.
 add_library(network_pair OBJECT pair.c puppet.c)
-foreach(name carrier sharing)
+foreach(name carrier outlet sharing)
 	add_executable(network_${name} ${name}.c)
 	target_link_libraries(network_${name} network_pair network_frame cmocka)
 	two_host_test(${name} $<TARGET_FILE:network_${name}>)

@@ -141,6 +141,9 @@ static void each_segment_has_the_icrc_of_its_real_header(void **state)
 
 	setsockopt(tap, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
 	order.count = 20;
+	/* The longest train is lent, and the others are copied. */
+	order.packet.flags = ANYV_ORIGINAL;
+	order.packet.src_qpn = left.qpn;
 	puppet_do(&left, send_write, &order);
 	for (uint32_t psn = 0; psn < order.count;) {
 		uint8_t ethernet[9014];
@@ -224,12 +227,6 @@ static void a_read_response_is_copied_at_once(void **state)
 	order.packet.opcode = ANYV_READ_RESPONSE_ONLY;
 	puppet_do(&left, send_then_scribble, &order);
 	assert_int_equal(next_at(&right).packet.length, 4096);
-}
-
-static long mute(const struct order *order)
-{
-	anyv_wire_mute(order->count);
-	return 0;
 }
 
 static void a_muted_wire_waits_for_a_poll(void **state)

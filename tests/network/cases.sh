@@ -127,6 +127,13 @@ closed() {
 	finish_server
 	start_server "${right[@]}" "$transfer" serve 198.51.100.2 7472 8
 	ip netns exec right ss -Hatuwn | grep ':4791 ' || fail "no socket is open with --net"
+	# The other only sends, and must not even queue what comes to it.
+	port=$(ip netns exec right ss -Haun | awk '$4 !~ /:4791$/ { sub(/.*:/, "", $4); print $4 }')
+	ip netns exec left bash -c "echo stray >/dev/udp/198.51.100.2/$port"
+	until ip netns exec right ss -Haunm "sport = :$port" | grep '(r0,.*,d1)'; do
+		((SECONDS < 60)) || fail "port $port did not drop a stray datagram"
+		sleep 0.05
+	done
 }
 
 mpi() {

@@ -3,6 +3,7 @@
 
 #include "golden.h"
 #include "link/roce/crc.h"
+#include "link/roce/stream.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -134,6 +135,7 @@ static void draw_bytes(uint8_t *bytes, size_t size)
 static void the_crc_is_ethernets_at_every_size(void **state)
 {
 	static uint8_t data[ANYV_MAX_PACKET];
+	static _Alignas(ANYV_UNCACHED_UNIT) uint8_t written[ANYV_MAX_PACKET + 32];
 	const uint32_t start = draw();
 	uint32_t expected = ~start;
 
@@ -150,6 +152,15 @@ static void the_crc_is_ethernets_at_every_size(void **state)
 			expected = expected >> 1 ^ (expected & 1 ? 0xedb88320 : 0);
 		memcpy(copy + offset, data, size);
 		assert_int_equal(anyv_crc32(start, copy + offset, size), ~expected);
+
+		size_t skipped = size / 16 % 16;
+		struct anyv_stream stream = { .unit = written, .held = skipped };
+
+		assert_int_equal(anyv_stream_write_summed(&stream, start, copy + offset, size),
+				 ~expected);
+		anyv_stream_end(&stream);
+		assert_int_equal(memcmp(written + skipped, data, size), 0);
+		memset(written, 0, sizeof(written));
 		free(copy);
 	}
 }

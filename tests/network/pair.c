@@ -14,6 +14,12 @@ long send_packets(const struct order *order)
 	return 0;
 }
 
+long mute(const struct order *order)
+{
+	anyv_wire_mute(order->count);
+	return 0;
+}
+
 long read_counter(const struct order *order)
 {
 	return (long)anyv_wire_counter(order->counter);

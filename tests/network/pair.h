@@ -24,6 +24,7 @@ void expect_nothing_at_right(void);
 void expect_logged(const struct puppet *puppet, const char *words);
 int start_pair(void **state);
 int kill_all(void **state);
+long mute(const struct order *order); /* NULL ends it */
 long poll_once(const struct order *order);
 struct frame foreign_frame(const char *from, const char *to, uint32_t qpn);
 

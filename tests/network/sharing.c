@@ -195,7 +195,7 @@ static void a_forked_child_keeps_no_socket(void **state)
 
 	(void)state;
 	assert_int_equal(puppet_do(&left, join, &group), 0);
-	assert_int_equal(puppet_do(&left, count_ip_sockets, NULL), 2);
+	assert_int_equal(puppet_do(&left, count_ip_sockets, NULL), 3);
 	assert_int_equal(puppet_do(&left, count_in_child, &order), 0);
 	expect_nothing_at_right();
 }

@@ -8,3 +8,7 @@ target_compile_options(simulation_world PRIVATE -Wno-unused-parameter)
 add_executable(simulation main.c plan.c program.c)
 target_link_libraries(simulation simulation_world)
 add_test(NAME simulation COMMAND simulation 1 5000)
+
+add_executable(simulation_recovery recovery.c)
+target_link_libraries(simulation_recovery simulation_world)
+add_test(NAME simulation.recovery COMMAND simulation_recovery)

@@ -113,6 +113,24 @@ static void count(const struct anyv_packet *packet)
 	}
 }
 
+static bool precedes(uint32_t psn, uint32_t other)
+{
+	return ((psn - other) & ANYV_PSN_MASK) > ANYV_PSN_MASK / 2;
+}
+
+/* The wire lends the room of such packets, and takes it back on these terms. */
+static void check_original(struct endpoint *endpoint, const struct anyv_packet *packet)
+{
+	bool is_new = !endpoint->has_sent || precedes(endpoint->highest_psn, packet->psn);
+
+	REQUIRE(is_new || !(packet->flags & ANYV_ORIGINAL), "PSN %06x is an original twice",
+		packet->psn);
+	if (!is_new)
+		return;
+	endpoint->has_sent = true;
+	endpoint->highest_psn = packet->psn;
+}
+
 bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
 		       const struct anyv_packet *packet, const struct anyv_spans *payload)
 {
@@ -126,7 +144,10 @@ bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
 		memcpy(bytes + length, anyv_pointer(payload->at[i].address), payload->at[i].length);
 	REQUIRE(length == packet->length, "the pieces have %u bytes", length);
 	count(packet);
-	if (chance(weather.loss) || (weather.dark_after && traffic.packets > weather.dark_after)) {
+	if (!(anyv_opcode_traits(packet->opcode) & (ANYV_IS_RESPONSE | ANYV_IS_CNP)))
+		check_original(endpoint_of(qp), packet);
+	if (chance(weather.loss) || (weather.dooms && weather.dooms(packet)) ||
+	    (weather.dark_after && traffic.packets > weather.dark_after)) {
 		trace("is lost", packet);
 		traffic.lost++;
 		return true;
@@ -147,6 +168,39 @@ void anyv_carrier_reply_soon(struct anyv_qp *qp)
 
 	if (!reply->deadline)
 		anyv_timer_start(reply, anyv_now() + draw(2 * ANYV_US));
+}
+
+static void run(struct anyv_timer *timer)
+{
+	struct anyv_qp *qp = ANYV_CONTAINER(timer, struct endpoint, run)->transport.qp;
+
+	anyv_lock(&qp->lock);
+	anyv_requester_run(qp);
+	anyv_unlock(&qp->lock);
+}
+
+bool anyv_carrier_run_soon(struct anyv_qp *qp)
+{
+	struct anyv_timer *timer = &endpoint_of(qp)->run;
+
+	timer->fire = run;
+	if (!timer->deadline && chance(700))
+		anyv_timer_start(timer, anyv_now() + draw(2 * ANYV_US));
+	return timer->deadline;
+}
+
+void anyv_carrier_acknowledged(const struct anyv_qp *qp, uint32_t psn)
+{
+	const struct anyv_qp *peer = anyv_qp_find(qp->attr.dest_qp_num);
+	uint32_t expected = (uint32_t)anyv_load(&peer->shared->expected);
+
+	REQUIRE(weather.forged || !anyv_qp_receives(peer) || !precedes(expected, psn),
+		"PSN %06x counts as acknowledged before it has arrived", psn - 1);
+}
+
+void anyv_carrier_lost_track(const struct anyv_qp *qp)
+{
+	anyv_timer_cancel(&endpoint_of(qp)->run);
 }
 
 bool anyv_carrier_is_lossy(const struct anyv_qp *qp)

@@ -30,6 +30,8 @@ struct weather {
 	unsigned no_room; /* for a response, which the responder must offer again */
 	uint64_t latency;
 	uint32_t dark_after; /* if not 0, nothing arrives after this many packets */
+	bool (*dooms)(const struct anyv_packet *packet); /* if set, picks packets to lose */
+	bool forged;					 /* packets come that no QP sent */
 	bool traced;
 };
 
@@ -47,7 +49,9 @@ bool network_deliver(const uint8_t *bytes, size_t size, bool marked);
 
 struct endpoint {
 	struct anyv_transport transport;
-	struct anyv_timer reply;
+	struct anyv_timer reply, run;
+	bool has_sent;
+	uint32_t highest_psn; /* of its requests */
 };
 
 static inline struct endpoint *endpoint_of(const struct anyv_qp *qp)

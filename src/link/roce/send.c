@@ -5,52 +5,24 @@
 #include "fabric/member.h"
 #include "link/roce/codec.h"
 #include "link/roce/counters.h"
-#include "link/roce/crc.h"
+#include "link/roce/depot.h"
 #include "link/roce/endpoint.h"
-#include "link/roce/icrc.h"
+#include "link/roce/outlet.h"
 #include "link/roce/wire.h"
 #include "observe/log.h"
 
 #include <errno.h>
 #include <linux/in6.h>
 #include <netinet/ip.h>
-#include <netinet/udp.h>
 #include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#define MAX_TRAINS 64
 #define MAX_PIECES UIO_MAXIOV
 
-/* Little enough to be still in the cache, where the ICRC put it, when the kernel copies it. */
+/* Little enough to be still in the cache, where its ICRCs put it, when the kernel copies it. */
 #define MAX_BATCH_SIZE (192 * 1024)
-
-/* The kernel's limits on what one UDP_SEGMENT datagram holds. */
-#define MAX_SEGMENTS 64
-#define MAX_TRAIN_SIZE (UINT16_MAX - 40 - 8)
 
 /* Up to here, copying a payload costs less than a piece of its own costs the kernel. */
 #define COPY_LIMIT 1024
-
-#define CONTROL_SIZE (CMSG_SPACE(sizeof(struct in6_pktinfo)) + 4 * CMSG_SPACE(sizeof(int)))
-
-/* What the packets of a train have in common. It has no padding, so memcmp compares it. */
-struct route {
-	union ibv_gid source, destination;
-	uint32_t flow_label;
-	uint16_t slot; /* the receiver steers a whole train by its first packet */
-	uint8_t traffic_class;
-	uint8_t hop_limit;
-};
-
-/* One datagram, which the kernel cuts into packets of one size; only the last may be shorter. */
-struct train {
-	struct route route;
-	size_t segment_size, size;
-	unsigned segments;
-	union anyv_sockaddr name;
-	_Alignas(struct cmsghdr) uint8_t control[CONTROL_SIZE];
-};
 
 static struct {
 	pthread_mutex_t lock;
@@ -58,8 +30,7 @@ static struct {
 	unsigned max_segments;
 	unsigned train_count, piece_count;
 	size_t size, arena_used;
-	struct mmsghdr messages[MAX_TRAINS];
-	struct train trains[MAX_TRAINS];
+	struct anyv_train trains[ANYV_MAX_TRAINS];
 	struct iovec pieces[MAX_PIECES];
 	uint8_t arena[MAX_BATCH_SIZE]; /* headers, trailers and copied payloads */
 } batch;
@@ -78,58 +49,11 @@ void anyv_sender_open(void)
 {
 	/* Locking fails, rather than hangs, when exit() has interrupted this thread's own send. */
 	batch.lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
-	batch.max_segments = MAX_SEGMENTS;
+	batch.max_segments = ANYV_MAX_SEGMENTS;
 	empty_batch();
 }
 
-static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
-{
-	uint8_t *end = (uint8_t *)message->msg_control + message->msg_controllen;
-	struct cmsghdr header = { .cmsg_len = CMSG_LEN(size),
-				  .cmsg_level = level,
-				  .cmsg_type = type };
-
-	memcpy(end, &header, sizeof(header));
-	memcpy(end + CMSG_LEN(0), value, size);
-	message->msg_controllen += CMSG_SPACE(size);
-}
-
-static void address_message(struct msghdr *message, struct train *train)
-{
-	const struct route *route = &train->route;
-	bool ipv4 = anyv_gid_is_ipv4(&route->source);
-	int level = ipv4 ? SOL_IP : SOL_IPV6;
-	int traffic_class = route->traffic_class;
-	int hop_limit = route->hop_limit;
-	uint32_t flow_label = htonl(route->flow_label);
-	uint16_t segment_size = (uint16_t)train->segment_size;
-
-	message->msg_name = &train->name;
-	message->msg_namelen = anyv_sockaddr_of(&route->destination, &train->name);
-	message->msg_control = train->control;
-	if (ipv4) {
-		struct in_pktinfo from = { .ipi_ifindex = (int)anyv_endpoint.ifindex };
-
-		memcpy(&from.ipi_spec_dst, route->source.raw + 12, 4);
-		add_control(message, level, IP_PKTINFO, &from, sizeof(from));
-	} else {
-		struct in6_pktinfo from = { .ipi6_ifindex = anyv_endpoint.ifindex };
-
-		memcpy(&from.ipi6_addr, &route->source, sizeof(route->source));
-		add_control(message, level, IPV6_PKTINFO, &from, sizeof(from));
-	}
-	if (traffic_class != ANYV_USUAL_TRAFFIC_CLASS)
-		add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, &traffic_class,
-			    sizeof(int));
-	if (hop_limit && hop_limit != ANYV_USUAL_HOP_LIMIT)
-		add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, &hop_limit, sizeof(int));
-	if (flow_label && !ipv4)
-		add_control(message, level, IPV6_FLOWINFO, &flow_label, sizeof(flow_label));
-	if (train->segments > 1)
-		add_control(message, SOL_UDP, UDP_SEGMENT, &segment_size, sizeof(segment_size));
-}
-
-static void lose_train(const struct train *train, int error)
+static void lose_train(const struct anyv_train *train, int error)
 {
 	const union ibv_gid *destination = &train->route.destination;
 
@@ -144,26 +68,17 @@ static void lose_train(const struct train *train, int error)
 	anyv_wire_count(ANYV_WIRE_UNSENT, train->segments - 1);
 }
 
-/* Not libc's wrappers, where a thread could be cancelled with our locks held. */
-static long send_messages(struct mmsghdr *messages, unsigned count, int flags)
-{
-	int fd = anyv_endpoint.watch.fd;
-
-	if (count > 1)
-		return syscall(SYS_sendmmsg, fd, messages, count, flags);
-	return syscall(SYS_sendmsg, fd, &messages->msg_hdr, flags) < 0 ? -1 : 1;
-}
-
 static void send_batch(void)
 {
 	int saved_errno = errno;
 	int flags = 0;
 	unsigned packets = 0;
 
-	for (unsigned i = 0; i < batch.train_count; i++)
-		address_message(&batch.messages[i].msg_hdr, &batch.trains[i]);
+	for (struct anyv_train *train = batch.trains; train < batch.trains + batch.train_count;
+	     train++)
+		anyv_train_seal(train, anyv_outlet_source_port(&train->route));
 	for (unsigned next = 0; next < batch.train_count;) {
-		long sent = send_messages(&batch.messages[next], batch.train_count - next, flags);
+		long sent = anyv_outlet_send(&batch.trains[next], batch.train_count - next, flags);
 
 		if (sent < 0 && errno != EINTR) {
 			if (errno == EAGAIN)
@@ -188,51 +103,72 @@ void anyv_wire_flush(void)
 	pthread_mutex_unlock(&batch.lock);
 }
 
-static bool last_train_takes(const struct route *route, size_t size)
+void anyv_wire_acknowledged(uint32_t qpn, uint32_t psn)
+{
+	if (!anyv_depot_has_loans() || pthread_mutex_lock(&batch.lock))
+		return;
+	anyv_depot_settle(qpn, psn);
+	pthread_mutex_unlock(&batch.lock);
+}
+
+void anyv_wire_lost_track(uint32_t qpn)
+{
+	if (!anyv_depot_has_loans() || pthread_mutex_lock(&batch.lock))
+		return;
+	anyv_depot_write_off(qpn, ANYV_ANY_PSN);
+	pthread_mutex_unlock(&batch.lock);
+}
+
+static bool last_train_takes(const struct anyv_wire_route *route, size_t size)
 {
 	if (!batch.train_count)
 		return false;
 
-	const struct train *train = &batch.trains[batch.train_count - 1];
+	const struct anyv_train *train = &batch.trains[batch.train_count - 1];
 
 	return size <= train->segment_size && train->segments < batch.max_segments &&
 	       train->size == train->segments * train->segment_size &&
-	       train->size + size <= MAX_TRAIN_SIZE &&
+	       train->size + size <= ANYV_MAX_TRAIN_SIZE &&
 	       memcmp(&train->route, route, sizeof(*route)) == 0;
 }
 
-/* Makes room in the last train for a packet, and returns its place there. */
-static unsigned reserve(const struct route *route, size_t size, unsigned pieces)
+/* Makes room in the last train for a packet. */
+static void reserve(const struct anyv_wire_route *route, const struct anyv_packet *packet,
+		    size_t size, unsigned pieces)
 {
 	bool joins = last_train_takes(route, size);
-	bool full = batch.train_count == MAX_TRAINS || batch.size + MAX_TRAIN_SIZE > MAX_BATCH_SIZE;
+	bool full = batch.train_count == ANYV_MAX_TRAINS ||
+		    batch.size + ANYV_MAX_TRAIN_SIZE > MAX_BATCH_SIZE;
 
 	if ((full && !joins) || batch.piece_count + pieces > MAX_PIECES) {
 		send_batch();
 		joins = false;
 	}
-	if (!joins) {
-		batch.messages[batch.train_count].msg_hdr =
-			(struct msghdr){ .msg_iov = &batch.pieces[batch.piece_count] };
+	if (!joins)
 		batch.trains[batch.train_count++] =
-			(struct train){ .route = *route, .segment_size = size };
-	}
+			(struct anyv_train){ .route = *route,
+					     .segment_size = size,
+					     .pieces = &batch.pieces[batch.piece_count] };
 
-	struct train *train = &batch.trains[batch.train_count - 1];
-
+	struct anyv_train *train = &batch.trains[batch.train_count - 1];
+	if (!joins)
+		train->originals = (struct anyv_loan){ packet->src_qpn, packet->psn, 0 };
+	if (!(packet->flags & ANYV_ORIGINAL) || packet->src_qpn != train->originals.qpn)
+		train->originals.qpn = 0;
+	train->originals.last_psn = packet->psn;
 	train->size += size;
 	batch.size += size;
 	atomic_store_explicit(&batch.pending, true, memory_order_relaxed);
-	return train->segments++;
+	train->segments++;
 }
 
 /* Adds bytes to the last train. One packet's trailer and the next one's headers become one piece.
  */
 static void append(void *bytes, size_t size)
 {
-	struct msghdr *message = &batch.messages[batch.train_count - 1].msg_hdr;
+	struct anyv_train *train = &batch.trains[batch.train_count - 1];
 
-	if (message->msg_iovlen) {
+	if (train->piece_count) {
 		struct iovec *last = &batch.pieces[batch.piece_count - 1];
 
 		if ((uint8_t *)last->iov_base + last->iov_len == bytes) {
@@ -241,7 +177,7 @@ static void append(void *bytes, size_t size)
 		}
 	}
 	batch.pieces[batch.piece_count++] = (struct iovec){ bytes, size };
-	message->msg_iovlen++;
+	train->piece_count++;
 }
 
 static uint8_t *append_arena(size_t size)
@@ -259,47 +195,30 @@ static size_t size_of(const struct anyv_packet *packet)
 	       anyv_padding(packet->length) + ANYV_ICRC_SIZE;
 }
 
-static void add_packet(const struct route *route, const struct anyv_packet *packet,
+static void add_packet(const struct anyv_wire_route *route, const struct anyv_packet *packet,
 		       const struct iovec *payload, unsigned pieces)
 {
 	uint32_t traits = anyv_opcode_traits(packet->opcode);
-	size_t headers = anyv_headers_size(traits);
 	size_t padding = anyv_padding(packet->length);
-	size_t size = size_of(packet);
 	/* The owner may be writing what a READ reads, and the ICRC must match what is sent. */
-	bool copied =
-		packet->length <= COPY_LIMIT || traits & ANYV_IS_RESPONSE || pieces > MAX_SEGMENTS;
-	struct anyv_envelope envelope = {
-		.source = route->source,
-		.destination = route->destination,
-		.source_port = ANYV_ROCE_PORT,
-		/* The kernel numbers each train's packets from 0. */
-		.id = (uint16_t)reserve(route, size, copied ? 1 : pieces + 2),
-	};
-	uint8_t *bth = append_arena(headers);
+	bool copied = packet->length <= COPY_LIMIT || traits & ANYV_IS_RESPONSE ||
+		      pieces > ANYV_MAX_SEGMENTS;
+	uint8_t *trailer;
 
-	anyv_packet_encode(packet, bth);
-	for (unsigned i = 0; i < pieces; i++) {
-		if (payload[i].iov_len && copied)
-			memcpy(append_arena(payload[i].iov_len), payload[i].iov_base,
-			       payload[i].iov_len);
-		else if (payload[i].iov_len)
-			append(payload[i].iov_base, payload[i].iov_len);
+	reserve(route, packet, size_of(packet), copied ? 1 : pieces + 2);
+	anyv_packet_encode(packet, append_arena(anyv_headers_size(traits)));
+	for (const struct iovec *piece = payload; pieces--; piece++) {
+		if (piece->iov_len && copied)
+			memcpy(append_arena(piece->iov_len), piece->iov_base, piece->iov_len);
+		else if (piece->iov_len)
+			append(piece->iov_base, piece->iov_len);
 	}
-
-	uint8_t *pad = append_arena(padding + ANYV_ICRC_SIZE);
-	uint8_t *trailer = pad + padding;
-
-	memset(pad, 0, padding);
-
-	uint32_t crc = anyv_icrc_begin(&envelope, bth, copied ? trailer : pad, size);
-
-	if (!copied) {
-		for (unsigned i = 0; i < pieces; i++)
-			crc = anyv_crc32(crc, payload[i].iov_base, payload[i].iov_len);
-		crc = anyv_crc32(crc, pad, padding);
-	}
-	anyv_icrc_store(packet->flags & ANYV_CORRUPT ? ~crc : crc, trailer);
+	trailer = append_arena(padding + ANYV_ICRC_SIZE);
+	memset(trailer, 0, padding);
+	memset(trailer + padding, packet->flags & ANYV_CORRUPT ? 0xff : 0, ANYV_ICRC_SIZE);
+	if (anyv_depot_has_loans() && packet->src_qpn && !(packet->flags & ANYV_ORIGINAL) &&
+	    !(traits & (ANYV_IS_RESPONSE | ANYV_IS_CNP)))
+		anyv_depot_write_off(packet->src_qpn, packet->psn);
 }
 
 /* Only a service that slows down for a congestion mark may invite one. */
@@ -310,7 +229,7 @@ static uint8_t ecn_field(uint8_t opcode)
 	return service == ANYV_RC || service == ANYV_XRC ? IPTOS_ECN_ECT0 : IPTOS_ECN_NOT_ECT;
 }
 
-static bool is_routable(const struct route *route)
+static bool is_routable(const struct anyv_wire_route *route)
 {
 	const char *why = NULL;
 
@@ -329,9 +248,10 @@ static bool is_routable(const struct route *route)
 	return false;
 }
 
-static struct route route_of(const struct anyv_path *path, const struct anyv_packet *packet)
+static struct anyv_wire_route route_of(const struct anyv_path *path,
+				       const struct anyv_packet *packet)
 {
-	return (struct route){
+	return (struct anyv_wire_route){
 		.source = path->sgid,
 		.destination = anyv_address_of_gid(&path->dgid),
 		.flow_label = path->flow_label & IPV6_FLOWINFO_FLOWLABEL,
@@ -342,7 +262,7 @@ static struct route route_of(const struct anyv_path *path, const struct anyv_pac
 	};
 }
 
-static bool lock_for(const struct route *route)
+static bool lock_for(const struct anyv_wire_route *route)
 {
 	return anyv_endpoint_is_open() && is_routable(route) && !pthread_mutex_lock(&batch.lock);
 }
@@ -350,7 +270,7 @@ static bool lock_for(const struct route *route)
 void anyv_wire_send(const struct anyv_path *path, const struct anyv_packet *packet,
 		    const struct iovec *payload, unsigned pieces)
 {
-	struct route route = route_of(path, packet);
+	struct anyv_wire_route route = route_of(path, packet);
 
 	if (!lock_for(&route))
 		return;
@@ -365,7 +285,7 @@ void anyv_wire_send_with_ack(const struct anyv_path *path, const struct anyv_pac
 			     const struct iovec *payload, unsigned pieces,
 			     const struct anyv_packet *ack)
 {
-	struct route route = route_of(path, request);
+	struct anyv_wire_route route = route_of(path, request);
 
 	if (!lock_for(&route))
 		return;

@@ -3,7 +3,9 @@
 #include "base/settings.h"
 #include "base/timer.h"
 #include "link/roce/codec.h"
+#include "link/roce/depot.h"
 #include "link/roce/endpoint.h"
+#include "link/roce/outlet.h"
 #include "link/roce/send.h"
 #include "link/roce/steering.h"
 #include "observe/log.h"
@@ -21,6 +23,8 @@ static void forget_parent(void)
 	/* The loop has closed the socket. */
 	anyv_endpoint.watch = (struct anyv_watch){ 0 };
 	atomic_store(&anyv_endpoint.open, false);
+	anyv_depot_forget();
+	anyv_outlet_close();
 	anyv_steering_close();
 }
 
@@ -127,8 +131,11 @@ int anyv_wire_open(void)
 	if (!error)
 		error = claim_port(fd, &bound);
 	if (!error)
+		error = anyv_outlet_open();
+	if (!error)
 		error = anyv_loop_watch(&anyv_endpoint.watch);
 	if (error) {
+		anyv_outlet_close();
 		anyv_steering_close();
 		close(fd);
 		return explain_failure(net, error);

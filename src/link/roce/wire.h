@@ -25,6 +25,11 @@ void anyv_wire_send_with_ack(const struct anyv_path *path, const struct anyv_pac
 
 void anyv_wire_flush(void);
 
+/* The kernel may be reading ANYV_ORIGINAL packets from our memory until they arrive, so their QP
+ * must tell that those before `psn` have, or that it will never know. Any thread, any lock. */
+void anyv_wire_acknowledged(uint32_t qpn, uint32_t psn);
+void anyv_wire_lost_track(uint32_t qpn);
+
 /* Receives one batch without blocking, and returns how many packets it held. Hold the loop lock.
  * The library thread calls this by itself unless the wire is muted. What the two callbacks below
  * send is flushed before it returns. */

@@ -1,0 +1,34 @@
+/* A train is one datagram, which the kernel cuts into packets of one size; only the last may be
+ * shorter. Its ICRCs are summed all together, just before it leaves. */
+#pragma once
+
+#include "link/roce/depot.h"
+
+#include <sys/uio.h>
+
+/* The kernel's limits on what one UDP_SEGMENT datagram holds. */
+#define ANYV_MAX_SEGMENTS 64
+#define ANYV_MAX_TRAIN_SIZE (UINT16_MAX - 40 - 8)
+
+/* What the packets of a train have in common. It has no padding, so memcmp compares it. */
+struct anyv_wire_route {
+	union ibv_gid source, destination;
+	uint32_t flow_label;
+	uint16_t slot; /* the receiver steers a whole train by its first packet */
+	uint8_t traffic_class;
+	uint8_t hop_limit;
+};
+
+/* No piece is empty, and none ends within a BTH or an ICRC. Until the train is sealed an ICRC holds
+ * the bits that are to be wrong in it. */
+struct anyv_train {
+	struct anyv_wire_route route;
+	size_t segment_size, size;
+	unsigned segments, piece_count;
+	struct iovec *pieces;
+	struct anyv_loan originals; /* if all of its packets are one QP's ANYV_ORIGINAL ones */
+	bool lent;		    /* it is in the depot, so the kernel need not copy it */
+};
+
+/* Fills in the ICRCs. A long train of originals moves to the depot on the way, if there is room. */
+void anyv_train_seal(struct anyv_train *train, uint16_t source_port);
