@@ -62,10 +62,27 @@ int sched_yield(void)
 	return gettid() == getpid() ? (int)syscall(SYS_sched_yield) : 0;
 }
 
+/* Sides that wake each other would often share a core, and then take long to meet in an errand. */
+static void take_own_core(void)
+{
+	cpu_set_t allowed, own;
+	int skip = side.active;
+
+	OK(sched_getaffinity(0, sizeof(allowed), &allowed));
+	CPU_ZERO(&own);
+	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+		if (CPU_ISSET(cpu, &allowed) && skip++ % 2)
+			CPU_SET(cpu, &own);
+	if (CPU_COUNT(&own))
+		OK(sched_setaffinity(0, sizeof(own), &own));
+}
+
 struct endpoint *connect_probed(size_t size)
 {
-	struct endpoint *ep = ENDPOINT(.size = size);
+	struct endpoint *ep;
 
+	take_own_core();
+	ep = ENDPOINT(.size = size);
 	ep->attr.timeout = 12;
 	ep->attr.retry_cnt = 5;
 	connect_sides(ep);
@@ -77,7 +94,7 @@ struct endpoint *connect_probed(size_t size)
 
 void dawdle(void)
 {
-	usleep(500);
+	usleep(150);
 	before_call = dawdle;
 }
 
