@@ -50,29 +50,29 @@ static uint64_t extend_run(struct anyv_offers *offers, uint64_t cost, uint64_t n
 	return now + cost - offers->run_began;
 }
 
-static void summon(struct anyv_peer *peer, uint64_t now)
+static void summon(struct anyv_peer *peer)
 {
 	atomic_compare_exchange_strong(&peer->arena->attendance, &(unsigned){ ANYV_ABSENT },
 				       ANYV_SUMMONED);
 	anyv_outbox_ring(peer);
 	peer->offers.credit -= SUMMONS_COST;
-	peer->offers.run_began = now;
 }
 
-bool anyv_credit_allows(struct anyv_peer *peer, uint64_t cost, uint64_t now)
+bool anyv_credit_allows(struct anyv_peer *peer, uint64_t cost, uint64_t *now)
 {
 	struct anyv_offers *offers = &peer->offers;
 	bool present = anyv_load(&peer->arena->attendance) == ANYV_PRESENT;
-	uint64_t run = extend_run(offers, cost, now);
+	uint64_t run = extend_run(offers, cost, *now);
 
-	take_income(offers, now);
+	take_income(offers, *now);
 	/* A thread that has come gets the chance to repay its summons. */
 	if (offers->credit <= (present ? -2 * SUMMONS_COST : 0))
 		return false;
 	if (!offers->missed)
 		return true;
 	if (!present && run > RUN_WORTH_A_SUMMONS) {
-		summon(peer, now);
+		summon(peer);
+		offers->run_began = *now = anyv_now();
 		return true;
 	}
 	/* A target that has not even seen the last errand is not looking. */

@@ -7,8 +7,8 @@
 #include "link/shm/peer.h"
 
 /* Counts a copy that would `cost` a system call, and says whether to offer it. In a long run of
- * copies that nobody serves, this summons the target's library thread. */
-bool anyv_credit_allows(struct anyv_peer *peer, uint64_t cost, uint64_t now);
+ * copies that nobody serves, this summons the target's library thread, and moves `now` on. */
+bool anyv_credit_allows(struct anyv_peer *peer, uint64_t cost, uint64_t *now);
 
 /* For the errand just published. `saved` is negative for a loss. */
 void anyv_credit_settle(struct anyv_peer *peer, bool served, int64_t saved);

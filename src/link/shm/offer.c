@@ -164,7 +164,7 @@ enum anyv_outcome anyv_offer_short(struct anyv_peer *peer, const struct anyv_sha
 		return anyv_copy_spans(peer, target, direction, local, remote);
 	start = anyv_now();
 	if (anyv_credit_allows(peer, share * anyv_credit_call_cost(peer, remote->at[0].length, 1),
-			       start)) {
+			       &start)) {
 		outcome = run_short(peer, target, direction == ANYV_TO_PEER, local, remote, start);
 		if (outcome != ANYV_USE_PACKETS)
 			return outcome;
@@ -182,7 +182,7 @@ enum anyv_outcome anyv_offer_chain(struct anyv_peer *peer, const struct anyv_sha
 	uint64_t start = anyv_now();
 
 	if (!anyv_credit_allows(
-		    peer, anyv_credit_call_cost(peer, total_length(remote), remote->count), start))
+		    peer, anyv_credit_call_cost(peer, total_length(remote), remote->count), &start))
 		return ANYV_USE_PACKETS;
 	return run_short(peer, target, writes, local, remote, start);
 }
@@ -307,7 +307,7 @@ enum anyv_outcome anyv_offer_long(struct anyv_peer *peer, const struct anyv_shar
 	bool helped;
 
 	if (!can_share(peer, stretch.to_peer) ||
-	    !anyv_credit_allows(peer, anyv_credit_call_cost(peer, stretch.length, 1), start) ||
+	    !anyv_credit_allows(peer, anyv_credit_call_cost(peer, stretch.length, 1), &start) ||
 	    !(errand = begin(peer, 0, stretch.remote, body, stretch.to_peer)))
 		return anyv_copy_stretch(peer, stretch);
 	errand->is_long = true;
