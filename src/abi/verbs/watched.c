@@ -160,6 +160,17 @@ static uint32_t unfinished(struct ibv_qp *qp)
 	return (uint32_t)ANYV_MAX(started, 0);
 }
 
+/* Another thread may be resizing it. */
+static int cq_size(struct ibv_cq *cq)
+{
+	int size;
+
+	anyv_lock(&anyv_cq_of(cq)->lock);
+	size = cq->cqe;
+	anyv_unlock(&anyv_cq_of(cq)->lock);
+	return size;
+}
+
 static bool has_overrun(struct ibv_cq *cq)
 {
 	return anyv_load(&anyv_cq_of(cq)->overrun);
@@ -172,7 +183,7 @@ static bool can_read(uint64_t address, uint64_t length)
 
 __attribute__((constructor)) static void introduce(void)
 {
-	static const struct anyv_check_probes probes = { is_live, unfinished, has_overrun,
+	static const struct anyv_check_probes probes = { is_live, unfinished, cq_size, has_overrun,
 							 can_read };
 
 	anyv_check_use_probes(&probes);

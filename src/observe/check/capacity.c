@@ -43,7 +43,7 @@ void anyv_check_send_refused(struct ibv_qp *qp)
 
 static void find_small_cq(const struct anyv_shadow *cq, const struct anyv_shadow *qp)
 {
-	int size = ((const struct ibv_cq *)cq->handle)->cqe;
+	int size = anyv_probes->cq_size((struct ibv_cq *)cq->handle);
 	uint64_t demand = cq->cq.own_queues + cq->cq.largest_srq;
 
 	if (demand > (uint64_t)size)

@@ -9,6 +9,7 @@ struct anyv_check_probes {
 	bool (*is_live)(struct ibv_qp *qp); /* it may still touch memory */
 	uint32_t (*unfinished)(
 		struct ibv_qp *qp); /* how many of the newest sends that were released */
+	int (*cq_size)(struct ibv_cq *cq);
 	bool (*has_overrun)(struct ibv_cq *cq);
 	bool (*can_read)(uint64_t address, uint64_t length);
 };
