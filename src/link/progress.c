@@ -304,6 +304,7 @@ static int begin(void)
 	if (!error)
 		error = anyv_peers_listen();
 	if (error) {
+		anyv_wire_close();
 		anyv_member_leave();
 		return error;
 	}

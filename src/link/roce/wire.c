@@ -18,9 +18,9 @@
 #define CLAIM_PATIENCE ANYV_SECOND
 #define CLAIM_PAUSE (2 * ANYV_MS)
 
-static void forget_parent(void)
+/* It is closed already: in a forked child, by the loop. */
+static void forget_socket(void)
 {
-	/* The loop has closed the socket. */
 	anyv_endpoint.watch = (struct anyv_watch){ 0 };
 	atomic_store(&anyv_endpoint.open, false);
 	anyv_depot_forget();
@@ -108,9 +108,18 @@ static int explain_failure(const char *net, int error)
 			 ANYV_ROCE_PORT, strerror(-error));
 }
 
+void anyv_wire_close(void)
+{
+	if (!anyv_endpoint_is_open())
+		return;
+	anyv_loop_unwatch(&anyv_endpoint.watch);
+	close(anyv_endpoint.watch.fd);
+	forget_socket();
+}
+
 int anyv_wire_open(void)
 {
-	static struct anyv_fork_hook fork_hook = { .child = forget_parent };
+	static struct anyv_fork_hook fork_hook = { .child = forget_socket };
 	const char *net = anyv_settings()->net;
 	union ibv_gid bound;
 

@@ -11,6 +11,9 @@
  * Without --net it succeeds, and every call here does nothing. A forked child starts closed. */
 int anyv_wire_open(void);
 
+/* For a join that fails afterwards: a port held by no member would keep the whole fabric off it. */
+void anyv_wire_close(void);
+
 /* Adds a packet to the batch that anyv_wire_flush() sends. The payload must stay as it is until
  * then, but for a READ response's, which is copied at once. Its pieces add up to `packet->length`.
  * Any thread, with any lock: packets leave in the order of these calls, whoever flushes them.
