@@ -16,79 +16,12 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
-#define RETRY_INTERVAL (50 * ANYV_MS)
-enum { RETRIES_BEFORE_CUT_OFF = 10 };
+#define LISTEN_INTERVAL (50 * ANYV_MS)
 
 static struct anyv_watch listener;
 static struct anyv_list sockets;
 static pid_t library_thread;
 static uint64_t canary;
-
-/* By slot: a handshake that has failed with a living member, and has not succeeded since. */
-static struct setback {
-	anyv_member member;
-	unsigned retries;
-	int error; /* 0 while the last retry is under way, as it stays if the member is stopped */
-	_Atomic anyv_member cut_off;
-} setbacks[ANYV_SLOTS];
-
-bool anyv_control_is_cut_off(anyv_member member)
-{
-	return anyv_load(&setbacks[anyv_member_slot(member)].cut_off) == member;
-}
-
-static void forget_setback(struct setback *setback)
-{
-	setback->member = 0;
-	setback->retries = 0;
-	anyv_store(&setback->cut_off, 0);
-}
-
-static void cut_off(struct setback *setback)
-{
-	anyv_explain("cannot reach a process of the fabric %s: %s", anyv_settings()->fabric,
-		     setback->error == ENOENT ? "its socket has been deleted"
-		     : setback->error == ECONNRESET || setback->error == ECONNREFUSED
-			     ? "it or this one is short of descriptors or memory"
-			     : strerror(setback->error));
-	anyv_store(&setback->cut_off, setback->member);
-	anyv_parked_resume();
-}
-
-/* The other side may believe that all is well, and be waiting for this one to hear it. */
-static void retry_handshakes(struct anyv_timer *timer)
-{
-	(void)timer;
-	for (struct setback *setback = setbacks; setback < setbacks + ANYV_SLOTS; setback++) {
-		anyv_member member = setback->member;
-
-		if (!anyv_member_alive(member)) {
-			forget_setback(setback);
-			continue;
-		}
-		if (!setback->error)
-			continue;
-		if (++setback->retries == RETRIES_BEFORE_CUT_OFF)
-			cut_off(setback);
-		if (anyv_control_is_cut_off(member))
-			anyv_gsi_member_died(member);
-		setback->error = 0;
-		anyv_peer_connect(member);
-	}
-}
-
-static void note_setback(anyv_member member, int error)
-{
-	static struct anyv_timer retry = { .fire = retry_handshakes };
-	struct setback *setback = &setbacks[anyv_member_slot(member)];
-
-	if (setback->member != member)
-		forget_setback(setback);
-	setback->member = member;
-	setback->error = error;
-	if (!retry.deadline)
-		anyv_timer_start(&retry, anyv_now() + RETRY_INTERVAL);
-}
 
 ANYV_OUT_OF_LINE void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd)
 {
@@ -144,7 +77,7 @@ void anyv_control_forget(void)
 {
 	for (struct anyv_node *node; (node = anyv_list_pop(&sockets));)
 		free(ANYV_CONTAINER(node, struct anyv_socket, node));
-	memset(setbacks, 0, sizeof(setbacks));
+	anyv_control_forget_setbacks();
 }
 
 static bool assign_socket(struct anyv_socket *socket, struct anyv_peer *peer)
@@ -222,7 +155,7 @@ static bool take_hello(struct anyv_socket *socket, const struct anyv_control *me
 	anyv_peer_establish(socket->peer, arena, socket->peer->thread ? -1 : fds[1]);
 	if (!socket->peer->thread)
 		fds[1] = -1;
-	forget_setback(&setbacks[anyv_member_slot(socket->peer->member)]);
+	anyv_control_note_success(socket->peer->member);
 	anyv_parked_resume();
 	return true;
 }
@@ -285,7 +218,7 @@ static void socket_ready(struct anyv_watch *watch, uint32_t events)
 	if (receive_message(socket) >= 0)
 		return;
 	if (socket->peer && !anyv_peer_is_ready(socket->peer->member))
-		note_setback(socket->peer->member, ECONNRESET);
+		anyv_control_note_setback(socket->peer->member, ECONNRESET);
 	close_socket(socket);
 	anyv_peers_reap();
 }
@@ -331,7 +264,7 @@ static int open_listener(void)
 static void listen_again(struct anyv_timer *timer)
 {
 	if (open_listener())
-		anyv_timer_start(timer, anyv_now() + RETRY_INTERVAL);
+		anyv_timer_start(timer, anyv_now() + LISTEN_INTERVAL);
 }
 
 static void accept_caller(struct anyv_watch *watch, uint32_t events)
@@ -386,6 +319,6 @@ int anyv_control_dial(struct anyv_peer *peer)
 	int error = dial(peer);
 
 	if (error)
-		note_setback(peer->member, -error);
+		anyv_control_note_setback(peer->member, -error);
 	return error;
 }

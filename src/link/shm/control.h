@@ -59,5 +59,10 @@ int anyv_control_listen(void);
 int anyv_control_dial(struct anyv_peer *peer);
 void anyv_control_hang_up(struct anyv_peer *peer);
 
+/* How a handshake ended. `error` is an errno. */
+void anyv_control_note_setback(anyv_member member, int error);
+void anyv_control_note_success(anyv_member member);
+
 /* In a forked child. */
 void anyv_control_forget(void);
+void anyv_control_forget_setbacks(void);
