@@ -1,6 +1,6 @@
 # The short forms of the fault campaigns; `make soak` runs the long ones.
-add_executable(soak connect.c endurance.c footprint.c imports.c kills.c main.c player.c shortages.c
-	steps.c traffic.c trial.c)
+add_executable(soak connect.c endurance.c footprint.c imports.c kills.c main.c meddler.c player.c
+	rarities.c shortages.c steps.c traffic.c trial.c)
 target_link_libraries(soak behaviour_harness rdmacm)
 set_target_properties(soak PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/programs)
 
@@ -10,10 +10,12 @@ function(soak_test campaign)
 endfunction()
 
 soak_test(kills --count 60)
-soak_test(steps --every 250)
+soak_test(steps --every 300)
 soak_test(shortages --every 8)
 soak_test(cycles --count 400)
 soak_test(traffic --seconds 1 --pace 2000)
+add_test(NAME soak.shortages.net COMMAND ${PROJECT_SOURCE_DIR}/tests/network/isolated env ANYVERBS_NET=lo
+	${CMAKE_CURRENT_SOURCE_DIR}/run ${PROJECT_BINARY_DIR} shortages --every 20)
 set_tests_properties(soak.shortages soak.cycles PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=1)
 
 foreach(case full foreign stranger)

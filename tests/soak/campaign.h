@@ -4,6 +4,7 @@
 #include "trial.h"
 
 struct settings {
+	const char *fabric;
 	unsigned seed;
 	unsigned count;	   /* of blows or cycles */
 	unsigned every;	   /* of the sites of `steps` and `shortages`, one in this many is tried */

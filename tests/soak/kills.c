@@ -53,7 +53,7 @@ static void make_plan(uint64_t seed)
 	plan.cm = pick(2);
 	plan.srq = pick(2);
 	plan.largest = PICK(sizes);
-	plan.operations = plan.largest > MIB ? 8 : plan.largest > 64 * KIB ? 24 : 100;
+	plan.operations = plan.largest > MIB ? 8 : plan.largest > 64 * KIB ? 24 : 200;
 	plan.fresh_fabric = !pick(4);
 	plan.victim = (unsigned)pick(2);
 	plan.blow = PICK(blows);
@@ -62,6 +62,7 @@ static void make_plan(uint64_t seed)
 	fuse.phase = PICK(phases);
 	fuse.steps_left = pick(fuse.phase == TRAFFIC ? plan.operations : 3);
 	fuse.delay_ns = 1 + pick(UINT64_C(8000) << pick(8));
+	plan.meddler = !pick(4);
 }
 
 static void describe(void)
@@ -74,6 +75,11 @@ static int compare(const void *a, const void *b)
 {
 	return (*(const uint64_t *)a > *(const uint64_t *)b) -
 	       (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+static double in_ms(uint64_t microseconds)
+{
+	return (double)microseconds / 1000;
 }
 
 void kills(void)
@@ -104,7 +110,7 @@ void kills(void)
 	qsort(learned, deaths, sizeof(*learned), compare);
 	if (deaths)
 		printf("a death was known after %.1f ms (median), %.1f (90%%), %.1f (longest); the retry time is %.1f ms\n",
-		       (double)learned[deaths / 2] / 1000, (double)learned[deaths * 9 / 10] / 1000,
-		       (double)learned[deaths - 1] / 1000, (double)RETRY_TIME_US / 1000);
+		       in_ms(learned[deaths / 2]), in_ms(learned[deaths * 9 / 10]),
+		       in_ms(learned[deaths - 1]), in_ms(RETRY_TIME_US));
 	free(learned);
 }

@@ -72,7 +72,8 @@ int main(int argc, char **argv)
 	};
 
 	parse_options(argc, argv);
-	if (optind + 1 != argc || !getenv("ANYVERBS_FABRIC"))
+	settings.fabric = getenv("ANYVERBS_FABRIC");
+	if (optind + 1 != argc || !settings.fabric)
 		refuse_usage();
 	for (size_t i = 0; i < COUNT(campaigns); i++) {
 		if (strcmp(argv[optind], campaigns[i].name) == 0) {

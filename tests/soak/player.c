@@ -59,6 +59,8 @@ static bool make_objects(void)
 		post_receives(NULL);
 	if (sleeps)
 		OK(ibv_req_notify_cq(player.cq, 0));
+	if (plan.meddler && player.role == HUB)
+		start_meddler();
 	return true;
 }
 
@@ -77,6 +79,7 @@ static void destroy_objects(void)
 	for_each_link (link)
 		if (link->state != CLOSED)
 			destroy_link(link);
+	stop_meddler();
 	if (player.srq)
 		OK(ibv_destroy_srq(player.srq));
 	deregister(&player.mr);

@@ -55,7 +55,8 @@ struct player {
 extern struct player player;
 
 #define for_each_link(link) \
-	for (struct link *link = player.links; (link) < player.links + player.link_count; (link)++)
+	for (struct link * (link) = player.links; (link) < player.links + player.link_count; \
+	     (link)++)
 
 /* Descriptors whose end of file is an order from the trial. */
 struct orders {
@@ -90,3 +91,10 @@ void post_operations(struct link *link);
 void post_probe(struct link *link);
 unsigned drain_cq(void);
 void count_shared_receives(void);
+
+/* meddler.c */
+void start_meddler(void);
+void stop_meddler(void);
+
+/* rarities.c */
+void try_rarities(void);

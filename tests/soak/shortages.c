@@ -120,7 +120,8 @@ static void begin_shortage(unsigned role, enum phase phase)
 
 	if (role != plan.victim || phase != JOINING || is_victim)
 		return;
-	is_victim = victim->counting = true;
+	is_victim = true;
+	victim->counting = true;
 	if (!shortage.descriptors)
 		return;
 	for (unsigned unused = 0; unused < shortage.descriptors; fd++)
@@ -128,6 +129,17 @@ static void begin_shortage(unsigned role, enum phase phase)
 	limit.rlim_cur = (rlim_t)fd;
 	victim->error = EMFILE;
 	OK(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+static void add_rarities(unsigned role, enum phase phase)
+{
+	static unsigned next_session;
+
+	begin_shortage(role, phase);
+	if (role == plan.victim && phase == CONNECTING && next_session <= player.session) {
+		next_session = player.session + 1;
+		try_rarities();
+	}
 }
 
 static bool holds_no_more_than_usual(void)
@@ -201,7 +213,7 @@ static void run_scenario(const char *memory, bool cm, unsigned role)
 			      .fresh_fabric = true,
 			      .victim = role,
 			      .may_fail_once = true,
-			      .step = begin_shortage,
+			      .step = cm && role != HUB ? add_rarities : begin_shortage,
 			      .session_ended = end_shortage };
 	run_short(0, 0);
 	CHECK(victim->calls && !victim->first_session_failed);

@@ -31,10 +31,11 @@ static struct site *_Atomic *reached; /* shared */
 static const struct scenario {
 	const char *memory;
 	unsigned victim, operations;
-	bool cm, srq, sleeps;
+	bool cm, srq, sleeps, meddler;
 } scenarios[] = {
 	{ "copy", 1, 24, .srq = true, .sleeps = true },
 	{ "mapped", 1, 24, .cm = true, .sleeps = true },
+	{ "mapped", 1, 200, .sleeps = true, .meddler = true },
 	{ "ring", HUB, 24, .cm = true, .srq = true, .sleeps = true },
 	{ "copy", HUB, 200, .sleeps = false }, /* long enough for the target to share the copying */
 };
@@ -126,6 +127,7 @@ static unsigned strike_each_site(const struct scenario *scenario, enum blow blow
 			      .sleeps = { scenario->sleeps, scenario->sleeps, scenario->sleeps },
 			      .cm = scenario->cm,
 			      .srq = scenario->srq,
+			      .meddler = scenario->meddler,
 			      .largest = 128 * KIB,
 			      .operations = mined_phase == TRAFFIC ? scenario->operations : 24,
 			      .sessions = 1,

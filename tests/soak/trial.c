@@ -78,8 +78,8 @@ void fail_trial(const char *format, ...)
 	printf("FAIL: ");
 	vprintf(format, values);
 	va_end(values);
-	printf("\n%s, %s, messages of up to %zu bytes\n", plan.cm ? "CM" : "no CM",
-	       plan.srq ? "SRQ" : "no SRQ", plan.largest);
+	printf("\n%s, %s, %smessages of up to %zu bytes\n", plan.cm ? "CM" : "no CM",
+	       plan.srq ? "SRQ" : "no SRQ", plan.meddler ? "a meddler, " : "", plan.largest);
 	for (unsigned role = 0; role < plan.players; role++)
 		show_player(role);
 	trial.describe();
@@ -91,10 +91,20 @@ void fail_trial(const char *format, ...)
 	exit(EXIT_FAILURE);
 }
 
-/* The files that a fabric keeps for good are its two tables. */
+/* A fabric keeps its tables for the next members. */
+static bool is_kept(const char *name)
+{
+	static const char *const starts[] = { "table.", "ports.", "wire.", "xrc-domains" };
+
+	for (size_t i = 0; i < COUNT(starts); i++)
+		if (strncmp(name, starts[i], strlen(starts[i])) == 0)
+			return true;
+	return false;
+}
+
 static void check_fabric(bool empty_it)
 {
-	DIR *fabric = opendir(getenv("ANYVERBS_FABRIC"));
+	DIR *fabric = opendir(settings.fabric);
 
 	CHECK(fabric);
 	for (const struct dirent *entry; (entry = readdir(fabric));) {
@@ -102,7 +112,7 @@ static void check_fabric(bool empty_it)
 
 		if (name[0] == '.')
 			continue;
-		if (strncmp(name, "table.", 6) != 0 && strncmp(name, "ports.", 6) != 0)
+		if (!is_kept(name))
 			fail_trial("%s is left in the fabric", name);
 		if (empty_it)
 			OK(unlinkat(dirfd(fabric), name, 0));
@@ -135,7 +145,7 @@ static _Noreturn void become_player(unsigned role, int pairs[MAX_PLAYERS][2])
 
 static void start_players(void)
 {
-	int pairs[MAX_PLAYERS][2];
+	int pairs[MAX_PLAYERS][2] = { 0 };
 
 	if (!board) {
 		board = shared_memory(sizeof(*board));

@@ -29,6 +29,7 @@ struct plan {
 	const char *memory[MAX_PLAYERS];
 	bool sleeps[MAX_PLAYERS]; /* on a completion channel, instead of polling */
 	bool cm, srq;
+	bool meddler;	 /* the hub has a second thread that polls */
 	uint8_t retries; /* with none, a single false time-out fails the trial */
 	size_t largest;	 /* message */
 	uint64_t
