@@ -51,7 +51,8 @@ proctype target(byte me) provided (!stopped && !killed) {
 			in_kernel = false
 		fi;
 		swap_if(true, STATE,
-			load(STATE) - HELD + (succeeded || MUTANT(failed_chunk_kept) -> 0 : BACK), took);
+			load(STATE) - HELD + (succeeded || MUTANT(failed_chunk_kept) -> 0 : BACK),
+			took);
 		OMIT_IF(succeeded, break)
 	od
 }

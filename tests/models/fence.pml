@@ -41,7 +41,8 @@ inline copy_by_call() {
 
 inline copy_mapped() {
 	if
-	:: d_step { MUTANT(mapped_copy_ignores_defusing) || load(DEFUSED) != mark; in_mapped_step = true }
+	:: d_step { MUTANT(mapped_copy_ignores_defusing) || load(DEFUSED) != mark;
+		    in_mapped_step = true }
 	:: else -> break
 	fi;
 	d_step { assert(!revoked[key] || excused); in_mapped_step = false; excused = false }

@@ -66,9 +66,11 @@ inline poll_ready_lanes() {
 inline sweep() {
 	exchange(POLLED, 0, old);
 	if
-	:: d_step { old && (fence() || MUTANT(sweep_reads_mark_early)); mark_at_sweep = load(MARK); old = 0 }
+	:: d_step { old && (fence() || MUTANT(sweep_reads_mark_early));
+		    mark_at_sweep = load(MARK); old = 0 }
 	:: !old && mark_at_sweep % 2 && mark_at_sweep == load(MARK) && !MUTANT(sweep_ignores_mark)
-	:: !old && (mark_at_sweep % 2 == 0 || mark_at_sweep != load(MARK) || MUTANT(sweep_ignores_mark)) ->
+	:: !old && (mark_at_sweep % 2 == 0 || mark_at_sweep != load(MARK) ||
+		    MUTANT(sweep_ignores_mark)) ->
 		if
 		:: has_slot() && !MUTANT(sweep_takes_no_last_look)
 		:: else -> note_change(); publish(LISTED, 0); note_change()

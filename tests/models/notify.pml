@@ -36,7 +36,10 @@ proctype peer(byte me) provided (_pid == victim && !killed || _pid != victim && 
 
 	d_step { !paused; marked[me] = true };
 	store(PUBLISHED + me, 1);
-	atomic { fence() || MUTANT(no_fence_after_publishing); if :: is_armed() :: else -> goto leave fi };
+	atomic {
+		fence() || MUTANT(no_fence_after_publishing);
+		OMIT_IF(is_armed(), goto leave)
+	};
 	swap_if(is_armed(), ARMING,
 		(MUTANT(arming_taken_without_a_debt) -> UNARMED : NOTIFYING + me), took);
 	if
@@ -81,7 +84,8 @@ proctype library(byte me; bool completes) {
 	:: else
 	fi;
 	do
-	:: d_step { killed && len(buffer[VICTIM]) == 0 && marked[VICTIM]; marked[VICTIM] = false; paused = true };
+	:: d_step { killed && len(buffer[VICTIM]) == 0 && marked[VICTIM];
+		    marked[VICTIM] = false; paused = true };
 		recover()
 	:: d_step { recovery_asked; recovery_asked = false; paused = true };
 		recover()
