@@ -252,7 +252,7 @@ static enum anyv_outcome use_receive(struct operation *operation, struct anyv_sh
 	}
 	atomic_fetch_add_explicit(&cq->reserved, 1, memory_order_relaxed);
 	publish(operation, claim.index, flags, size);
-	anyv_target_prefetch(peer, rq, &claim);
+	anyv_target_prefetch(peer, rq, &claim, size);
 	if (cq->channel)
 		anyv_target_announce(peer, cq, flags & ANYV_SLOT_SOLICITED);
 	return ANYV_DONE;

@@ -85,7 +85,7 @@ static ANYV_ALWAYS_INLINE bool send_in_lane(const struct anyv_qp *qp, struct any
 				    (solicited ? ANYV_SLOT_SOLICITED : 0),
 			    size);
 	anyv_outbox_note_undelivered(peer, &span, peer->produced.slots);
-	anyv_target_prefetch(peer, plan->rq, &claim);
+	anyv_target_prefetch(peer, plan->rq, &claim, size);
 	if (plan->cq->channel)
 		anyv_target_announce(peer, plan->cq, solicited);
 	return true;
@@ -125,6 +125,9 @@ static ANYV_ALWAYS_INLINE unsigned track_on_offer(const struct anyv_plan *plan,
 	return anyv_load(&peer->lane->sides[track - 1]) ? track : 0;
 }
 
+/* During a longer copy the peer would take back a line that was asked for early. */
+enum { LONGEST_QUICK_COPY = 256 };
+
 enum form { SHORT_SEND, LONGER_SEND, WRITE };
 
 static ANYV_ALWAYS_INLINE bool execute(struct anyv_qp *qp, const struct anyv_send *send,
@@ -144,7 +147,7 @@ static ANYV_ALWAYS_INLINE bool execute(struct anyv_qp *qp, const struct anyv_sen
 			     : anyv_peer_enter_at(qp->plan.sends_by, qp->plan.member);
 	if (anyv_unlikely(!peer))
 		return false;
-	if (form != WRITE)
+	if (form != WRITE && send->length <= LONGEST_QUICK_COPY)
 		__builtin_prefetch(anyv_outbox_slot(peer), 1);
 	local.address = send->sges->addr;
 	done = anyv_likely(((send->flags & IBV_SEND_INLINE) ||

@@ -234,12 +234,11 @@ bool anyv_reader_close(struct anyv_reader *main)
 {
 	bool in_mid_request = false;
 
-	for (const struct anyv_reader *reader = main; reader; reader = reader->next_side)
-		in_mid_request |= anyv_load(&reader->lane->mark) % 2;
 	anyv_reader_drain(main, ANYV_LANE_SLOTS);
 	drain_sides(main);
 	for (struct anyv_reader *reader = main, *next; reader; reader = next) {
 		next = reader->next_side;
+		in_mid_request |= anyv_load(&reader->lane->mark) % 2;
 		anyv_arena_release(reader->lane, ANYV_LANE_SIZE);
 		anyv_store(&reader->next, 0);
 		reader->bytes = 0;

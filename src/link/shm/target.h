@@ -7,7 +7,7 @@
 #include "transport/transport.h"
 
 /* How far ahead cache lines are fetched that the other process had last. */
-enum { ANYV_SLOTS_AHEAD = 4, ANYV_RECEIVES_AHEAD = 6 };
+enum { ANYV_SLOTS_AHEAD = 4, ANYV_RECEIVES_AHEAD = 6, ANYV_LONGEST_PREFETCH = 1024 };
 
 static inline uint64_t anyv_psn_word(uint32_t epoch, uint32_t psn)
 {
@@ -57,12 +57,17 @@ void anyv_target_announce(struct anyv_peer *peer, struct anyv_shared_cq *cq, boo
  * miss that line if we had taken it. And only posted receives, whose lines the owner is done with.
  */
 static inline void anyv_target_prefetch(struct anyv_peer *peer, struct anyv_shared_rq *rq,
-					const struct anyv_claim *claim)
+					const struct anyv_claim *claim, uint32_t record_size)
 {
-	if (anyv_unanswered++ >= ANYV_SLOTS_AHEAD)
-		__builtin_prefetch(&peer->lane->slots[(peer->produced.slots + ANYV_SLOTS_AHEAD) %
-						      ANYV_LANE_SLOTS],
-				   1);
+	if (anyv_unanswered++ >= ANYV_SLOTS_AHEAD) {
+		uint32_t slot = peer->produced.slots + ANYV_SLOTS_AHEAD;
+		uint32_t record = peer->produced.bytes + ANYV_SLOTS_AHEAD * record_size;
+
+		__builtin_prefetch(&peer->lane->slots[slot % ANYV_LANE_SLOTS], 1);
+		for (uint32_t at = 0; record_size <= ANYV_LONGEST_PREFETCH && at < record_size;
+		     at += ANYV_CACHE_LINE)
+			__builtin_prefetch(&peer->lane->bytes[(record + at) % ANYV_LANE_BYTES], 1);
+	}
 	if (!rq->order &&
 	    anyv_load(&rq->seen_tail) - (uint32_t)claim->head > 2 * ANYV_RECEIVES_AHEAD)
 		__builtin_prefetch(anyv_arena_at(
