@@ -64,11 +64,23 @@ static void enqueue(struct anyv_rq *rq, struct anyv_receive *receive, uint32_t i
 	uint32_t tail = rq->tail;
 
 	if (anyv_unlikely(rq->order))
-		rq->order[tail & rq->mask] = index;
+		anyv_store(&rq->order[tail & rq->mask], index);
 	receive->position = tail;
 	receive->state = POSTED;
 	rq->tail = tail + 1;
 	anyv_release(&rq->shared->tail, tail + 1);
+}
+
+/* Atomically, for anyv_claim_sge(). */
+static void store_sge(struct anyv_receive *receive, const struct ibv_recv_wr *wr, size_t index)
+{
+	struct ibv_sge *to = &receive->sges[index], sge;
+
+	/* libiscsi's list is misaligned. */
+	memcpy(&sge, (const char *)wr->sg_list + index * sizeof(sge), sizeof(sge));
+	__atomic_store_n(&to->addr, sge.addr, __ATOMIC_RELAXED);
+	__atomic_store_n(&to->length, sge.length, __ATOMIC_RELAXED);
+	__atomic_store_n(&to->lkey, sge.lkey, __ATOMIC_RELAXED);
 }
 
 int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr)
@@ -88,18 +100,17 @@ int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr)
 		index = rq->free[--rq->free_count];
 	} else {
 		index = rq->tail & rq->mask;
-		/* A sender has read these lines; owning them early keeps later posts from waiting.
-		 */
+		/* A sender has read these lines; owning them early spares later posts a wait. */
 		__builtin_prefetch(receive_at(rq, (index + POSTS_AHEAD) & rq->mask), 1);
 	}
 	receive = receive_at(rq, index);
 	receive->wr_id = wr->wr_id;
-	receive->num_sge = (uint16_t)wr->num_sge;
-	/* libiscsi's list is misaligned. */
+	__atomic_store_n(&receive->num_sge, (uint16_t)wr->num_sge, __ATOMIC_RELAXED);
 	if (anyv_likely(wr->num_sge == 1))
-		memcpy(receive->sges, (const char *)wr->sg_list, sizeof(*wr->sg_list));
-	else if (wr->num_sge)
-		memcpy(receive->sges, wr->sg_list, (size_t)wr->num_sge * sizeof(*wr->sg_list));
+		store_sge(receive, wr, 0);
+	else
+		for (size_t i = 0; i < (size_t)wr->num_sge; i++)
+			store_sge(receive, wr, i);
 	enqueue(rq, receive, index);
 	return 0;
 }

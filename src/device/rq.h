@@ -11,7 +11,8 @@ struct anyv_rq {
 	/* A QP's own queue completes in order. Written with the loop lock; releases the entry. */
 	atomic_uint completed;
 	/* An SRQ completes in any order, so its receives come from a pool. */
-	uint32_t *order, *free;
+	atomic_uint *order;
+	uint32_t *free;
 	uint32_t free_count;
 };
 
@@ -39,9 +40,28 @@ static inline bool anyv_rq_peek(struct anyv_arena *arena, struct anyv_shared_rq 
 	}
 	claim->index = position & rq->mask;
 	if (rq->order)
-		claim->index = *(uint32_t *)anyv_arena_at(arena, rq->order + claim->index * 4);
+		claim->index = anyv_load(
+			(atomic_uint *)anyv_arena_at(arena, rq->order + claim->index * 4));
 	claim->receive = anyv_arena_at(arena, rq->receives + claim->index * rq->stride);
 	return true;
+}
+
+/* Another sender may take the receive meanwhile, and its owner post over it. The claim then fails.
+ */
+static inline unsigned anyv_claim_num_sge(const struct anyv_claim *claim)
+{
+	unsigned count = __atomic_load_n(&claim->receive->num_sge, __ATOMIC_RELAXED);
+
+	return ANYV_MIN(count, ANYV_MAX_SGE);
+}
+
+static inline struct ibv_sge anyv_claim_sge(const struct anyv_claim *claim, unsigned index)
+{
+	const struct ibv_sge *sge = &claim->receive->sges[index];
+
+	return (struct ibv_sge){ __atomic_load_n(&sge->addr, __ATOMIC_RELAXED),
+				 __atomic_load_n(&sge->length, __ATOMIC_RELAXED),
+				 __atomic_load_n(&sge->lkey, __ATOMIC_RELAXED) };
 }
 
 static inline uint64_t anyv_claim_next_head(const struct anyv_claim *claim)

@@ -146,21 +146,28 @@ static enum anyv_outcome access_memory(struct operation *operation)
 	return outcome == ANYV_DONE && !advance_psn(operation) ? ANYV_USE_PACKETS : outcome;
 }
 
+static bool resolve_receive(struct operation *operation, const struct anyv_claim *claim)
+{
+	struct anyv_access access = { operation->peer->arena, operation->target->receive_pd, 0,
+				      ANYV_LOCAL_WRITE | ANYV_KEY_DIRECT };
+	unsigned count = anyv_claim_num_sge(claim);
+	struct ibv_sge sges[ANYV_MAX_SGE];
+
+	for (unsigned i = 0; i < count; i++)
+		sges[i] = anyv_claim_sge(claim, i);
+	return !anyv_spans_resolve(operation->remote, &access, sges, count, 0, operation->length);
+}
+
 /* A datagram's receive is checked on delivery, since its sender learns nothing of a failure. */
 static enum anyv_outcome claim_receive(struct operation *operation, struct anyv_shared_rq *rq,
 				       struct anyv_claim *claim)
 {
-	struct anyv_arena *arena = operation->peer->arena;
-	struct anyv_access access = { arena, operation->target->receive_pd, 0,
-				      ANYV_LOCAL_WRITE | ANYV_KEY_DIRECT };
-
 	do {
-		if (!anyv_rq_peek(arena, rq, claim))
+		if (!anyv_rq_peek(operation->peer->arena, rq, claim))
 			return ANYV_NOT_READY;
 		if (anyv_claim_crosses_limit(rq, claim) ||
 		    ((operation->traits & ANYV_SENDS) && !operation->datagram &&
-		     anyv_spans_resolve(operation->remote, &access, claim->receive->sges,
-					claim->receive->num_sge, 0, operation->length)))
+		     !resolve_receive(operation, claim)))
 			return ANYV_USE_PACKETS;
 	} while (!anyv_rq_claim(rq, claim));
 	return ANYV_DONE;

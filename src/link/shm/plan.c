@@ -38,15 +38,14 @@ static ANYV_ALWAYS_INLINE bool claim_receive(const struct anyv_plan *plan, struc
 {
 	struct anyv_access access = { arena, plan->target->receive_pd, 0,
 				      ANYV_LOCAL_WRITE | ANYV_KEY_DIRECT };
-	const struct ibv_sge *sge;
+	struct ibv_sge sge;
 
 	if (anyv_unlikely(!anyv_rq_peek(arena, plan->rq, claim) ||
-			  anyv_claim_crosses_limit(plan->rq, claim)))
+			  anyv_claim_crosses_limit(plan->rq, claim) || !anyv_claim_num_sge(claim)))
 		return false;
-	sge = claim->receive->sges;
-	return claim->receive->num_sge && length <= sge->length &&
-	       !anyv_span_resolve(span, &access,
-				  &(struct ibv_sge){ sge->addr, length, sge->lkey }) &&
+	sge = anyv_claim_sge(claim, 0);
+	return length <= sge.length &&
+	       !anyv_span_resolve(span, &access, &(struct ibv_sge){ sge.addr, length, sge.lkey }) &&
 	       anyv_rq_claim(plan->rq, claim);
 }
 
