@@ -2,7 +2,6 @@
 # shellcheck disable=SC2034,SC2154 # bench/run's variables
 rows+=(
 	"wire.loss.write-bandwidth|>= 0.5|lossy 1 ib_write_bw MiB/s|lossy 0 ib_write_bw MiB/s"
-	"wire.loss.send-bandwidth||lossy 1 ib_send_bw MiB/s|lossy 0 ib_send_bw MiB/s"
 	"wire.loss.read-bandwidth||lossy 1 ib_read_bw MiB/s|lossy 0 ib_read_bw MiB/s"
 	"wire.loss.write-vs-offload||lossy 1 ib_write_bw MiB/s|perftest 9000 ib_write_bw MiB/s $MiB 1000"
 )

@@ -148,18 +148,18 @@ static void reserve(const struct anyv_wire_route *route, const struct anyv_packe
 		batch.trains[batch.train_count++] =
 			(struct anyv_train){ .route = *route,
 					     .segment_size = size,
-					     .pieces = &batch.pieces[batch.piece_count] };
+					     .pieces = &batch.pieces[batch.piece_count],
+					     .originals = { packet->src_qpn, packet->psn, 0 } };
 
 	struct anyv_train *train = &batch.trains[batch.train_count - 1];
-	if (!joins)
-		train->originals = (struct anyv_loan){ packet->src_qpn, packet->psn, 0 };
+
 	if (!(packet->flags & ANYV_ORIGINAL) || packet->src_qpn != train->originals.qpn)
 		train->originals.qpn = 0;
 	train->originals.last_psn = packet->psn;
+	train->segments++;
 	train->size += size;
 	batch.size += size;
 	atomic_store_explicit(&batch.pending, true, memory_order_relaxed);
-	train->segments++;
 }
 
 /* Adds bytes to the last train. One packet's trailer and the next one's headers become one piece.
