@@ -13,9 +13,9 @@ rows+=(
 
 	"local.small.write-latency|<= 1.3|perftest copy ib_write_lat us 8 20000|machine local writev-small us"
 	"local.small.read-latency||perftest copy ib_read_lat us 8 20000|machine local writev-small us"
-	"local.small.write-rate||perftest copy ib_write_bw M/s 8 80000|machine local writev-rate M/s"
-	"local.small.write-chained||perftest copy ib_write_bw M/s 8 320000 -l 16|machine local writev-rate M/s"
-	"local.small.read-chained||perftest copy ib_read_bw M/s 8 320000 -l 16|machine local writev-rate M/s"
+	"local.small.write-rate||perftest copy ib_write_bw M/s 8 400000|machine local writev-rate M/s"
+	"local.small.write-chained||perftest copy ib_write_bw M/s 8 1600000 -l 16|machine local writev-rate M/s"
+	"local.small.read-chained||perftest copy ib_read_bw M/s 8 1600000 -l 16|machine local writev-rate M/s"
 
 	"local.mapped.write-latency|<= 1.5|perftest mapped ib_write_lat us 8 100000|ucx local ucp_put_lat us 8 100000"
 	"local.mapped.write-vs-cache-line||perftest mapped ib_write_lat us 8 100000|machine local cache-line us"
