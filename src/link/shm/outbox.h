@@ -59,7 +59,11 @@ static inline void anyv_outbox_note_undelivered(struct anyv_peer *peer,
 
 static inline struct anyv_slot *anyv_outbox_slot(const struct anyv_peer *peer)
 {
-	return &peer->lane->slots[peer->produced.slots % ANYV_LANE_SLOTS];
+	struct anyv_slot *slot = &peer->lane->slots[peer->produced.slots % ANYV_LANE_SLOTS];
+
+	/* Or gcc works the address out again for each field. */
+	__asm__("" : "+r"(slot));
+	return slot;
 }
 
 static inline char *anyv_outbox_record(const struct anyv_peer *peer, uint32_t size)
@@ -67,10 +71,10 @@ static inline char *anyv_outbox_record(const struct anyv_peer *peer, uint32_t si
 	return &peer->lane->bytes[anyv_lane_place(peer->produced.bytes, size) % ANYV_LANE_BYTES];
 }
 
-static inline void anyv_outbox_publish(struct anyv_peer *peer, unsigned flags, uint32_t size)
+/* `slot` is anyv_outbox_slot(). */
+static inline void anyv_outbox_publish_at(struct anyv_peer *peer, struct anyv_slot *slot,
+					  unsigned flags, uint32_t size)
 {
-	struct anyv_slot *slot = anyv_outbox_slot(peer);
-
 	slot->flags = (uint16_t)flags;
 	slot->lines = (uint16_t)(size / ANYV_CACHE_LINE);
 	if (size)
@@ -80,6 +84,11 @@ static inline void anyv_outbox_publish(struct anyv_peer *peer, unsigned flags, u
 		atomic_fetch_or(&peer->arena->ready,
 				anyv_ready_bit(anyv_member_slot(anyv_member_self())));
 	anyv_release(&peer->published, peer->produced.slots);
+}
+
+static inline void anyv_outbox_publish(struct anyv_peer *peer, unsigned flags, uint32_t size)
+{
+	anyv_outbox_publish_at(peer, anyv_outbox_slot(peer), flags, size);
 }
 
 /* Wakes the peer's library thread for what has been published, unless it is awake. */

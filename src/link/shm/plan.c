@@ -63,7 +63,8 @@ static ANYV_ALWAYS_INLINE bool send_in_lane(const struct anyv_qp *qp, struct any
 	if (anyv_unlikely(!has_room(peer, size) || !anyv_target_has_room(plan->cq) ||
 			  !claim_receive(plan, peer->arena, length, &claim, &span)))
 		return false;
-	if (anyv_unlikely(!advance(qp, length))) {
+	/* No MTU is smaller than a slot. */
+	if (anyv_unlikely(!advance(qp, size ? length : 0))) {
 		anyv_target_unclaim(peer, plan->rq, claim.head);
 		return false;
 	}
@@ -79,10 +80,10 @@ static ANYV_ALWAYS_INLINE bool send_in_lane(const struct anyv_qp *qp, struct any
 		slot->message.after = anyv_acquire(&peer->main->published);
 	slot->message.immediate = send->immediate;
 	slot->message.destination = span.address;
-	anyv_outbox_publish(peer,
-			    (send->opcode == IBV_WR_SEND_WITH_IMM ? ANYV_SLOT_IMMEDIATE : 0) |
-				    (solicited ? ANYV_SLOT_SOLICITED : 0),
-			    size);
+	anyv_outbox_publish_at(peer, slot,
+			       (send->opcode == IBV_WR_SEND_WITH_IMM ? ANYV_SLOT_IMMEDIATE : 0) |
+				       (solicited ? ANYV_SLOT_SOLICITED : 0),
+			       size);
 	anyv_outbox_note_undelivered(peer, &span, peer->produced.slots);
 	anyv_target_prefetch(peer, plan->rq, &claim, size);
 	if (plan->cq->channel)
@@ -124,7 +125,7 @@ static ANYV_ALWAYS_INLINE unsigned track_on_offer(const struct anyv_plan *plan,
 	return anyv_load(&peer->lane->sides[track - 1]) ? track : 0;
 }
 
-/* During a longer copy the peer would take back a line that was asked for early. */
+/* A longer payload takes longer to copy than a cache line takes to come. */
 enum { LONGEST_QUICK_COPY = 256 };
 
 enum form { SHORT_SEND, LONGER_SEND, WRITE };
@@ -138,20 +139,21 @@ static ANYV_ALWAYS_INLINE bool execute(struct anyv_qp *qp, const struct anyv_sen
 	unsigned track;
 	bool done;
 
-	/* The peer is likely to be spinning on the line that we shall write. Asking for it now lets
-	 * the checks run while it comes. A wrong guess does no harm. */
-	if (form == WRITE)
-		__builtin_prefetch(anyv_pointer(send->remote.address + qp->plan.mapping_shift), 1);
 	peer = form == WRITE ? anyv_peer_enter(qp->plan.member)
 			     : anyv_peer_enter_at(qp->plan.sends_by, qp->plan.member);
 	if (anyv_unlikely(!peer))
 		return false;
-	if (form != WRITE && send->length <= LONGEST_QUICK_COPY)
-		__builtin_prefetch(anyv_outbox_slot(peer), 1);
+	/* The peer is likely to be spinning on the line that we shall write. Asking for it early
+	 * lets the last checks run while it comes; any earlier, and the peer would have taken it
+	 * back. A wrong guess does no harm. */
+	if (form == WRITE)
+		__builtin_prefetch(anyv_pointer(send->remote.address + qp->plan.mapping_shift), 1);
 	local.address = send->sges->addr;
 	done = anyv_likely(((send->flags & IBV_SEND_INLINE) ||
 			    !anyv_span_resolve(&local, &access, send->sges)) &&
 			   anyv_member_alive(qp->plan.member) && still_holds(qp, peer));
+	if (form != WRITE && send->length <= LONGEST_QUICK_COPY)
+		__builtin_prefetch(anyv_outbox_slot(peer), 1);
 	if (done && form == WRITE)
 		done = write_mapped(qp, peer, send, anyv_pointer(local.address));
 	else if (done)
