@@ -12,8 +12,8 @@ struct anyv_shortage {
 	uint32_t depth; /* of its queue */
 };
 
-/* Hold the QP's lock. ANYV_PARKED means that the peer is not ready or its lane is full; parking the
- * QP is left to the caller. */
+/* Hold the QP's lock. ANYV_PARKED means that the peer is not ready, its lane is full or it is
+ * late with an errand; parking the QP is left to the caller. */
 enum anyv_outcome anyv_direct_execute(struct anyv_qp *qp, const struct anyv_send *send,
 				      anyv_member member, struct anyv_shortage *shortage);
 

@@ -8,7 +8,8 @@
 #define ANYV_LONGEST_MEDIUM_SEND (64U << 10)
 
 struct anyv_medium {
-	uint32_t turn;	/* sends since the last trial began */
+	uint32_t turn; /* sends since the last trial began */
+	bool hopeless;
 	uint64_t began; /* when the send under trial was first tried; or 0 */
 	struct anyv_trial {
 		uint64_t time, bytes;
