@@ -1,5 +1,5 @@
-/* Queue pairs. The QP's lock guards its sending side and the loop lock its receiving side; the
- * attributes change only with both. */
+/* Queue pairs. The QP's lock guards its sending side and the loop lock its receiving side (but
+ * see receive.h); the attributes change only with both. */
 #pragma once
 
 #include "device/send.h"

@@ -1,4 +1,5 @@
-/* A QP's receives, from posting to completion. Hold the loop lock for every call but posting. */
+/* A QP's receives, from posting to completion. Hold the loop lock for every call but posting.
+ * To deliver or hand over a message that has a destination, the lock of the CQ's track will do. */
 #pragma once
 
 #include "device/qp.h"

@@ -8,7 +8,7 @@ struct anyv_rq {
 	struct anyv_shared_rq *shared;
 	char *receives;
 	uint32_t capacity, max_sge, mask, stride, tail;
-	/* A QP's own queue completes in order. Written with the loop lock; releases the entry. */
+	/* A QP's own queue completes in order. Written by whoever delivers; releases the entry. */
 	atomic_uint completed;
 	/* An SRQ completes in any order, so its receives come from a pool. */
 	atomic_uint *order;
@@ -97,7 +97,7 @@ static inline bool anyv_claim_crosses_limit(struct anyv_shared_rq *rq,
 /* Hold the queue's lock. */
 int anyv_rq_post(struct anyv_rq *rq, const struct ibv_recv_wr *wr);
 
-/* The rest needs the loop lock. */
+/* The rest needs the loop lock; for redeeming and releasing, a track's will do. */
 int anyv_rq_open(struct anyv_rq *rq, uint32_t capacity, uint32_t max_sge, bool pooled);
 void anyv_rq_close(struct anyv_rq *rq, bool inherited);
 

@@ -82,7 +82,7 @@ struct anyv_shared_cq {
 	ANYV_OWN_LINE atomic_uint reserved;
 	atomic_uint seen_room;
 	ANYV_OWN_LINE atomic_uint room; /* written with the CQ's lock */
-	atomic_uint handed_over;	/* completions that took no entry; with the loop lock */
+	atomic_uint handed_over;	/* completions that took no entry; by whoever delivers */
 };
 
 static inline uint32_t anyv_shared_cq_room(const struct anyv_shared_cq *cq)

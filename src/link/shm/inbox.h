@@ -1,5 +1,5 @@
-/* Reading this process's lanes. Active lanes are polled; the others announce themselves in the
- * arena's ready word, so a poll costs by active peers. */
+/* Which of this process's main lanes to read. Active lanes are polled; the others announce
+ * themselves in the arena's ready word, so a poll costs by active peers. */
 #pragma once
 
 #include "link/shm/reader.h"

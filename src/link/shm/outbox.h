@@ -83,6 +83,7 @@ static inline void anyv_outbox_publish_at(struct anyv_peer *peer, struct anyv_sl
 	if (anyv_unlikely(!anyv_load(&peer->lane->polled)))
 		atomic_fetch_or(&peer->arena->ready,
 				anyv_ready_bit(anyv_member_slot(anyv_member_self())));
+	/* Last, so that a side slot never waits for a lane that the receiver would not look at. */
 	anyv_release(&peer->published, peer->produced.slots);
 }
 
