@@ -111,7 +111,7 @@ int main(int argc, char **argv)
 	pin(argv[2]);
 	bounce();
 	if (strcmp(argv[1], "cache-line") == 0)
-		printf("%f\n", measure(bounce, 5000) / 2 * 1e6);
+		printf("%f\n", measure(bounce, 1000) / 2 * 1e6);
 	else if (strcmp(argv[1], "writev-small") == 0)
 		printf("%f\n", measure(write_to_peer, 2000) * 1e6);
 	else if (strcmp(argv[1], "writev-rate") == 0)

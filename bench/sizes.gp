@@ -1,4 +1,4 @@
-# Draws sizes.best, whose lines are "kind curve size microseconds". The caller sets `ucx` and
+# Draws sizes.medians, whose lines are "kind curve size microseconds". The caller sets `ucx` and
 # `newest` to the versions of UCX. There is no background, and the colours suit a light or a dark one.
 set terminal svg size 920,400 dynamic font "sans-serif,13"
 set output "sizes.svg"
@@ -19,7 +19,7 @@ set style line 5 linecolor rgb "#2ea043" linewidth 1.5
 set style line 6 linecolor rgb ink linewidth 1.5
 set key top left textcolor rgb ink Left reverse samplen 2.5
 
-curve(name) = "< grep '^".name." ' sizes.best"
+curve(name) = "< grep '^".name." ' sizes.medians"
 bandwidth(size, microseconds) = size / microseconds * 1e6 / 2**30
 newest_title = newest eq "" ? "" : "UCX ".newest." sm"
 

@@ -15,8 +15,8 @@ spread() {
 	awk "{ print $2 }" "$scratch/$1" | sort -g | awk '
 		function show(x) { return sprintf(x >= 99.95 ? "%.0f" : "%#.3g", x) }
 		{ v[NR] = $1 }
-		END { print show((v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2),
-			"(" show(v[1]), "to", show(v[NR]) ")" }'
+		END { print show((v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2) \
+			(NR > 1 ? " (" show(v[1]) " to " show(v[NR]) ")" : "") }'
 }
 
 # print_figures NAME TARGET WORK UNIT REFERENCE ITS_UNIT: also keeps the line for bench/publish.

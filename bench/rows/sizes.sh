@@ -54,40 +54,52 @@ tcp_messages() {
 	value=$(awk '$1 == "custom" { print $NF }' "$scratch/client")
 }
 
-# sweep_size SIZE: adds lines of "kind curve size round microseconds" to $samples.
+# sweep_size SIZE: adds lines of "kind curve size microseconds distance" to $samples, for the points
+# that $settled lacks. The distance between the cores is the time that a cache line takes just then.
 sweep_size() {
-	local entry curve kind call rate count
+	local entry curve kind call rate count time
 	for entry in "${curves[@]}"; do
 		IFS='|' read -r curve kind call rate <<<"$entry"
 		[[ $curve != newest-ucx || $has_newest ]] || continue
+		grep -q "^$kind $curve $1 " "$settled" && continue
 		# For about 30 ms, if long messages go at 8 GB/s.
 		count=$((30000000 / (1000000000 / rate + $1 / 8) + 10))
 		attempt "$call $1 $count"
 		[[ $value ]] || continue
-		[[ $call != *M/s ]] || value=$(awk "BEGIN { print 1 / $value }")
-		echo "$kind $curve $1 $round $value" >>"$samples"
+		time=$value
+		[[ $call != *M/s ]] || time=$(awk "BEGIN { print 1 / $value }")
+		machine local cache-line us
+		echo "$kind $curve $1 $time $value" >>"$samples"
 	done
 }
 
-# steps KIND CURVE SIZE: for each round, the time at that size and at half of it.
-steps() {
-	awk -v key="$1 $2" -v size="$3" '$1 " " $2 == key {
-		if ($3 == size / 2) half[$4] = $5
-		if ($3 == size && $4 in half) print $5, half[$4] }' "$samples"
+# A hypervisor moves the cores about, and a curve that mixed their distances would jump. This keeps
+# the samples taken within a factor of two of the median distance.
+settle() {
+	local usual
+	usual=$(sort -gk 5 "$samples" | awk '{ v[NR] = $5 } END { print v[int((NR + 1) / 2)] }')
+	awk -v usual="$usual" '$5 > usual / 2 && $5 < usual * 2' "$samples" >"$settled"
 }
 
-# print_worst_step NAME TARGET CURVE KIND
+# Prints "kind curve size microseconds" for each point that has settled samples.
+medians() {
+	sort -k 1,2 -k 3,3n -k 4,4g "$settled" | awk '
+		function finish() { if (n) print key, (v[int((n + 1) / 2)] + v[int(n / 2) + 1]) / 2 }
+		$1 " " $2 " " $3 != key { finish(); key = $1 " " $2 " " $3; n = 0 }
+		{ v[++n] = $4 }
+		END { finish() }'
+}
+
+# print_worst_step NAME TARGET CURVE KIND: across a missing point, it is the mean step of a doubling.
 print_worst_step() {
-	local size step worst=2 greatest=0
-	for size in "${sizes[@]:1}"; do
-		steps "$4" "$3" "$size" >"$scratch/$1"
-		# shellcheck disable=SC2016 # awk's fields
-		step=$(spread "$1" '$1 / $2')
-		awk "BEGIN { exit !(${step%% *} > $greatest) }" && worst=$size greatest=${step%% *}
-	done
-	steps "$4" "$3" "$worst" >"$scratch/$1"
-	print_figures "$1" "$2" "$3 $4" "us at $(show_size "$worst")" "half the size" \
-		"us at $(show_size $((worst / 2)))"
+	local worst
+	worst=$(awk -v key="$4 $3" -v figures="$scratch/$1" '$1 " " $2 == key {
+		if (size && (step = ($4 / time) ^ (log(2) / log($3 / size))) > greatest) {
+			greatest = step; worst = $3; pair = $4 " " $4 / step
+		}
+		size = $3; time = $4
+	} END { if (worst) print pair >figures; print worst ? worst : 2 }' "$results/sizes.medians")
+	print_figures "$1" "$2" "$3 $4" "us at $(show_size "$worst")" "half the size" "us"
 }
 
 show_size() {
@@ -101,27 +113,24 @@ ucx_version() {
 draw_sizes() {
 	local newest=
 	[[ ! $has_newest ]] || newest=$(ucx_version "$build/bench/ucx/bin/ucx_info")
-	# The best round: a median would jump between the placements of the cores.
-	sort -k 1,2 -k 3,3n -k 5,5g "$samples" | awk '!seen[$1, $2, $3]++ { print $1, $2, $3, $5 }' \
-		>"$results/sizes.best"
 	(cd "$results" && gnuplot -e "ucx = '$(ucx_version ucx_info)'; newest = '$newest'" "$bench/sizes.gp")
 }
 
 run_sizes() {
-	local samples=$results/sizes.samples has_newest=yes sizes=() size row name target curve
+	local samples=$results/sizes.samples settled=$scratch/settled has_newest=yes size row name target curve
 	if ! fetch_newest_ucx; then
 		echo "Skipping conda-forge's UCX: micromamba is not installed, or could not fetch it." >&2
 		has_newest=
 	fi
-	for ((size = 1; size <= 8 * MiB; size *= 2)); do
-		sizes+=("$size")
-	done
-	: >"$samples"
-	for ((round = 1; round <= rounds; round++)); do
-		for size in "${sizes[@]}"; do
-			sweep_size "$size"
+	: >"$samples" 2>"$settled"
+	# Two more rounds take only the points that are still missing.
+	for ((round = 1; round <= rounds + 2; round++)); do
+		for ((size = 1; size <= 8 * MiB; size *= 2)); do
+			sweep_size $size
 		done
+		((round < rounds)) || settle
 	done
+	medians >"$results/sizes.medians"
 	print_heading
 	for row; do
 		IFS='|' read -r name target curve _ <<<"$row"
