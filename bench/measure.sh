@@ -161,3 +161,8 @@ ucx() {
 		'$1 == "Final:" { printf "%f", $column / scale }' "$scratch/client")
 	check_value
 }
+
+# machine local WORK UNIT
+machine() {
+	value=$("$build/bench/limits" "$2" "${cpus[1]}" "${cpus[0]}")
+}

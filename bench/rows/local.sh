@@ -25,11 +25,6 @@ rows+=(
 	"poll.packed||poll local packed ns|poll local standard ns"
 )
 
-# machine local WORK UNIT
-machine() {
-	value=$("$build/bench/limits" "$2" "${cpus[1]}" "${cpus[0]}")
-}
-
 # poll local standard|extended|packed ns
 poll() {
 	value=$(taskset -c "${cpus[0]}" "$build/bin/anyverbs" run --private -- "$build/bench/poll" "$2")

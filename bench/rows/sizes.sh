@@ -139,6 +139,7 @@ run_sizes() {
 	if draw_sizes; then
 		printf '\nThe plot is %s.\n' "$results/sizes.svg"
 	else
+		rm -f "$results/sizes.svg"
 		failures["the plot"]=1
 	fi
 }
