@@ -301,6 +301,50 @@ static void bindings_of_a_port(void)
 	CHECK_CM_REFUSAL(bind_shared(7471), ENOBUFS, "128 bindings");
 }
 
+static void bindings_of_a_fabric(void)
+{
+	capture_stderr();
+	for (unsigned i = 0; i < 65536; i++)
+		OK(bind_shared(1024 + i % (65536 - 1024)));
+	CHECK_CM_REFUSAL(bind_shared(7471), ENOBUFS, "port table is full");
+}
+
+static void dial(unsigned port)
+{
+	struct rdma_cm_id *id = make_id(RDMA_PS_TCP);
+
+	OK(rdma_resolve_addr(id, NULL, loopback(port), 1000));
+	await_event(RDMA_CM_EVENT_ADDR_RESOLVED);
+	OK(rdma_resolve_route(id, 1000));
+	await_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
+	OK(rdma_connect(id, private_data(0)));
+}
+
+/* Requests arrive in order, so one for another port shows that those before it have. */
+static void backlog(void)
+{
+	struct rdma_cm_id *listener = make_id(RDMA_PS_TCP), *other = make_id(RDMA_PS_TCP);
+	struct rdma_event_channel *unread = rdma_create_event_channel();
+
+	capture_stderr();
+	OK(rdma_migrate_id(listener, unread));
+	OK(rdma_bind_addr(listener, loopback(7472)));
+	OK(rdma_listen(listener, 5000));
+	OK(rdma_bind_addr(other, loopback(7471)));
+	OK(rdma_listen(other, 0));
+	for (unsigned i = 1; i <= 1025; i++) {
+		dial(7472);
+		if (i < 1024)
+			continue;
+		dial(7471);
+		await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+		CHECK_EQ(has_said("backlog of port 7472 is full"), i == 1025);
+	}
+	channel = unread;
+	for (unsigned i = 1; i <= 1025; i++)
+		await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+}
+
 static void ephemeral_ports(void)
 {
 	capture_stderr();
@@ -322,5 +366,7 @@ CASES({ "limits.queue_sizes", SOLO, queue_sizes, 0 },
       { "limits.private_data.connected", SOLO, private_data_sizes, RDMA_PS_TCP },
       { "limits.private_data.datagram", SOLO, private_data_sizes, RDMA_PS_UDP },
       { "limits.bindings_of_a_port", SOLO, bindings_of_a_port, 0 },
+      { "limits.bindings_of_a_fabric", SOLO, bindings_of_a_fabric, 0 },
+      { "limits.backlog", SOLO, backlog, 0 },
       { "limits.ephemeral_ports", SOLO, ephemeral_ports, 0 },
       { "limits.processes", SOLO, processes, 0 })

@@ -28,6 +28,7 @@ struct tagged_completion {
 
 /* A QP that keeps its send queue gets no help with rendezvous. */
 enum { LENDS_SEND_QUEUE, KEEPS_SEND_QUEUE };
+enum { LONGEST_HEADER = 64 };
 
 static void set_up(void)
 {
@@ -358,6 +359,25 @@ static void rendezvous_incomplete(void)
 	CHECK_EQ(state_of(ep->qp), IBV_QPS_RTS);
 }
 
+static void rendezvous_long_header(void)
+{
+	set_up();
+	if (side.active)
+		post_receive(ep, KIB, KIB); /* for the FIN */
+	for (size_t length = LONGEST_HEADER; length <= LONGEST_HEADER + 1; length++) {
+		if (side.active)
+			offer(KIB, ep->mr->rkey);
+		else
+			add_tag(0, KIB, 7, EXACT);
+		send_tagged(IBV_TMH_RNDV, 7, length - sizeof(struct ibv_tmh));
+		if (!side.active && length == LONGEST_HEADER)
+			expect_match(0, 7, KIB);
+		else if (!side.active)
+			CHECK_EQ(next_tagged().status, IBV_WC_TM_RNDV_INCOMPLETE);
+		meet();
+	}
+}
+
 static void rendezvous_bad_key(void)
 {
 	set_up();
@@ -387,6 +407,7 @@ CASES({ "tags.eager", PAIR, eager, 0 },
       { "tags.with_send_queue", PAIR, eager, KEEPS_SEND_QUEUE },
       { "tags.rendezvous.one", PAIR, rendezvous, 0 },
       { "tags.rendezvous.many", PAIR, many_rendezvous, 0 },
+      { "tags.rendezvous.long_header", PAIR, rendezvous_long_header, 0 },
       { "tags.rendezvous.bad_key", PAIR, rendezvous_bad_key, 0 },
       { "tags.rendezvous.short_buffer", PAIR, rendezvous_incomplete, LENDS_SEND_QUEUE },
       { "tags.rendezvous.with_send_queue", PAIR, rendezvous_incomplete, KEEPS_SEND_QUEUE })
