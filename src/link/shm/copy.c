@@ -280,11 +280,7 @@ enum anyv_outcome anyv_peer_copy(struct anyv_peer *peer, const struct anyv_share
 {
 	void *here = anyv_pointer(local->at[0].address), *there;
 	uint32_t length = local->at[0].length;
-	enum anyv_outcome outcome;
 
-	if (anyv_unlikely(peer->offers.overdue_qpn) &&
-	    anyv_offer_is_overdue(peer, target, &outcome))
-		return outcome;
 	if (local->count != 1 || remote->count != 1 || !here || length > ANYV_MAX_STEP ||
 	    !(there = anyv_peer_reach(peer, remote->at, direction == ANYV_TO_PEER)))
 		return copy_or_offer(peer, target, direction, local, remote);

@@ -26,7 +26,7 @@ struct anyv_stretch {
 };
 
 /* The two lists are equally long. `target` is NULL for a send. This may publish a slot, and leaves
- * room for another. After ANYV_PARKED, try the request again later. ANYV_USE_PACKETS after part of
+ * room for another. After ANYV_PARKED, ask anyv_offer_is_overdue(). ANYV_USE_PACKETS after part of
  * the copy is harmless: the last word goes last, and only once. */
 enum anyv_outcome anyv_peer_copy(struct anyv_peer *peer, const struct anyv_shared_qp *target,
 				 enum anyv_direction direction, const struct anyv_spans *local,

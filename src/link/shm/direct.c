@@ -2,7 +2,7 @@
 
 #include "base/settings.h"
 #include "link/shm/chain.h"
-#include "link/shm/copy.h"
+#include "link/shm/offer.h"
 #include "link/shm/target.h"
 
 struct operation {
@@ -99,14 +99,21 @@ static bool would_overtake(const struct operation *operation)
 
 static enum anyv_outcome copy(const struct operation *operation)
 {
+	const struct anyv_shared_qp *target =
+		operation->traits & ANYV_SENDS ? NULL : operation->target;
+	enum anyv_outcome outcome;
+
 	if (!operation->length)
 		return ANYV_DONE;
+	/* First, since packets would store such a write again. */
+	if (anyv_unlikely(operation->peer->offers.overdue_qpn) &&
+	    anyv_offer_is_overdue(operation->peer, target, &outcome))
+		return outcome;
 	if (!operation->peer->can_copy || would_overtake(operation))
 		return ANYV_USE_PACKETS;
 	anyv_store(&operation->peer->lane->copying_for,
 		   (uint64_t)operation->peer->mark << 32 | operation->target->qpn);
-	return anyv_peer_copy(operation->peer,
-			      operation->traits & ANYV_SENDS ? NULL : operation->target,
+	return anyv_peer_copy(operation->peer, target,
 			      operation->traits & ANYV_READS ? ANYV_FROM_PEER : ANYV_TO_PEER,
 			      operation->local, operation->remote);
 }

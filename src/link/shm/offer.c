@@ -88,6 +88,28 @@ static struct anyv_errand_state await_short(struct anyv_errand *errand, uint64_t
 	}
 }
 
+static bool is_held(struct anyv_errand *errand)
+{
+	struct anyv_errand_state state = anyv_acquire(&errand->state);
+
+	return state.held;
+}
+
+/* Waits until the target lets go of what it holds, or dies, or that thread of it is stopped. */
+static ANYV_COLD void outwait_target(const struct anyv_peer *peer, struct anyv_errand *errand,
+				     pid_t thread, uint64_t start)
+{
+	int cancel_state, saved_errno = errno;
+
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	while (is_held(errand) && !anyv_peer_is_gone(peer) &&
+	       !anyv_thread_is_stopped(peer->pid, thread) &&
+	       anyv_now() - start < ANYV_ASSUME_STOPPED_AFTER)
+		anyv_back_off(UINT32_MAX);
+	pthread_setcancelstate(cancel_state, NULL);
+	errno = saved_errno;
+}
+
 static uint32_t total_length(const struct anyv_spans *spans)
 {
 	uint32_t length = 0;
@@ -143,11 +165,16 @@ static enum anyv_outcome run_short(struct anyv_peer *peer, const struct anyv_sha
 		anyv_outbox_note_undelivered(peer, remote->at, peer->produced.slots);
 		return ANYV_DONE;
 	}
+	/* A program that sees the write may withdraw its key or QP at once. Only the mark makes
+	 * that wait for the request to succeed, so it stays up unless the target is stopped. */
+	outwait_target(peer, errand, peer->pid, start);
+	if (!is_held(errand))
+		return ANYV_DONE;
 	offers->overdue_qpn = target->qpn;
 	offers->overdue_count = remote->count;
 	offers->overdue_expected = anyv_load(&target->expected);
 	offers->overdue_until = peer->produced.slots;
-	offers->overdue_since = end;
+	offers->overdue_since = anyv_now();
 	return ANYV_PARKED;
 }
 
@@ -208,13 +235,6 @@ bool anyv_offer_is_overdue(struct anyv_peer *peer, const struct anyv_shared_qp *
 	return true;
 }
 
-static bool is_held(struct anyv_errand *errand)
-{
-	struct anyv_errand_state state = anyv_acquire(&errand->state);
-
-	return state.held;
-}
-
 /* Pairs with the fence before the target's system call: it sees `closed`, or finds no iovec. */
 static void close_errand(struct anyv_errand *errand)
 {
@@ -229,27 +249,14 @@ static void close_errand(struct anyv_errand *errand)
 
 /* The fence, the other way round. If the chunk is still held after this, it will never be copied.
  */
-static ANYV_COLD void outwait_target(const struct anyv_peer *peer, struct anyv_errand *errand,
-				     uint64_t start)
-{
-	int cancel_state;
-
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	close_errand(errand);
-	while (is_held(errand) && !anyv_peer_is_gone(peer) &&
-	       !anyv_thread_is_stopped(peer->pid, anyv_load(&errand->thread)) &&
-	       anyv_now() - start < ANYV_ASSUME_STOPPED_AFTER)
-		anyv_back_off(UINT32_MAX);
-	pthread_setcancelstate(cancel_state, NULL);
-}
-
 static struct anyv_errand_state await_long(const struct anyv_peer *peer, struct anyv_errand *errand)
 {
 	uint64_t start = anyv_now();
 
 	while (is_held(errand)) {
 		if (anyv_now() - start > LONG_SPIN) {
-			outwait_target(peer, errand, start);
+			close_errand(errand);
+			outwait_target(peer, errand, anyv_load(&errand->thread), start);
 			break;
 		}
 		anyv_back_off(0);

@@ -1,5 +1,5 @@
 /* The requester's side of errands. Calls are made inside anyv_peer_enter(), and do the whole
- * copy, with the target's help or without. ANYV_PARKED means that the target was held up with the
+ * copy, with the target's help or without. ANYV_PARKED means that the target was stopped with the
  * last bytes of a write, which cannot be taken back from it. */
 #pragma once
 

@@ -103,6 +103,67 @@ static void target_interrupted(void)
 	trade_number(held);
 }
 
+static atomic_bool was_delayed;
+
+static void delay_store(void)
+{
+	sleep_ms(SETTLE_MS);
+	was_delayed = true;
+}
+
+/* The target is slow to store a write, and deregisters the region as soon as it has. A write that
+ * has landed succeeds. */
+static void target_slow(void)
+{
+	struct endpoint *ep = connect_probed(SPACING);
+	uint64_t deadline = now_us() + 30000000;
+
+	watched_length = WATCHED_LENGTH;
+	before_watched_store = side.active ? NULL : delay_store;
+	meet();
+	if (!side.active) {
+		while (!was_delayed)
+			OK(ibv_poll_cq(ep->recv_cq, 1, &(struct ibv_wc){ 0 }));
+		RELEASE(ep->mr);
+		CHECK_FILLED(ep->buffer, WATCHED_LENGTH, trade_number(0));
+		return;
+	}
+	before_call = dawdle;
+	do {
+		CHECK_LE(now_us(), deadline);
+		fill(ep->buffer, WATCHED_LENGTH, ep->last_id + 1);
+		post(ep, request(ep, IBV_WR_RDMA_WRITE, 0, WATCHED_LENGTH));
+	} while (next_completion(ep->send_cq).status == IBV_WC_SUCCESS);
+	trade_number(ep->last_id - 1);
+}
+
+/* While a write is held, another QP sends to the same bytes. A second store would undo that. */
+static void held_behind_send(void)
+{
+	struct endpoint *ep = connect_probed(SPACING), *other = CONNECTED(RC);
+	struct ibv_sge sge = sge_at(ep, 0, 8);
+
+	check_connection(other);
+	OK(try_receive(other, 0, &sge, 1));
+	watched_length = WATCHED_LENGTH;
+	before_watched_store = side.active ? NULL : stop_self;
+	meet();
+	if (!side.active) {
+		while (!ibv_poll_cq(other->recv_cq, 1, &(struct ibv_wc){ 0 }))
+			continue;
+		meet();
+		CHECK_FILLED(ep->buffer, 8, 0);
+		return;
+	}
+	write_until_held(ep);
+	await_peer_stopped();
+	send_pattern(other, 8, 0);
+	expect_nothing(ep->send_cq);
+	signal_peer(SIGCONT);
+	expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+	meet();
+}
+
 enum { LINKS = 5, LINK_LENGTH = 100, LINK_SPACING = 128 };
 
 static void post_chain(struct endpoint *ep, enum ibv_wr_opcode opcode)
@@ -246,5 +307,7 @@ CASES({ "short.poller.write", PAIR, served, IBV_WR_RDMA_WRITE },
       { "short.chain.read", PAIR, chain_of_reads, 0 },
       { "short.chain.target_stopped", PAIR, chain_interrupted, 0 },
       { "short.target_stopped", PAIR, target_interrupted, SIGCONT },
+      { "short.target_stopped_behind_send", PAIR, held_behind_send, 0 },
+      { "short.target_slow", PAIR, target_slow, 0 },
       { "short.target_killed", FATAL, target_interrupted, SIGKILL },
       { "short.target_stops_looking", PAIR, target_stops_looking, 0 })
