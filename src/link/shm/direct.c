@@ -107,7 +107,7 @@ static enum anyv_outcome copy(const struct operation *operation)
 		return ANYV_DONE;
 	/* First, since packets would store such a write again. */
 	if (anyv_unlikely(operation->peer->offers.overdue_qpn) &&
-	    anyv_offer_is_overdue(operation->peer, target, &outcome))
+	    anyv_offer_is_overdue(operation->peer, target, operation->qp->epoch, &outcome))
 		return outcome;
 	if (!operation->peer->can_copy || would_overtake(operation))
 		return ANYV_USE_PACKETS;
@@ -321,6 +321,9 @@ ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_outcome anyv_direct_execute(struct anyv_
 		outcome = ANYV_DONE;
 	else
 		outcome = access_memory(&operation);
+	if (outcome == ANYV_PARKED && !operation.peer->offers.overdue_owner &&
+	    operation.peer->offers.overdue_qpn == operation.target->qpn)
+		operation.peer->offers.overdue_owner = qp->epoch;
 	if (outcome == ANYV_DONE && qp->verbs.qp_type == IBV_QPT_RC &&
 	    (qp->plan.epoch != operation.epoch ||
 	     qp->plan.pkey != anyv_load(&operation.target->pkey)))

@@ -59,5 +59,6 @@ struct anyv_offers {
 	/* Writes that the target holds and has not finished: their QP, and its PSN word before
 	 * them. Several take one PSN each. */
 	uint32_t overdue_qpn, overdue_count, overdue_until;
+	uint32_t overdue_owner; /* the epoch of the QP that posted them, once it has parked */
 	uint64_t overdue_expected, overdue_since;
 };

@@ -171,6 +171,7 @@ static enum anyv_outcome run_short(struct anyv_peer *peer, const struct anyv_sha
 	if (!is_held(errand))
 		return ANYV_DONE;
 	offers->overdue_qpn = target->qpn;
+	offers->overdue_owner = 0;
 	offers->overdue_count = remote->count;
 	offers->overdue_expected = anyv_load(&target->expected);
 	offers->overdue_until = peer->produced.slots;
@@ -215,7 +216,7 @@ enum anyv_outcome anyv_offer_chain(struct anyv_peer *peer, const struct anyv_sha
 }
 
 bool anyv_offer_is_overdue(struct anyv_peer *peer, const struct anyv_shared_qp *target,
-			   enum anyv_outcome *outcome)
+			   uint32_t own_epoch, enum anyv_outcome *outcome)
 {
 	struct anyv_offers *offers = &peer->offers;
 	uint64_t expected;
@@ -230,6 +231,10 @@ bool anyv_offer_is_overdue(struct anyv_peer *peer, const struct anyv_shared_qp *
 		return false;
 	}
 	*outcome = anyv_outbox_is_consumed(peer, offers->overdue_until) ? ANYV_DONE : ANYV_PARKED;
+	if (*outcome == ANYV_DONE && offers->overdue_owner && offers->overdue_owner != own_epoch) {
+		offers->overdue_qpn = 0; /* the poster was reset, so this is another write */
+		return false;
+	}
 	if (*outcome == ANYV_DONE && index + 1 == offers->overdue_count)
 		offers->overdue_qpn = 0;
 	return true;

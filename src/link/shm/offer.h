@@ -30,7 +30,7 @@ enum anyv_outcome anyv_offer_chain(struct anyv_peer *peer, const struct anyv_sha
 /* Whether the target's next request is a write that was parked so. If so, `outcome` is how it
  * stands. */
 bool anyv_offer_is_overdue(struct anyv_peer *peer, const struct anyv_shared_qp *target,
-			   enum anyv_outcome *outcome);
+			   uint32_t own_epoch, enum anyv_outcome *outcome);
 
 /* `stretch` is at most ANYV_MAX_STEP long. */
 enum anyv_outcome anyv_offer_long(struct anyv_peer *peer, const struct anyv_shared_qp *target,

@@ -164,6 +164,33 @@ static void held_behind_send(void)
 	meet();
 }
 
+/* The requester alone starts afresh while a write is held. Its next write has the same PSN. */
+static void held_across_reset(void)
+{
+	struct endpoint *ep = connect_probed(SPACING);
+
+	post_receive(ep, 2 * KIB, 8);
+	watched_length = WATCHED_LENGTH;
+	before_watched_store = side.active ? NULL : stop_self;
+	meet();
+	if (!side.active) {
+		while (!ibv_poll_cq(ep->recv_cq, 1, &(struct ibv_wc){ 0 }))
+			continue;
+		CHECK_FILLED(ep->buffer + KIB, 8, 7);
+		return;
+	}
+	write_until_held(ep);
+	await_peer_stopped();
+	move(ep, IBV_QPS_RESET);
+	ep->attr.sq_psn = (ep->attr.sq_psn + (uint32_t)ep->last_id - 1) & 0xffffff;
+	bring_up(ep, IBV_QPS_RTS);
+	fill(ep->buffer + KIB, 8, 7);
+	post(ep, request(ep, IBV_WR_RDMA_WRITE, KIB, 8));
+	signal_peer(SIGCONT);
+	expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+	perform(ep, IBV_WR_SEND, 0, 8);
+}
+
 enum { LINKS = 5, LINK_LENGTH = 100, LINK_SPACING = 128 };
 
 static void post_chain(struct endpoint *ep, enum ibv_wr_opcode opcode)
@@ -308,6 +335,7 @@ CASES({ "short.poller.write", PAIR, served, IBV_WR_RDMA_WRITE },
       { "short.chain.target_stopped", PAIR, chain_interrupted, 0 },
       { "short.target_stopped", PAIR, target_interrupted, SIGCONT },
       { "short.target_stopped_behind_send", PAIR, held_behind_send, 0 },
+      { "short.target_stopped_across_reset", PAIR, held_across_reset, 0 },
       { "short.target_slow", PAIR, target_slow, 0 },
       { "short.target_killed", FATAL, target_interrupted, SIGKILL },
       { "short.target_stops_looking", PAIR, target_stops_looking, 0 })
