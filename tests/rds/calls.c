@@ -3,6 +3,7 @@
  *
  * Linux passes the groups "messages" and "rdma" too. Over Soft-RoCE it has neither RDS_GET_MR nor
  * atomics, and the other groups depend on anyverbs. */
+#include "base/thread.h"
 #include "server.h"
 
 #include <linux/sockios.h>
@@ -562,7 +563,8 @@ int main(int argc, char **argv)
 		announce("bound");
 		if (!peer)
 			return serve(sockets) != NULL;
-		pthread_create(&thread, NULL, serve, sockets);
+		if (anyv_thread_start(&thread, serve, sockets))
+			errx(1, "cannot start the server's thread");
 	}
 	server = name_of(peer, SERVER_PORT);
 	for (int i = 3; i < argc; i++)
