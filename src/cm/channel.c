@@ -3,6 +3,7 @@
  * set them, and the byte can be taken away without blocking whatever the descriptor's mode. */
 #include "cm/channel.h"
 
+#include "base/lock.h"
 #include "base/loop.h"
 #include "observe/log.h"
 
@@ -26,7 +27,12 @@ struct anyv_event_channel {
 
 /* Programs often destroy a channel while their event thread is still looping, so a channel is
  * looked up before it is touched. */
-static struct anyv_list channels[BUCKETS];
+static struct bucket {
+	struct anyv_list channels;
+	/* Calls for an event that have begun, and those of them that have got the loop lock. */
+	atomic_uint readers_come;
+	unsigned readers_admitted;
+} buckets[BUCKETS];
 
 /* Not the loop lock, with which nobody may sleep. */
 static pthread_mutex_t ack_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -34,19 +40,19 @@ static pthread_cond_t ack_done = PTHREAD_COND_INITIALIZER;
 
 void anyv_event_channels_forget(void)
 {
-	memset(channels, 0, sizeof(channels));
+	memset(buckets, 0, sizeof(buckets));
 	pthread_mutex_init(&ack_mutex, NULL);
 	pthread_cond_init(&ack_done, NULL);
 }
 
-static struct anyv_list *bucket_of(const struct rdma_event_channel *rdma)
+static struct bucket *bucket_of(const struct rdma_event_channel *rdma)
 {
-	return &channels[(uintptr_t)rdma % BUCKETS];
+	return &buckets[(uintptr_t)rdma % BUCKETS];
 }
 
 struct anyv_event_channel *anyv_event_channel_find(const struct rdma_event_channel *rdma)
 {
-	anyv_list_for_each (node, bucket_of(rdma)) {
+	anyv_list_for_each (node, &bucket_of(rdma)->channels) {
 		struct anyv_event_channel *channel =
 			ANYV_CONTAINER(node, struct anyv_event_channel, node);
 
@@ -78,7 +84,7 @@ static int create_channel(struct rdma_event_channel **rdma)
 	channel->rdma.fd = ends[0];
 	channel->signal_fd = ends[1];
 	channel->generation = anyv_fork_generation;
-	anyv_list_append(bucket_of(&channel->rdma), &channel->node);
+	anyv_list_append(&bucket_of(&channel->rdma)->channels, &channel->node);
 	*rdma = &channel->rdma;
 	return 0;
 }
@@ -105,7 +111,7 @@ void anyv_cm_destroy_channel(struct rdma_event_channel *channel)
 		/* A listener precedes its requests here, and frees them. */
 		while (own->ids.first)
 			anyv_id_close(ANYV_CONTAINER(own->ids.first, struct anyv_id, in_channel));
-		anyv_list_remove(bucket_of(channel), &own->node);
+		anyv_list_remove(&bucket_of(channel)->channels, &own->node);
 	}
 	close(channel->fd);
 	/* As on Linux, a thread that is waiting goes on waiting. */
@@ -289,13 +295,37 @@ static int await_byte(struct anyv_event_channel *channel)
 	return error;
 }
 
+static void lock_as_reader(struct bucket *bucket)
+{
+	atomic_fetch_add(&bucket->readers_come, 1);
+	anyv_cm_lock();
+	bucket->readers_admitted++;
+}
+
+/* The thread that queues an event wakes its reader while it still holds the loop lock, so a reader
+ * that comes from poll() often sleeps for that lock. Were the event withdrawn meanwhile, it would
+ * block for good. */
+void anyv_event_channel_admit_readers(struct anyv_id *id)
+{
+	struct bucket *bucket = bucket_of(id->endpoint.rdma.channel);
+	unsigned come = atomic_load(&bucket->readers_come);
+
+	for (unsigned attempt = 0;
+	     (id->queued.first || id->requests.first) && (int)(come - bucket->readers_admitted) > 0;
+	     attempt++) {
+		anyv_cm_unlock();
+		anyv_back_off(attempt);
+		anyv_cm_lock();
+	}
+}
+
 int anyv_cm_get_event(struct rdma_event_channel *channel, struct anyv_cm_event **event)
 {
 	for (;;) {
 		struct anyv_event_channel *own;
 		int error;
 
-		anyv_cm_lock();
+		lock_as_reader(bucket_of(channel));
 		own = anyv_event_channel_find(channel);
 		if (!own)
 			return anyv_id_leave(-EBADF);
@@ -362,7 +392,7 @@ static int migrate(struct anyv_id *id, struct anyv_event_channel *to)
 
 int anyv_cm_migrate(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
 {
-	int error = anyv_id_enter(rdma);
+	int error = anyv_id_enter_after_readers(rdma);
 
 	error = anyv_id_leave(error ? error
 				    : migrate(anyv_id(rdma), anyv_event_channel_find(channel)));
@@ -374,7 +404,7 @@ int anyv_cm_migrate(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
 void anyv_event_channels_visit(void (*visit)(struct anyv_id *id))
 {
 	for (size_t bucket = 0; bucket < BUCKETS; bucket++)
-		anyv_list_for_each (node, &channels[bucket])
+		anyv_list_for_each (node, &buckets[bucket].channels)
 			anyv_list_for_each (
 				own, &ANYV_CONTAINER(node, struct anyv_event_channel, node)->ids)
 				visit(ANYV_CONTAINER(own, struct anyv_id, in_channel));

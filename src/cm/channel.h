@@ -8,6 +8,10 @@ struct anyv_event_channel *anyv_event_channel_find(const struct rdma_event_chann
 
 void anyv_event_channel_add(struct anyv_event_channel *channel, struct anyv_id *id);
 
+/* Before the id's events are withdrawn: lets the threads that have already called for one go first.
+ * It may release the loop lock for a while. */
+void anyv_event_channel_admit_readers(struct anyv_id *id);
+
 /* Also discards the id's queued events. */
 void anyv_event_channel_remove(struct anyv_id *id);
 

@@ -55,9 +55,8 @@ int anyv_id_start(void)
 	return anyv_device_join();
 }
 
-int anyv_id_enter(struct rdma_cm_id *rdma)
+static int check_usable(struct rdma_cm_id *rdma)
 {
-	anyv_cm_lock();
 	if (anyv_id(rdma)->generation != anyv_fork_generation)
 		return anyv_fail(
 			EBADF,
@@ -66,6 +65,19 @@ int anyv_id_enter(struct rdma_cm_id *rdma)
 		return anyv_fail(EBADF,
 				 "this rdma_cm_id, or its event channel, has been destroyed");
 	return 0;
+}
+
+int anyv_id_enter(struct rdma_cm_id *rdma)
+{
+	anyv_cm_lock();
+	return check_usable(rdma);
+}
+
+int anyv_id_enter_after_readers(struct rdma_cm_id *rdma)
+{
+	anyv_cm_lock();
+	anyv_event_channel_admit_readers(anyv_id(rdma));
+	return check_usable(rdma);
 }
 
 int anyv_id_leave(int result)
@@ -219,6 +231,7 @@ void anyv_cm_destroy_id(struct rdma_cm_id *rdma)
 	if (id->generation != anyv_fork_generation)
 		return;
 	anyv_cm_lock();
+	anyv_event_channel_admit_readers(id);
 	if (id->state != ANYV_ID_CLOSED)
 		anyv_id_close(id);
 	anyv_cm_unlock();

@@ -1,5 +1,5 @@
 # The connection manager alone, in a fake world.
-foreach(name codec ids protocol)
+foreach(name codec ids protocol readers)
 	add_executable(cm_${name} ${name}.c)
 	target_link_libraries(cm_${name} anyv_core cmocka)
 	add_test(NAME cm.${name} COMMAND cm_${name})

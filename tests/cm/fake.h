@@ -42,6 +42,7 @@ static struct {
 	bool neighbour_dead;
 	uint64_t now, random;
 	struct anyv_fork_hook *fork_hook;
+	void (*lock)(void), (*unlock)(void); /* the loop lock, for a case that has threads */
 	struct anyv_timer *timers[FAKE_MAX_TIMERS];
 	unsigned timer_count;
 	struct fake_datagram sent[FAKE_MAX_SENT]; /* a ring that loses its oldest */
@@ -55,6 +56,8 @@ uint32_t anyv_fork_generation;
 
 void anyv_loop_lock(void)
 {
+	if (fake.lock)
+		fake.lock();
 }
 
 bool anyv_loop_lock_at_exit(void)
@@ -64,6 +67,8 @@ bool anyv_loop_lock_at_exit(void)
 
 void anyv_loop_unlock(void)
 {
+	if (fake.unlock)
+		fake.unlock();
 }
 
 void anyv_loop_on_fork(struct anyv_fork_hook *hook)

@@ -1,0 +1,134 @@
+/* A thread that has called for an event gets it, though a call that would withdraw the event wins
+ * the loop lock first. */
+#include "script.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+
+static pthread_mutex_t loop_lock = PTHREAD_MUTEX_INITIALIZER;
+static sem_t reader_came, lock_released;
+static _Thread_local bool loses_the_lock;
+
+static struct {
+	pthread_t thread;
+	int result;
+	struct rdma_cm_event event;
+} reader;
+
+static void lock(void)
+{
+	if (loses_the_lock) {
+		sem_post(&reader_came);
+		sem_wait(&lock_released);
+	}
+	loses_the_lock = false;
+	pthread_mutex_lock(&loop_lock);
+}
+
+static void unlock(void)
+{
+	pthread_mutex_unlock(&loop_lock);
+	sem_post(&lock_released);
+}
+
+static void *read_event(void *unused)
+{
+	struct anyv_cm_event *event;
+
+	loses_the_lock = true;
+	reader.result = anyv_cm_get_event(channel, &event);
+	if (!reader.result) {
+		reader.event = event->rdma;
+		anyv_cm_ack_event(event);
+	}
+	return unused;
+}
+
+/* Returns with the reader inside its call, where it stays until the lock is next released. */
+static void start_reader(void)
+{
+	sem_init(&reader_came, 0, 0);
+	sem_init(&lock_released, 0, 0);
+	fake.lock = lock;
+	fake.unlock = unlock;
+	assert_int_equal(pthread_create(&reader.thread, NULL, read_event, NULL), 0);
+	sem_wait(&reader_came);
+}
+
+static void expect_reader_got(enum rdma_cm_event_type type)
+{
+	pthread_join(reader.thread, NULL);
+	fake.lock = fake.unlock = NULL;
+	assert_int_equal(reader.result, 0);
+	assert_int_equal(reader.event.event, type);
+}
+
+static struct rdma_cm_id *id_with_event(void)
+{
+	struct rdma_cm_id *id = tcp_id();
+
+	assert_int_equal(anyv_cm_write_event(id, ANYV_CM_EVENT_USER, 0, 0), 0);
+	return id;
+}
+
+static void before_the_id_is_destroyed(void **state)
+{
+	struct rdma_cm_id *id = id_with_event();
+
+	(void)state;
+	start_reader();
+	destroy(id);
+	expect_reader_got(ANYV_CM_EVENT_USER);
+}
+
+static void before_the_listener_is_destroyed(void **state)
+{
+	struct rdma_cm_id *listener = listen_on(tcp_id(), "0.0.0.0", 0);
+	struct anyv_cm_message req = fake_request(RDMA_PS_TCP, PORT, 1);
+
+	(void)state;
+	fake_receive(ANYV_WIRE, &req);
+	start_reader();
+	destroy(listener);
+	expect_reader_got(RDMA_CM_EVENT_CONNECT_REQUEST);
+	keep(reader.event.id);
+}
+
+static void before_the_id_migrates(void **state)
+{
+	struct rdma_cm_id *id = id_with_event();
+	struct rdma_event_channel *second;
+
+	(void)state;
+	assert_int_equal(anyv_cm_create_channel(&second), 0);
+	start_reader();
+	assert_int_equal(anyv_cm_migrate(id, second), 0);
+	expect_reader_got(ANYV_CM_EVENT_USER);
+	destroy(id);
+	anyv_cm_destroy_channel(second);
+}
+
+static void before_the_group_is_left(void **state)
+{
+	struct sockaddr_storage group = fake_address("239.1.2.3", 0);
+	struct rdma_cm_id *id = resolve(new_id(RDMA_PS_UDP, IBV_QPT_UD), "127.0.0.1", 0);
+	struct anyv_cm_membership left;
+
+	(void)state;
+	assert_int_equal(anyv_cm_join(id, (struct sockaddr *)&group, false, NULL), 0);
+	start_reader();
+	assert_int_equal(anyv_cm_leave(id, (struct sockaddr *)&group, &left), 0);
+	expect_reader_got(RDMA_CM_EVENT_MULTICAST_JOIN);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		CASE(before_the_id_is_destroyed),
+		CASE(before_the_listener_is_destroyed),
+		CASE(before_the_id_migrates),
+		CASE(before_the_group_is_left),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
