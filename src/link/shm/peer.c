@@ -33,9 +33,13 @@ static void reap_now(struct anyv_timer *timer)
 
 static struct anyv_timer reaper = { .fire = reap_now };
 
-void anyv_peers_reap_soon(void)
+/* Never puts it off, or a handshake that keeps failing would do so for ever. */
+static void reap_within(uint64_t delay)
 {
-	anyv_timer_start(&reaper, anyv_now());
+	uint64_t due = anyv_now() + delay;
+
+	if (!reaper.deadline || due < reaper.deadline)
+		anyv_timer_start(&reaper, due);
 }
 
 static void recover_now(struct anyv_timer *timer)
@@ -82,7 +86,7 @@ struct anyv_peer *anyv_peer_admit(anyv_member member)
 	if (peer->member == member)
 		return peer;
 	if (peer->member) {
-		anyv_peers_reap_soon();
+		reap_within(0);
 		return NULL;
 	}
 	peer->member = member;
@@ -141,8 +145,7 @@ void anyv_peer_connect(anyv_member member)
 
 	/* With no socket to close, only looking will show its death. */
 	if (peer && !peer->sockets[0] && !peer->sockets[1] && anyv_control_dial(peer))
-		anyv_timer_start(&reaper,
-				 anyv_now() + (anyv_member_alive(member) ? REAP_INTERVAL : 0));
+		reap_within(anyv_member_alive(member) ? REAP_INTERVAL : 0);
 }
 
 void anyv_peer_clear(struct anyv_peer *peer)
@@ -195,7 +198,7 @@ void anyv_peers_reap(void)
 		any = true;
 	}
 	if (unwatched)
-		anyv_timer_start(&reaper, anyv_now() + REAP_INTERVAL);
+		reap_within(REAP_INTERVAL);
 	/* Were every survivor to read the directory, a job's end would cost the cube of its size.
 	 */
 	if (litter)

@@ -133,4 +133,3 @@ void anyv_peer_establish(struct anyv_peer *peer, struct anyv_arena *arena, int m
 
 /* Delivers what dead peers left, and lets go of them. Hold no QP's lock, and be in no drain. */
 void anyv_peers_reap(void);
-void anyv_peers_reap_soon(void);
