@@ -200,6 +200,26 @@ static void a_forked_child_keeps_no_socket(void **state)
 	expect_nothing_at_right();
 }
 
+static long count_sent_in_child(const struct order *order)
+{
+	int status = -1;
+	pid_t child = fork();
+
+	(void)order;
+	if (!child)
+		_exit(anyv_wire_counter(ANYV_WIRE_SENT) != 0);
+	waitpid(child, &status, 0);
+	return status;
+}
+
+static void a_forked_child_counts_from_zero(void **state)
+{
+	(void)state;
+	expect_nothing_at_right();
+	assert_int_equal(puppet_do(&left, count_sent_in_child, NULL), 0);
+	assert_int_equal(counter_of(&left, ANYV_WIRE_SENT), 1);
+}
+
 static void without_net_nothing_listens(void **state)
 {
 	struct order group = order_of(LEFT, "239.1.2.3", ANYV_MULTICAST_QPN, 0);
@@ -219,6 +239,7 @@ int main(void)
 		WITH_PAIR(a_multicast_reaches_each_remote_member_once),
 		WITH_PAIR(a_second_fabric_is_refused_while_the_first_lives),
 		WITH_PAIR(a_forked_child_keeps_no_socket),
+		WITH_PAIR(a_forked_child_counts_from_zero),
 		WITH_NET(steering_follows_joins_and_deaths, "wire0"),
 		WITH_NET(steering_follows_joins_and_deaths, RIGHT),
 		cmocka_unit_test_teardown(a_members_multicast_is_not_delivered_again, kill_all),

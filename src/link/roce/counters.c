@@ -20,6 +20,12 @@ void anyv_wire_count(enum anyv_wire_counter counter, unsigned packets)
 	atomic_fetch_add_explicit(&counters[counter], packets, memory_order_relaxed);
 }
 
+void anyv_wire_forget_counts(void)
+{
+	for (unsigned i = 0; i < ANYV_WIRE_COUNTERS; i++)
+		atomic_store_explicit(&counters[i], 0, memory_order_relaxed);
+}
+
 void anyv_wire_drop(enum anyv_wire_counter counter, const union ibv_gid *peer, const char *why)
 {
 	static const char *const kinds[ANYV_WIRE_COUNTERS] = {

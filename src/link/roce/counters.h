@@ -18,6 +18,9 @@ enum anyv_wire_counter {
 uint64_t anyv_wire_counter(enum anyv_wire_counter counter);
 void anyv_wire_count(enum anyv_wire_counter counter, unsigned packets);
 
+/* In a forked child. */
+void anyv_wire_forget_counts(void);
+
 /* Counts one packet to or from `peer`. --verbose explains the first few of each kind and then ever
  * fewer, since a stranger chooses how many there are. */
 void anyv_wire_drop(enum anyv_wire_counter counter, const union ibv_gid *peer, const char *why);

@@ -3,6 +3,7 @@
 #include "base/settings.h"
 #include "base/timer.h"
 #include "link/roce/codec.h"
+#include "link/roce/counters.h"
 #include "link/roce/depot.h"
 #include "link/roce/endpoint.h"
 #include "link/roce/outlet.h"
@@ -26,6 +27,7 @@ static void forget_socket(void)
 	anyv_depot_forget();
 	anyv_outlet_close();
 	anyv_steering_close();
+	anyv_wire_forget_counts();
 }
 
 static void socket_ready(struct anyv_watch *watch, uint32_t epoll_events)
@@ -123,6 +125,8 @@ int anyv_wire_open(void)
 	const char *net = anyv_settings()->net;
 	union ibv_gid bound;
 
+	/* Even without --net, since the packets that a fault corrupts are counted. */
+	anyv_loop_on_fork(&fork_hook);
 	if (!net[0] || anyv_endpoint_is_open())
 		return 0;
 
@@ -150,7 +154,6 @@ int anyv_wire_open(void)
 		return explain_failure(net, error);
 	}
 	anyv_steering_enrol();
-	anyv_loop_on_fork(&fork_hook);
 	anyv_sender_open();
 	atomic_store_explicit(&anyv_endpoint.open, true, memory_order_release);
 	return 0;
