@@ -14,7 +14,7 @@
 /* A sender waits this long for a full interface queue before it calls its packets lost. */
 #define SEND_WAIT_US 5000
 
-struct anyv_endpoint anyv_endpoint;
+struct anyv_wire_endpoint anyv_endpoint;
 
 static const struct socket_option {
 	int level, name, value;

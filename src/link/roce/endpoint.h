@@ -16,7 +16,7 @@
 #define ANYV_USUAL_TRAFFIC_CLASS IPTOS_ECN_ECT0
 #define ANYV_USUAL_HOP_LIMIT 64
 
-struct anyv_endpoint {
+struct anyv_wire_endpoint {
 	_Atomic bool open; /* set last, with release order; the rest is then constant */
 	struct anyv_watch watch;
 	unsigned ifindex;
@@ -24,7 +24,7 @@ struct anyv_endpoint {
 	union ibv_gid addresses[ANYV_MAX_GIDS];
 };
 
-extern struct anyv_endpoint anyv_endpoint;
+extern struct anyv_wire_endpoint anyv_endpoint;
 
 static inline bool anyv_endpoint_is_open(void)
 {
