@@ -1,15 +1,12 @@
 #include "link/relay.h"
 
-#include "base/settings.h"
 #include "link/parking.h"
-#include "link/roce/wire.h"
 #include "link/shm/outbox.h"
-#include "link/tap/tap.h"
 
 #include <stdlib.h>
 
 /* For each member. It bounds what the wire can make this process hold. */
-enum { MAX_STRAYS = 256, DEFAULT_PKEY = 0xffff };
+enum { MAX_STRAYS = 256 };
 
 struct waiting {
 	struct anyv_node node;
@@ -122,46 +119,4 @@ void anyv_relay_forget(void)
 	for (struct queue *queue = queues; total_waiting; queue++)
 		while (queue->length)
 			discard_first(queue);
-}
-
-static struct anyv_packet management_packet(void)
-{
-	static uint32_t psn;
-
-	return (struct anyv_packet){ .opcode = ANYV_UD | ANYV_SEND_ONLY,
-				     .pkey = DEFAULT_PKEY,
-				     .dest_qpn = ANYV_GSI_QPN,
-				     .src_qpn = ANYV_GSI_QPN,
-				     .qkey = ANYV_GSI_QKEY,
-				     .psn = psn++ & ANYV_PSN_MASK,
-				     .length = ANYV_MAD_SIZE };
-}
-
-int anyv_gsi_send(anyv_member to, const struct anyv_path *path, const uint8_t mad[ANYV_MAD_SIZE])
-{
-	struct anyv_packet packet = management_packet();
-
-	if (to == ANYV_WIRE ? !anyv_settings()->net[0] : !anyv_member_alive(to))
-		return -EHOSTUNREACH;
-	if (anyv_is_tapped(ANYV_TAP_PACKETS | ANYV_TAP_REJECTS)) {
-		/* Even if the datagram is lost, that member's death must be reported. */
-		if (to != ANYV_WIRE)
-			anyv_peer_connect(to);
-		anyv_tap_send((struct anyv_route){ to ? ANYV_ROUTE_LOCAL : ANYV_ROUTE_WIRE, to },
-			      path, &packet,
-			      &(struct anyv_spans){ 1, { { (uintptr_t)mad, ANYV_MAD_SIZE, 0 } } });
-		return 0;
-	}
-	if (to != ANYV_WIRE)
-		return relay(to, 0, path, &packet, mad);
-	anyv_wire_send(path, &packet, &(struct iovec){ (void *)mad, ANYV_MAD_SIZE }, 1);
-	anyv_wire_flush();
-	return 0;
-}
-
-int anyv_gsi_forward(anyv_member to, const struct anyv_path *path, const uint8_t mad[ANYV_MAD_SIZE])
-{
-	struct anyv_packet packet = management_packet();
-
-	return anyv_relay_stray(to, path, &packet, mad);
 }

@@ -12,7 +12,7 @@ int anyv_relay_stray(anyv_member to, const struct anyv_path *path, const struct 
 
 int anyv_relay_local(anyv_member to, const struct anyv_packet *packet, const void *payload);
 
-/* For a management datagram that has passed the tap. */
+/* For a management datagram that has passed the tap, if there is one. */
 int anyv_relay_management(anyv_member to, const struct anyv_path *path,
 			  const struct anyv_packet *packet, const void *payload);
 
