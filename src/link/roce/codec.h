@@ -20,6 +20,13 @@ static inline unsigned anyv_padding(uint32_t payload_length)
 	return -payload_length & 3;
 }
 
+/* From the BTH to the end of the ICRC. */
+static inline size_t anyv_packet_size(const struct anyv_packet *packet)
+{
+	return anyv_headers_size(anyv_opcode_traits(packet->opcode)) + packet->length +
+	       anyv_padding(packet->length) + ANYV_ICRC_SIZE;
+}
+
 /* Writes the headers, and returns their size. Payload, padding and ICRC are the caller's. */
 size_t anyv_packet_encode(const struct anyv_packet *packet, uint8_t *headers);
 

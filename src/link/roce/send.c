@@ -189,12 +189,6 @@ static uint8_t *append_arena(size_t size)
 	return bytes;
 }
 
-static size_t size_of(const struct anyv_packet *packet)
-{
-	return anyv_headers_size(anyv_opcode_traits(packet->opcode)) + packet->length +
-	       anyv_padding(packet->length) + ANYV_ICRC_SIZE;
-}
-
 static void add_packet(const struct anyv_wire_route *route, const struct anyv_packet *packet,
 		       const struct iovec *payload, unsigned pieces)
 {
@@ -205,7 +199,7 @@ static void add_packet(const struct anyv_wire_route *route, const struct anyv_pa
 		      pieces > ANYV_MAX_SEGMENTS;
 	uint8_t *trailer;
 
-	reserve(route, packet, size_of(packet), copied ? 1 : pieces + 2);
+	reserve(route, packet, anyv_packet_size(packet), copied ? 1 : pieces + 2);
 	anyv_packet_encode(packet, append_arena(anyv_headers_size(traits)));
 	for (const struct iovec *piece = payload; pieces--; piece++) {
 		if (piece->iov_len && copied)
@@ -290,8 +284,8 @@ void anyv_wire_send_with_ack(const struct anyv_path *path, const struct anyv_pac
 	if (!lock_for(&route))
 		return;
 
-	bool follows =
-		!batch.train_count && batch.max_segments > 1 && size_of(request) > size_of(ack);
+	bool follows = !batch.train_count && batch.max_segments > 1 &&
+		       anyv_packet_size(request) > anyv_packet_size(ack);
 
 	if (!follows)
 		add_packet(&route, ack, NULL, 0);

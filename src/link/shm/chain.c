@@ -138,7 +138,7 @@ ANYV_OUT_OF_LINE unsigned anyv_chain_execute(struct anyv_qp *qp, struct anyv_pee
 		continue;
 	if (chain.requests < 2)
 		return 0;
-	anyv_store(&peer->lane->copying_for, (uint64_t)peer->mark << 32 | target->qpn);
+	anyv_store(&peer->lane->copying_for, anyv_copy_tag(peer->mark, target->qpn));
 	for (size_t left = offer_or_call(&chain, target);
 	     done < chain.requests && request_at(qp, done)->length <= left; done++) {
 		left -= request_at(qp, done)->length;

@@ -112,7 +112,7 @@ static enum anyv_outcome copy(const struct operation *operation)
 	if (!operation->peer->can_copy || would_overtake(operation))
 		return ANYV_USE_PACKETS;
 	anyv_store(&operation->peer->lane->copying_for,
-		   (uint64_t)operation->peer->mark << 32 | operation->target->qpn);
+		   anyv_copy_tag(operation->peer->mark, operation->target->qpn));
 	return anyv_peer_copy(operation->peer, target,
 			      operation->traits & ANYV_READS ? ANYV_FROM_PEER : ANYV_TO_PEER,
 			      operation->local, operation->remote);

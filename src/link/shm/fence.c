@@ -108,8 +108,7 @@ bool anyv_link_stalled_only_on(uint32_t qpn)
 
 		if (!is_stalled(reader))
 			continue;
-		if (anyv_load(&lane->copying_for) !=
-		    ((uint64_t)anyv_load(&lane->defused) << 32 | qpn))
+		if (anyv_load(&lane->copying_for) != anyv_copy_tag(anyv_load(&lane->defused), qpn))
 			return false;
 		any = true;
 	}

@@ -69,7 +69,7 @@ struct anyv_lane {
 	 * while the sender may be using the receiver's memory. */
 	ANYV_OWN_LINE atomic_uint mark;
 	atomic_int thread;
-	_Atomic uint64_t copying_for; /* the mark of its last copy, above the target QP's number */
+	_Atomic uint64_t copying_for; /* anyv_copy_tag() of its last copy */
 	/* The sender's side of a copy by system call. The receiver can empty it. */
 	struct iovec iovecs[ANYV_LANE_IOVECS];
 	/* The receiver's, and seldom written. The sender reads them after raising its mark. */
@@ -87,6 +87,11 @@ _Static_assert(sizeof(struct anyv_lane) <= ANYV_LANE_SIZE, "lanes do not overlap
 static inline struct anyv_lane *anyv_lane_in(struct anyv_arena *arena, unsigned sender_slot)
 {
 	return anyv_arena_at(arena, ANYV_LANES_OFFSET + sender_slot * ANYV_LANE_SIZE);
+}
+
+static inline uint64_t anyv_copy_tag(uint32_t mark, uint32_t target_qpn)
+{
+	return (uint64_t)mark << 32 | target_qpn;
 }
 
 /* Where a record of `size` bytes starts, given where the last one ended. Records do not wrap. */

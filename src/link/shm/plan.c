@@ -105,7 +105,7 @@ static ANYV_ALWAYS_INLINE bool write_mapped(struct anyv_qp *qp, struct anyv_peer
 			  !peer->can_copy || anyv_span_resolve(&span, &access, &range) ||
 			  anyv_outbox_would_overtake(peer, &span)))
 		return false;
-	anyv_store(&peer->lane->copying_for, (uint64_t)peer->mark << 32 | access.qpn);
+	anyv_store(&peer->lane->copying_for, anyv_copy_tag(peer->mark, access.qpn));
 	there = anyv_peer_reach(peer, &span, true);
 	if (anyv_unlikely(!there))
 		return false;

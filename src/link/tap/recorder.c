@@ -132,8 +132,7 @@ void anyv_record(const struct anyv_path *path, const struct anyv_packet *packet,
 					  address_of(path, &path->dgid, path->dlid), ANYV_ROCE_PORT,
 					  0 };
 	unsigned padding = anyv_padding(packet->length);
-	size_t size = anyv_headers_size(anyv_opcode_traits(packet->opcode)) + packet->length +
-		      padding + ANYV_ICRC_SIZE;
+	size_t size = anyv_packet_size(packet);
 	uint8_t *bth, *end;
 	uint32_t crc;
 	int saved_errno = errno, error;
