@@ -2,7 +2,9 @@
 #include "refusal.h"
 
 #include <arpa/inet.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
+#include <stdlib.h>
 
 /* Newer than some supported headers. */
 enum { ADDRINFO_RESOLVED = 16, ADDRINFO_ERROR, USER_EVENT, ASK_SUBNET_ADMINISTRATOR = 0x10 };
@@ -186,6 +188,35 @@ static void lookups(void)
 	destroy_ids();
 }
 
+static void *destroy_id(void *id)
+{
+	OK(rdma_destroy_id(id));
+	return NULL;
+}
+
+/* An id may be used until its event is acknowledged, though another thread is destroying it. */
+static void lookup_of_doomed_id(void)
+{
+	struct rdma_addrinfo *info;
+	struct rdma_cm_event *event;
+	struct rdma_cm_id *id;
+	pthread_t destroyer;
+
+	require(!getenv("ANYVERBS_CHECK"), "destroying an id before its event is acknowledged");
+	CHECK((channel = rdma_create_event_channel()));
+	OK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	OK(rdma_resolve_addrinfo(id, "127.0.0.1", NULL, NULL));
+	OK(rdma_get_cm_event(channel, &event));
+	OK(pthread_create(&destroyer, NULL, destroy_id, id));
+	WAIT_UNTIL(rdma_write_cm_event(id, (enum rdma_cm_event_type)USER_EVENT, 0, 0) == -1);
+	CHECK(rdma_query_addrinfo(id, &info) == -1 && errno == ENOENT);
+	GIVES_MINUS_ONE(rdma_resolve_addrinfo(id, "127.0.0.1", NULL, NULL), EBADF, "destroyed");
+	CHECK(rdma_query_addrinfo(id, &info) == -1 && errno == ENOENT);
+	OK(rdma_ack_cm_event(event));
+	OK(pthread_join(destroyer, NULL));
+	destroy_ids();
+}
+
 static void own_events(void)
 {
 	struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
@@ -247,6 +278,7 @@ CASES({ "cm.states", SOLO, states, 0 },
       { "cm.options", SOLO, options, 0 },
       { "cm.groups", SOLO, groups, 0 },
       { "cm.lookups", SOLO, lookups, 0 },
+      { "cm.lookup_of_doomed_id", SOLO, lookup_of_doomed_id, 0 },
       { "cm.own_events", SOLO, own_events, 0 },
       { "cm.injected.rejection", SOLO, injected_rejection, 0 },
       { "cm.injected.removal", SOLO, injected_removal, 0 })

@@ -127,6 +127,17 @@ static bool keep_result(struct rdma_cm_id *id, struct rdma_addrinfo *info)
 	return vacant;
 }
 
+struct rdma_addrinfo *anyv_rdma_take_addrinfo(struct rdma_cm_id *id)
+{
+	struct rdma_addrinfo *info;
+
+	anyv_cm_lock();
+	info = anyv_cm_endpoint(id)->addrinfo;
+	anyv_cm_endpoint(id)->addrinfo = NULL;
+	anyv_cm_unlock();
+	return info;
+}
+
 /* The lookup is done before this returns; only its outcome is an event. */
 int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *service,
 			  const struct rdma_addrinfo *hints)
@@ -148,8 +159,10 @@ int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *s
 		return anyv_rdma_result(anyv_rdma_fail(
 			EBUSY, __func__, "the last result still awaits rdma_query_addrinfo"));
 	}
-	return anyv_rdma_complete(id, wait,
-				  anyv_cm_write_event(id, ANYV_CM_EVENT_ADDRINFO_RESOLVED, 0, 0));
+	error = anyv_cm_write_event(id, ANYV_CM_EVENT_ADDRINFO_RESOLVED, 0, 0);
+	if (error)
+		rdma_freeaddrinfo(anyv_rdma_take_addrinfo(id));
+	return anyv_rdma_complete(id, wait, error);
 }
 
 int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
@@ -157,9 +170,6 @@ int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
 	ANYV_WATCH(rdma_query_addrinfo, id, info);
 	if (!id || !info)
 		return anyv_rdma_result(-EINVAL);
-	anyv_cm_lock();
-	*info = anyv_cm_endpoint(id)->addrinfo;
-	anyv_cm_endpoint(id)->addrinfo = NULL;
-	anyv_cm_unlock();
+	*info = anyv_rdma_take_addrinfo(id);
 	return anyv_rdma_result(*info ? 0 : -ENOENT);
 }

@@ -33,7 +33,7 @@ int rdma_destroy_id(struct rdma_cm_id *id)
 	struct rdma_event_channel *own = anyv_rdma_is_synchronous(id) ? id->channel : NULL;
 
 	anyv_rdma_release_event(id);
-	rdma_freeaddrinfo(anyv_cm_endpoint(id)->addrinfo);
+	rdma_freeaddrinfo(anyv_rdma_take_addrinfo(id));
 	anyv_cm_destroy_id(id);
 	if (own)
 		anyv_cm_destroy_channel(own);

@@ -41,6 +41,9 @@ int anyv_rdma_complete(struct rdma_cm_id *id, bool wait, int error);
 /* Acknowledges id->event, if there is one. */
 void anyv_rdma_release_event(struct rdma_cm_id *id);
 
+/* The result of rdma_resolve_addrinfo(), or NULL. The id no longer holds it. */
+struct rdma_addrinfo *anyv_rdma_take_addrinfo(struct rdma_cm_id *id);
+
 /* Moves the id's connected QP to RTS. `accepted` overrides the depths that were asked for. */
 int anyv_rdma_ready_qp(struct rdma_cm_id *id, const struct rdma_conn_param *accepted);
 
