@@ -4,6 +4,7 @@
 #include <arpa/inet.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
+#include <rdma/rdma_verbs.h>
 #include <stdlib.h>
 
 /* Newer than some supported headers. */
@@ -108,6 +109,22 @@ static void queues(void)
 	OK(rdma_create_qp(id, NULL, &attr));
 	GIVES_MINUS_ONE(rdma_create_qp(id, NULL, &attr), EINVAL, "has a QP already");
 	rdma_destroy_qp(id);
+	destroy_ids();
+}
+
+static void srq_tried_again(void)
+{
+	struct ibv_srq_init_attr_ex attr = { .attr = { .max_wr = 1, .max_sge = 1000 },
+					     .comp_mask = IBV_SRQ_INIT_ATTR_TYPE,
+					     .srq_type = IBV_SRQT_XRC };
+	struct rdma_cm_id *id = resolved_id(1);
+
+	GIVES_MINUS_ONE(rdma_create_srq_ex(id, &attr), EINVAL, "1000");
+	CHECK(!id->recv_cq && !attr.cq);
+	attr.attr.max_sge = 1;
+	OK(rdma_create_srq_ex(id, &attr));
+	CHECK(id->recv_cq && attr.cq == id->recv_cq);
+	rdma_destroy_srq(id);
 	destroy_ids();
 }
 
@@ -275,6 +292,7 @@ static void injected_removal(void)
 /* clang-format off */
 CASES({ "cm.states", SOLO, states, 0 },
       { "cm.queues", SOLO, queues, 0 },
+      { "cm.srq_tried_again", SOLO, srq_tried_again, 0 },
       { "cm.options", SOLO, options, 0 },
       { "cm.groups", SOLO, groups, 0 },
       { "cm.lookups", SOLO, lookups, 0 },

@@ -237,6 +237,7 @@ static int supply_xrc(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 int rdma_create_srq_ex(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 {
 	ANYV_WATCH(rdma_create_srq_ex, id, attr);
+	struct ibv_cq *cq = attr->comp_mask & IBV_SRQ_INIT_ATTR_CQ ? attr->cq : NULL;
 	struct ibv_srq *srq = NULL;
 	int error;
 
@@ -251,11 +252,14 @@ int rdma_create_srq_ex(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 		error = supply_xrc(id, attr);
 	if (!error && !(srq = ibv_create_srq_ex(id->verbs, attr)))
 		error = -errno;
-	if (error)
+	if (error) {
+		/* The program may try again with the same attributes. */
+		attr->cq = cq;
 		destroy_unused_cqs(id);
-	else
-		id->srq = srq;
-	return anyv_rdma_result(error);
+		return anyv_rdma_result(error);
+	}
+	id->srq = srq;
+	return 0;
 }
 
 int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
