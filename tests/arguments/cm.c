@@ -128,6 +128,24 @@ static void srq_tried_again(void)
 	destroy_ids();
 }
 
+/* The QP keeps the id's queues alive, so nothing else would close the refused CQ's channel. */
+static void refused_cq(void)
+{
+	struct ibv_srq_init_attr_ex attr = { .attr = { .max_wr = INT32_MAX, .max_sge = 1 },
+					     .comp_mask = IBV_SRQ_INIT_ATTR_TYPE,
+					     .srq_type = IBV_SRQT_XRC };
+	struct rdma_cm_id *id = resolved_id(1);
+	struct ibv_cq *cq = ibv_create_cq(id->verbs, 1, NULL, NULL, 0);
+	struct ibv_qp_init_attr qp_attr = { .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC };
+
+	OK(rdma_create_qp(id, NULL, &qp_attr));
+	GIVES_MINUS_ONE(rdma_create_srq_ex(id, &attr), EINVAL, "cqe is");
+	CHECK(!id->recv_cq_channel);
+	rdma_destroy_qp(id);
+	OK(ibv_destroy_cq(cq));
+	destroy_ids();
+}
+
 static int set_option(struct rdma_cm_id *id, int name, uint8_t value)
 {
 	return rdma_set_option(id, RDMA_OPTION_ID, name, &value, sizeof(value));
@@ -293,6 +311,7 @@ static void injected_removal(void)
 CASES({ "cm.states", SOLO, states, 0 },
       { "cm.queues", SOLO, queues, 0 },
       { "cm.srq_tried_again", SOLO, srq_tried_again, 0 },
+      { "cm.refused_cq", SOLO, refused_cq, 0 },
       { "cm.options", SOLO, options, 0 },
       { "cm.groups", SOLO, groups, 0 },
       { "cm.lookups", SOLO, lookups, 0 },

@@ -76,6 +76,16 @@ static int start_qp(struct rdma_cm_id *id, struct ibv_qp *qp)
 	return error ? error : -ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN);
 }
 
+static void destroy_cq(struct ibv_cq **cq, struct ibv_comp_channel **channel)
+{
+	if (*cq && ibv_destroy_cq(*cq))
+		return;
+	if (*channel)
+		ibv_destroy_comp_channel(*channel);
+	*cq = NULL;
+	*channel = NULL;
+}
+
 /* Leaves `*given` alone if it is set; otherwise points it to the id's own CQ, made on demand. */
 static int supply_cq(struct rdma_cm_id *id, uint32_t size, struct ibv_cq **given,
 		     struct ibv_cq **own, struct ibv_comp_channel **channel)
@@ -86,21 +96,15 @@ static int supply_cq(struct rdma_cm_id *id, uint32_t size, struct ibv_cq **given
 		*channel = ibv_create_comp_channel(id->verbs);
 		if (*channel)
 			*own = ibv_create_cq(id->verbs, (int)size, id, *channel, 0);
-		if (!*own)
-			return -errno;
+		if (!*own) {
+			int error = -errno;
+
+			destroy_cq(own, channel);
+			return error;
+		}
 	}
 	*given = *own;
 	return 0;
-}
-
-static void destroy_cq(struct ibv_cq **cq, struct ibv_comp_channel **channel)
-{
-	if (*cq && ibv_destroy_cq(*cq))
-		return;
-	if (*channel)
-		ibv_destroy_comp_channel(*channel);
-	*cq = NULL;
-	*channel = NULL;
 }
 
 /* An XRC SRQ uses the receive CQ as a QP does, so the CQs go with the last of the two. */
