@@ -3,6 +3,9 @@
 
 #define UNKNOWN_BIT (1U << 30)
 
+/* Newer than some supported headers. */
+int ibv_query_port_speed(struct ibv_context *context, uint32_t port_num, uint64_t *speed);
+
 static struct ibv_srq *create_srq(uint32_t mask, enum ibv_srq_type type)
 {
 	struct ibv_srq_init_attr_ex attr = { .attr = { 1, 1, 0 },
@@ -106,6 +109,9 @@ static void addresses(void)
 	attr.grh.dgid = (union ibv_gid){ .raw = { 0xfd, [15] = 1 } };
 	GIVES_NULL(ibv_create_ah(side.pd, &attr), EINVAL, "IPv4 or both IPv6");
 	GIVES(ibv_query_gid_ex(side.context, PORT, 0, &entry, 1), EINVAL, "flags is 0x1");
+	errno = 0;
+	GIVES(ibv_query_port_speed(side.context, 2, &(uint64_t){ 0 }), EINVAL, "port_num is 2");
+	CHECK_EQ(errno, EINVAL);
 }
 
 static void domains(void)

@@ -1,4 +1,5 @@
 /* The registration calls of rdma-core 59 and later, in terms of ibv_reg_mr_iova2. */
+#include "abi/verbs/calls.h"
 #include "abi/verbs/exports.h"
 #include "observe/log.h"
 #include "observe/watch.h"
@@ -63,9 +64,8 @@ void anyv_free_buf(struct buffer *buffer)
 
 int anyv_export_buf(struct buffer *buffer)
 {
-	errno = -anyv_refuse(ENODATA, "export_buf_dmabuf_fd: the buffer at %p is not a dma-buf",
-			     buffer->start);
-	return -1;
+	return anyv_as_minus_one(anyv_refuse(
+		ENODATA, "export_buf_dmabuf_fd: the buffer at %p is not a dma-buf", buffer->start));
 }
 
 static int check_region(const struct ibv_pd *pd, const struct region_attr *attr)
@@ -94,12 +94,8 @@ static int check_region(const struct ibv_pd *pd, const struct region_attr *attr)
 struct ibv_mr *anyv_reg_mr_ex(struct ibv_pd *pd, struct region_attr *attr)
 {
 	ANYV_WATCH_AS(ANYV_CALL_ibv_reg_mr_ex, anyv_reg_mr_ex, pd, attr);
-	int error = check_region(pd, attr);
-
-	if (error) {
-		errno = -error;
+	if (anyv_as_errno(check_region(pd, attr)))
 		return NULL;
-	}
 	return ibv_reg_mr_iova2(pd, attr->addr, attr->length,
 				attr->comp_mask & HAS_IOVA ? attr->iova : (uintptr_t)attr->addr,
 				(unsigned)attr->access);

@@ -21,6 +21,11 @@ static inline int anyv_as_errno(int error)
 	return -error;
 }
 
+static inline int anyv_as_minus_one(int error)
+{
+	return anyv_as_errno(error) ? -1 : 0;
+}
+
 /* `*created` is read only once the call that gave `error` has set it. */
 #define ANYV_AS_POINTER(error, created) (anyv_as_errno(error) ? NULL : (created))
 

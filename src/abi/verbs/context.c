@@ -114,7 +114,7 @@ int ibv_close_device(struct ibv_context *context)
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
 	ANYV_WATCH(ibv_get_async_event, context, event);
-	return anyv_as_errno(anyv_event_take(anyv_context_of(context), event)) ? -1 : 0;
+	return anyv_as_minus_one(anyv_event_take(anyv_context_of(context), event));
 }
 
 void anyv_count_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, uint32_t *acknowledged,

@@ -1,5 +1,6 @@
 /* The port's GID and P_Key tables, and its speed. The GID table has ANYV_MAX_GIDS entries, of which
  * those past the port's addresses are empty. */
+#include "abi/verbs/calls.h"
 #include "abi/verbs/exports.h"
 #include "base/util.h"
 #include "device/device.h"
@@ -52,12 +53,6 @@ static int read_gid(const struct ibv_context *context, uint32_t port_num, uint32
 	return 0;
 }
 
-static int minus_one(int error)
-{
-	errno = -error;
-	return -1;
-}
-
 int ibv_query_gid(struct ibv_context *context, uint8_t port_num, int index, union ibv_gid *gid)
 {
 	ANYV_WATCH(ibv_query_gid, context, port_num, index, gid);
@@ -65,7 +60,7 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port_num, int index, unio
 	int error = read_gid(context, port_num, (uint32_t)index, &entry);
 
 	if (error && error != -ENODATA)
-		return minus_one(error);
+		return anyv_as_minus_one(error);
 	*gid = entry.gid;
 	return 0;
 }
@@ -78,7 +73,7 @@ int ibv_query_gid_type(struct ibv_context *context, uint8_t port_num, unsigned i
 	int error = read_gid(context, port_num, index, &entry);
 
 	if (error && error != -ENODATA)
-		return minus_one(error);
+		return anyv_as_minus_one(error);
 	*type = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? ANYV_SYSFS_GID_ROCE_V2 : ANYV_SYSFS_GID_IB;
 	return 0;
 }
@@ -94,9 +89,7 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port_num, uint32_t g
 		memset(entry, 0, entry_size);
 		error = read_gid(context, port_num, gid_index, entry);
 	}
-	if (error)
-		errno = -error;
-	return -error;
+	return anyv_as_errno(error);
 }
 
 ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
@@ -111,10 +104,8 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
 		error = anyv_refuse(EINVAL,
 				    "query_gid_table: max_entries is %zu; there are %u GIDs",
 				    max_entries, count);
-	if (error) {
-		errno = -error;
-		return error;
-	}
+	if (error)
+		return -anyv_as_errno(error);
 	memset(entries, 0, count * entry_size);
 	for (unsigned i = 0; i < count; i++)
 		read_gid(context, ANYV_PORT, i, (void *)((char *)entries + i * entry_size));
@@ -131,7 +122,7 @@ int ibv_query_pkey(struct ibv_context *context, uint8_t port_num, int index, __b
 		error = anyv_refuse(EINVAL, "query_pkey: index is %d; the table has %u entries",
 				    index, identity->pkey_count);
 	if (error)
-		return minus_one(error);
+		return anyv_as_minus_one(error);
 	*pkey = htobe16(identity->pkeys[index]);
 	return 0;
 }
@@ -143,12 +134,12 @@ int ibv_get_pkey_index(struct ibv_context *context, uint8_t port_num, __be16 pke
 	int error = check_port("get_pkey_index", port_num);
 
 	if (error)
-		return minus_one(error);
+		return anyv_as_minus_one(error);
 	for (unsigned i = 0; i < identity->pkey_count; i++)
 		if (identity->pkeys[i] == be16toh(pkey))
 			return (int)i;
-	return minus_one(anyv_refuse(ENOENT, "get_pkey_index: pkey %#06x is not in the table",
-				     be16toh(pkey)));
+	return anyv_as_minus_one(anyv_refuse(
+		ENOENT, "get_pkey_index: pkey %#06x is not in the table", be16toh(pkey)));
 }
 
 /* The speed is in units of 100 Mb/s. */
@@ -162,7 +153,7 @@ int anyv_query_port_speed(struct ibv_context *context, uint32_t port_num, uint64
 	static const uint64_t lanes[8] = { 1, 4, 8, 12, 2 };
 	static const uint64_t lane_speeds[8] = { 25, 50, 100, 100, 140, 250, 500, 1000 };
 	struct ibv_port_attr port;
-	int error = -check_port("query_port_speed", port_num);
+	int error = anyv_as_errno(check_port("query_port_speed", port_num));
 
 	if (!error)
 		error = ibv_query_port(context, ANYV_PORT, &port);

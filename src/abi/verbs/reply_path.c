@@ -1,4 +1,5 @@
 /* The address that answers a received datagram. */
+#include "abi/verbs/calls.h"
 #include "base/checksum.h"
 #include "base/util.h"
 #include "device/device.h"
@@ -84,9 +85,7 @@ int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port_num, struct ib
 				  port_num, ANYV_PORT);
 	else if (ah_attr->is_global)
 		error = reverse_route(&device->identity, grh, &ah_attr->grh);
-	if (error)
-		errno = -error;
-	return error ? -1 : 0;
+	return anyv_as_minus_one(error);
 }
 
 struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc, struct ibv_grh *grh,
