@@ -13,20 +13,35 @@
 
 enum { MAX_CAUSES = 1024, MAX_TEXT = 768 };
 
-static bool is_first_time(const void *cause)
+/* Whether the cause has been printed. NULL if there are too many causes. */
+static atomic_bool *told_of(const void *cause)
 {
-	static _Atomic(const void *) seen[MAX_CAUSES];
+	static _Atomic(const void *) causes[MAX_CAUSES];
+	static atomic_bool told[MAX_CAUSES];
 
 	for (size_t probe = 0; probe < MAX_CAUSES; probe++) {
+		size_t slot = ((uintptr_t)cause + probe) % MAX_CAUSES;
 		const void *found = NULL;
 
-		if (atomic_compare_exchange_strong(&seen[((uintptr_t)cause + probe) % MAX_CAUSES],
-						   &found, cause))
-			return true;
-		if (found == cause)
-			break;
+		if (atomic_compare_exchange_strong(&causes[slot], &found, cause) || found == cause)
+			return &told[slot];
 	}
-	return false;
+	return NULL;
+}
+
+static bool is_first_time(const void *cause)
+{
+	atomic_bool *told = told_of(cause);
+
+	return told && !atomic_exchange(told, true);
+}
+
+void anyv_forget_cause(const void *cause)
+{
+	atomic_bool *told = told_of(cause);
+
+	if (told)
+		atomic_store(told, false);
 }
 
 /* Raw calls, since callers hold locks and must not be cancelled. A program that never writes to its

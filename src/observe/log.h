@@ -12,6 +12,9 @@ ANYV_PRINTF(1) void anyv_explain(const char *format, ...);
 /* The same, where one format serves many causes. The address `cause` tells them apart. */
 ANYV_PRINTF(2) void anyv_explain_cause(const void *cause, const char *format, ...);
 
+/* The address now stands for a new cause, which has yet to be printed. */
+void anyv_forget_cause(const void *cause);
+
 /* Printed only with --verbose. Keeps errno. */
 ANYV_PRINTF(1) void anyv_detail(const char *format, ...);
 

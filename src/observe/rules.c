@@ -78,6 +78,7 @@ static int add(const struct anyv_rule_list *list, bool injected)
 		while (anyv_load(&slot->class))
 			slot++;
 		slot->rule = *rule;
+		anyv_forget_cause(&slot->rule);
 		slot->injected = injected;
 		slot->mark = (uint32_t)(anyv_hash(ANYV_HASH_START, rule,
 						  offsetof(struct anyv_rule, pid)) >>
@@ -192,7 +193,7 @@ static bool strikes(struct entry *entry)
 	if (nth < rule->nth || !is_unlucky(entry, nth) ||
 	    (atomic_fetch_add(&entry->struck, 1) >= rule->count && rule->count))
 		return false;
-	anyv_explain_cause(entry, "fault %s strikes at number %llu", rule->text,
+	anyv_explain_cause(rule, "fault %s strikes at number %llu", rule->text,
 			   (unsigned long long)nth);
 	return true;
 }

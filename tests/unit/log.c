@@ -1,0 +1,79 @@
+#include "observe/log.h"
+#include "observe/calls.h"
+#include "observe/rules.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+static int reader, real_stderr;
+
+static void divert_stderr(void)
+{
+	int ends[2];
+
+	assert_int_equal(pipe2(ends, O_CLOEXEC), 0);
+	real_stderr = dup(STDERR_FILENO);
+	dup2(ends[1], STDERR_FILENO);
+	close(ends[1]);
+	reader = ends[0];
+}
+
+static void restore_stderr(void)
+{
+	dup2(real_stderr, STDERR_FILENO);
+	close(real_stderr);
+}
+
+/* Ends the diversion, and gives what followed the first line's prefix. */
+static const char *logged(void)
+{
+	static char text[1024];
+
+	restore_stderr();
+	memset(text, 0, sizeof(text));
+	assert_true(read(reader, text, sizeof(text) - 1) >= 0);
+	close(reader);
+	return text[0] ? strchr(text, ' ') + 1 : text;
+}
+
+static const char *two_strikes_of(const char *rule)
+{
+	static struct anyv_rule_list list;
+
+	list.count = 0;
+	assert_true(anyv_rule_list_parse(&list, rule));
+	anyv_rules_clear();
+	anyv_rules_inject(&list);
+	divert_stderr();
+	anyv_rules_fail_call(ANYV_CALL_ibv_alloc_pd, EIO);
+	anyv_rules_fail_call(ANYV_CALL_ibv_alloc_pd, EIO);
+	return logged();
+}
+
+static void each_rule_tells_of_its_first_strike(void **state)
+{
+	(void)state;
+	assert_string_equal(two_strikes_of("call=ibv_alloc_pd"),
+			    "fault call=ibv_alloc_pd strikes at number 1\n");
+	assert_string_equal(two_strikes_of("call=ibv_alloc_pd,nth=2"),
+			    "fault call=ibv_alloc_pd,nth=2 strikes at number 2\n");
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(each_rule_tells_of_its_first_strike),
+	};
+
+	unsetenv("ANYVERBS_QUIET");
+	unsetenv("ANYVERBS_VERBOSE");
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
