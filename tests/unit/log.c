@@ -67,10 +67,20 @@ static void each_rule_tells_of_its_first_strike(void **state)
 			    "fault call=ibv_alloc_pd,nth=2 strikes at number 2\n");
 }
 
+/* U+009B starts a control sequence as ESC [ does. The others share a byte with it. */
+static void controls_are_escaped(void **state)
+{
+	(void)state;
+	divert_stderr();
+	anyv_explain("%s", "\033[m \xc2\x9bm \xc2\xb5 \xc4\x9b \xc2");
+	assert_string_equal(logged(), "\\x1b[m \\xc2\\x9bm \xc2\xb5 \xc4\x9b \xc2\n");
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(each_rule_tells_of_its_first_strike),
+		cmocka_unit_test(controls_are_escaped),
 	};
 
 	unsetenv("ANYVERBS_QUIET");
