@@ -49,11 +49,18 @@ void anyv_forget_cause(const void *cause)
 void anyv_log_write(const char *line, size_t length)
 {
 	sigset_t broken_pipe, saved;
+	long written = 0;
 
 	sigemptyset(&broken_pipe);
 	sigaddset(&broken_pipe, SIGPIPE);
 	pthread_sigmask(SIG_BLOCK, &broken_pipe, &saved);
-	if (syscall(SYS_write, STDERR_FILENO, line, length) < 0 && errno == EPIPE)
+	for (size_t done = 0; done < length; done += (size_t)written) {
+		written = TEMP_FAILURE_RETRY(
+			syscall(SYS_write, STDERR_FILENO, line + done, length - done));
+		if (written <= 0)
+			break;
+	}
+	if (written < 0 && errno == EPIPE)
 		syscall(SYS_rt_sigtimedwait, &broken_pipe, NULL, &(struct timespec){ 0 },
 			_NSIG / 8);
 	pthread_sigmask(SIG_SETMASK, &saved, NULL);

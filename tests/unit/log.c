@@ -3,6 +3,8 @@
 #include "observe/rules.h"
 
 #include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -76,11 +78,51 @@ static void controls_are_escaped(void **state)
 	assert_string_equal(logged(), "\\x1b[m \\xc2\\x9bm \xc2\xb5 \xc4\x9b \xc2\n");
 }
 
+static void do_nothing(int number)
+{
+	(void)number;
+}
+
+static pthread_t writer;
+
+static void *read_and_interrupt(void *total)
+{
+	char chunk[4096];
+
+	for (ssize_t length = 1; length > 0; *(ssize_t *)total += length) {
+		pthread_kill(writer, SIGUSR1);
+		usleep(200);
+		length = read(reader, chunk, sizeof(chunk));
+	}
+	return NULL;
+}
+
+/* As when a trace goes to a pager, in a program that has a timer. */
+static void signals_do_not_cut_a_line(void **state)
+{
+	static const char line[256 * 1024];
+	pthread_t thread;
+	ssize_t total = 0;
+
+	(void)state;
+	sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = do_nothing }, NULL);
+	writer = pthread_self();
+	divert_stderr();
+	fcntl(reader, F_SETPIPE_SZ, 4096);
+	pthread_create(&thread, NULL, read_and_interrupt, &total);
+	anyv_log_write(line, sizeof(line));
+	restore_stderr();
+	pthread_join(thread, NULL);
+	close(reader);
+	assert_int_equal(total, sizeof(line));
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(each_rule_tells_of_its_first_strike),
 		cmocka_unit_test(controls_are_escaped),
+		cmocka_unit_test(signals_do_not_cut_a_line),
 	};
 
 	unsetenv("ANYVERBS_QUIET");
