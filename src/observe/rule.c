@@ -304,6 +304,16 @@ static bool take_fault(struct parser *parser)
 	return true;
 }
 
+static bool take_nth(struct parser *parser)
+{
+	if (!take_number(parser, NTH, INT64_MAX, "+", &parser->rule->nth))
+		return false;
+	if (parser->rule->fault == ANYV_FAULT_QP_FATAL && parser->values[NTH] &&
+	    strchr(parser->values[NTH], '+'))
+		return refuse_value(parser, NTH, "a number without \"+\", since it picks one QP");
+	return true;
+}
+
 static bool take_values(struct parser *parser)
 {
 	struct anyv_rule *rule = parser->rule;
@@ -313,7 +323,7 @@ static bool take_values(struct parser *parser)
 	rule->rate = ANYV_RATE_ALWAYS;
 	rule->status = IBV_WC_GENERAL_ERR;
 	rule->by = ANYV_MS;
-	return take_fault(parser) && take_number(parser, NTH, INT64_MAX, "+", &rule->nth) &&
+	return take_fault(parser) && take_nth(parser) &&
 	       take_number(parser, COUNT, INT64_MAX, "", &rule->count) &&
 	       take_number(parser, QP, 0xffffff, "", &rule->qpn) &&
 	       take_number(parser, PID, INT32_MAX, "", &rule->pid) &&

@@ -65,6 +65,7 @@ static void refusals_name_the_cause(void **state)
 		{ "packet=drop,event=port-up", "two rules" },
 		{ "event=port-up,after=2", "us, ms, s or min" },
 		{ "event=port-up,process=12", "pid=" },
+		{ "event=qp-fatal,nth=2+", "picks one QP" },
 		{ "rate=1", "needs one of" },
 	};
 
