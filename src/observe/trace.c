@@ -171,7 +171,7 @@ static void print_result(FILE *out, const struct anyv_call *call, int error)
 	else if (call->id == ANYV_CALL_rdma_getaddrinfo && call->result != -1)
 		return;
 	name = strerrorname_np(error);
-	fprintf(out, " %s%s", name ? name : "E?", call->refusal ? " (injected)" : "");
+	fprintf(out, " %s%s", name ? name : "E?", call->injected ? " (injected)" : "");
 }
 
 void anyv_trace_end(struct anyv_call *call, int error)

@@ -107,6 +107,7 @@ bool anyv_calls_begin(struct anyv_call *call)
 		if (anyv_settings()->trace)
 			anyv_trace_begin(call);
 		call->refusal = find_fault(call->id);
+		call->injected = call->refusal;
 	}
 	if (!call->refusal)
 		call->refusal = anyv_check_before(call);

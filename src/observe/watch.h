@@ -57,8 +57,9 @@ struct anyv_call {
 	struct anyv_value arguments[ANYV_MAX_ARGUMENTS];
 
 	/* The rest is filled in on the way. */
-	bool nested; /* made by one of our libraries within another call */
-	int refusal; /* the errno that it fails with, without having been made */
+	bool nested;   /* made by one of our libraries within another call */
+	int refusal;   /* the errno that it fails with, without having been made */
+	bool injected; /* a rule is the cause of that, and not the checker */
 	int64_t result;
 	char *trace;
 	struct anyv_shadow *doomed;

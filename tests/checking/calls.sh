@@ -56,6 +56,10 @@ trace() {
 	expect client ':   wr=\[\{wr_id=0, opcode=RDMA_WRITE, '
 	expect client ':   wc=\{status=SUCCESS, opcode=RDMA_WRITE, '
 	ANYVERBS_TRACE=1 refused call=ibv_open_device '\(device=anyv0\) = NULL ENOMEM \(injected\)$' ibv_devinfo
+
+	# The checker's own refusal comes from no rule.
+	anyverbs run --trace --check -- checking_misuse unacknowledged_qp faulty >"$scratch/client" 2>&1 || true
+	expect client 'ibv_destroy_qp\(.*\) = 16 EBUSY$'
 }
 
 latecomer() {
