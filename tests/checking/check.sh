@@ -55,6 +55,8 @@ findings() {
 	twins overrun error cq-too-small ibv_create_cq_ex
 	twins leak_at_close warning leak ibv_alloc_pd
 	twins leak_at_exit warning leak rdma_create_id
+	log=on_demand check 0 checking_misuse on_demand corrected
+	equal "$(<"$scratch/on_demand")" ''
 	for job in "${slow[@]}"; do
 		wait "$job"
 	done

@@ -233,6 +233,20 @@ static void unmapped_read(void)
 	must(status == (faulty ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS));
 }
 
+/* On-demand memory has to be there only when it is used. Re-registering keeps it on demand. */
+static void on_demand(void)
+{
+	void *page = rig.target->addr;
+
+	deregister(&rig.target);
+	must(rig.target =
+		     ibv_reg_mr(rig.pd, page, SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ON_DEMAND));
+	must(!ibv_rereg_mr(rig.target, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, page, PAGE, 0));
+	receive(0);
+	munmap(page, PAGE);
+	must(!ibv_poll_cq(rig.cq, 1, &(struct ibv_wc){ 0 }));
+}
+
 static void deregistered_send(void)
 {
 	send_and_perhaps_finish();
@@ -398,6 +412,7 @@ static const struct {
 	CASE(protected_from_peer),
 	CASE(protected_send),
 	CASE(unmapped_read),
+	CASE(on_demand),
 	CASE(deregistered_send),
 	CASE(deregistered_receive),
 	CASE(deregistered_receive_used),

@@ -25,6 +25,7 @@ void anyv_region_place(struct anyv_shadow *region, uint64_t iova, unsigned acces
 	const struct ibv_mr *mr = region->handle;
 
 	region->region.iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova;
+	region->region.access = access;
 	region->region.address = (uintptr_t)mr->addr;
 	region->region.length = mr->length;
 }
@@ -164,7 +165,8 @@ void anyv_check_memory_gone(uint32_t lkey, uint64_t address, uint64_t length, bo
 
 static void scan_region(struct anyv_shadow *region)
 {
-	if (is_mapped(region->region.address, region->region.length))
+	if ((region->region.access & IBV_ACCESS_ON_DEMAND) ||
+	    is_mapped(region->region.address, region->region.length))
 		return;
 	region->region.next_scan = anyv_now() + HOLE_SCAN_INTERVAL;
 	anyv_list_for_each (node, &region->region.pieces) {

@@ -161,20 +161,30 @@ int anyv_check_before(struct anyv_call *call)
 	return error;
 }
 
+static void follow_reregistration(struct anyv_shadow *shadow, const struct anyv_call *call)
+{
+	uint64_t flags = call->arguments[1].bits, iova = shadow->region.iova;
+	unsigned access = shadow->region.access;
+
+	if (flags & IBV_REREG_MR_CHANGE_TRANSLATION) {
+		anyv_region_abandon(shadow);
+		iova = call->arguments[3].bits;
+	}
+	if (flags & IBV_REREG_MR_CHANGE_ACCESS)
+		access = (unsigned)call->arguments[5].bits;
+	anyv_region_place(shadow, iova, access);
+}
+
 static void follow_change(const struct anyv_call *call)
 {
 	struct anyv_shadow *shadow = anyv_shadow_of(anyv_argument(call, 0));
 
 	if (!shadow)
 		return;
-	if (call->id == ANYV_CALL_ibv_modify_qp) {
-		if (((const struct ibv_qp *)shadow->handle)->state == IBV_QPS_RESET)
-			anyv_queues_purge(shadow);
-	} else if (call->arguments[1].bits & IBV_REREG_MR_CHANGE_TRANSLATION) {
-		anyv_region_abandon(shadow);
-		anyv_region_place(shadow, call->arguments[3].bits,
-				  (unsigned)call->arguments[5].bits);
-	}
+	if (call->id == ANYV_CALL_ibv_rereg_mr)
+		follow_reregistration(shadow, call);
+	else if (((const struct ibv_qp *)shadow->handle)->state == IBV_QPS_RESET)
+		anyv_queues_purge(shadow);
 }
 
 void anyv_check_after(struct anyv_call *call)

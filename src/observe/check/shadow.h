@@ -39,6 +39,7 @@ struct anyv_shadow {
 		struct {
 			uint64_t iova, address,
 				length; /* all 0 unless it is the program's memory */
+			unsigned access;
 			struct anyv_list pieces;
 			struct anyv_node busy;
 			uint64_t next_scan;
