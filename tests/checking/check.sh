@@ -50,6 +50,7 @@ findings() {
 	twins deregistered_receive warning memory-deregistered ibv_reg_mr
 	twins deregistered_receive_used error memory-deregistered ibv_reg_mr
 	twins overlap warning receives-overlap ibv_create_qp_ex
+	twins overlap_in_srq warning receives-overlap ibv_create_srq
 	twins stuck error send-queue-stuck ibv_create_qp_ex
 	twins small_cq warning cq-too-small ibv_create_cq_ex
 	twins overrun error cq-too-small ibv_create_cq_ex

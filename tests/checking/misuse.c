@@ -280,6 +280,19 @@ static void overlap(void)
 	receive(0);
 }
 
+/* Servers fill an SRQ before any QP uses it. */
+static void overlap_in_srq(void)
+{
+	struct ibv_srq *srq =
+		ibv_create_srq(rig.pd, &(struct ibv_srq_init_attr){ .attr = { DEPTH, 1 } });
+	struct ibv_sge sge = { (uintptr_t)rig.target->addr, SIZE, rig.target->lkey };
+	struct ibv_recv_wr *bad, wr = { .sg_list = &sge, .num_sge = 1 };
+
+	must(srq && !ibv_post_srq_recv(srq, &wr, &bad));
+	sge.addr += faulty ? SIZE - 1 : SIZE;
+	must(!ibv_post_srq_recv(srq, &wr, &bad) && !ibv_destroy_srq(srq));
+}
+
 static void stuck(void)
 {
 	for (int i = 1; i <= 2 * DEPTH; i++) {
@@ -417,6 +430,7 @@ static const struct {
 	CASE(deregistered_receive),
 	CASE(deregistered_receive_used),
 	CASE(overlap),
+	CASE(overlap_in_srq),
 	CASE(stuck),
 	CASE(small_cq),
 	CASE(overrun),

@@ -46,12 +46,20 @@ static void report_overlap(const struct anyv_piece *piece, const struct anyv_pie
 		earlier->request->wr_id, earlier->length, earlier->start);
 }
 
+/* The receives of a QP that has failed will only be flushed. An SRQ's wait for its next QP, which
+ * is to be expected while the program still posts to it. */
+static bool may_be_filled(const struct anyv_piece *earlier, const struct anyv_shadow *posted_to)
+{
+	const struct anyv_shadow *queue = earlier->request->queue;
+
+	return (queue == posted_to && queue->kind == ANYV_OBJECT_SRQ) || anyv_queue_is_live(queue);
+}
+
 static void claim(struct anyv_piece *piece)
 {
 	struct anyv_piece **found = tsearch(piece, &index_root, compare_ranges);
 
-	/* The receives of a QP that has failed will only be flushed. */
-	while (found && *found != piece && !anyv_queue_is_live((*found)->request->queue)) {
+	while (found && *found != piece && !may_be_filled(*found, piece->request->queue)) {
 		anyv_receives_unindex(*found);
 		found = tsearch(piece, &index_root, compare_ranges);
 	}
