@@ -1,14 +1,14 @@
 /* --check: shadows of the program's objects and requests, and the findings that follow from them.
- * Any thread. Its one lock is innermost: the caller may hold any other. */
+ * Any thread. The caller may hold any lock but a CQ's, which alone comes after the checker's. */
 #pragma once
 
 #include "observe/watch.h"
 
-/* What the public objects do not show. None of these takes a lock. */
+/* What the public objects do not show. Only `cq_size` takes a lock, the CQ's. */
 struct anyv_check_probes {
 	bool (*is_live)(struct ibv_qp *qp); /* it may still touch memory */
-	uint32_t (*unfinished)(
-		struct ibv_qp *qp); /* how many of the newest sends that were released */
+	/* How many of the newest sends that were released. */
+	uint32_t (*unfinished)(struct ibv_qp *qp);
 	int (*cq_size)(struct ibv_cq *cq);
 	bool (*has_overrun)(struct ibv_cq *cq);
 	bool (*can_read)(uint64_t address, uint64_t length);

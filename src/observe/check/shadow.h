@@ -37,8 +37,8 @@ struct anyv_shadow {
 			bool signals_all, is_datagram, is_opaque, has_posted;
 		} queues;
 		struct {
-			uint64_t iova, address,
-				length; /* all 0 unless it is the program's memory */
+			/* All 0 unless it is the program's memory. */
+			uint64_t iova, address, length;
 			unsigned access;
 			struct anyv_list pieces;
 			struct anyv_node busy;
@@ -110,7 +110,7 @@ ANYV_PRINTF(2) void anyv_report(const struct anyv_finding *finding, const char *
 /* The stack of the program's current call; NULL on a thread of ours. */
 struct anyv_clue anyv_clue_noticed(void);
 
-/* "QP 0x000123" or "the SRQ", until the next call. */
+/* "QP 0x000123" or "an SRQ", until the next call. */
 const char *anyv_queue_name(const struct anyv_shadow *queue);
 void anyv_reports_forget(void);
 
