@@ -366,11 +366,15 @@ void anyv_event_channel_await_acks(struct anyv_id *id)
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-static int migrate(struct anyv_id *id, struct anyv_event_channel *to)
+static int migrate(struct anyv_id *id, const struct rdma_event_channel *channel)
 {
-	struct anyv_event_channel *from = id->channel;
+	struct anyv_event_channel *from, *to;
 
-	if (!to)
+	anyv_event_channel_admit_readers(id);
+	/* Either may have been destroyed meanwhile. */
+	from = id->channel;
+	to = anyv_event_channel_find(channel);
+	if (!from || !to)
 		return -EBADF;
 	if (to == from)
 		return 0;
@@ -392,10 +396,9 @@ static int migrate(struct anyv_id *id, struct anyv_event_channel *to)
 
 int anyv_cm_migrate(struct rdma_cm_id *rdma, struct rdma_event_channel *channel)
 {
-	int error = anyv_id_enter_after_readers(rdma);
+	int error = anyv_id_enter(rdma);
 
-	error = anyv_id_leave(error ? error
-				    : migrate(anyv_id(rdma), anyv_event_channel_find(channel)));
+	error = anyv_id_leave(error ? error : migrate(anyv_id(rdma), channel));
 	if (!error)
 		anyv_event_channel_await_acks(anyv_id(rdma));
 	return error;

@@ -55,8 +55,9 @@ int anyv_id_start(void)
 	return anyv_device_join();
 }
 
-static int check_usable(struct rdma_cm_id *rdma)
+int anyv_id_enter(struct rdma_cm_id *rdma)
 {
+	anyv_cm_lock();
 	if (anyv_id(rdma)->generation != anyv_fork_generation)
 		return anyv_fail(
 			EBADF,
@@ -65,19 +66,6 @@ static int check_usable(struct rdma_cm_id *rdma)
 		return anyv_fail(EBADF,
 				 "this rdma_cm_id, or its event channel, has been destroyed");
 	return 0;
-}
-
-int anyv_id_enter(struct rdma_cm_id *rdma)
-{
-	anyv_cm_lock();
-	return check_usable(rdma);
-}
-
-int anyv_id_enter_after_readers(struct rdma_cm_id *rdma)
-{
-	anyv_cm_lock();
-	anyv_event_channel_admit_readers(anyv_id(rdma));
-	return check_usable(rdma);
 }
 
 int anyv_id_leave(int result)

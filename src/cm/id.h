@@ -1,5 +1,5 @@
 /* An id: a port, a route, and then a listener's backlog or one connection.
- * Hold the loop lock for every call but those that enter. */
+ * Hold the loop lock for every call but anyv_id_enter(). */
 #pragma once
 
 #include "cm/cm.h"
@@ -75,9 +75,6 @@ int anyv_id_start(void);
 /* Every call on an id is: error = enter(); if (!error) error = work(); return leave(error). */
 int anyv_id_enter(struct rdma_cm_id *rdma);
 int anyv_id_leave(int result);
-
-/* To enter a call that may withdraw the id's events. */
-int anyv_id_enter_after_readers(struct rdma_cm_id *rdma);
 
 /* Explains that `call` needs another state, and gives -EINVAL. */
 int anyv_id_wrong_state(const struct anyv_id *id, const char *call);

@@ -148,10 +148,11 @@ static int leave(struct anyv_id *id, const struct sockaddr *given, struct anyv_c
 			   anyv_gid_text(&address).text);
 }
 
+/* No reader is let in first: it could attach the QP after the caller had detached it. */
 int anyv_cm_leave(struct rdma_cm_id *rdma, const struct sockaddr *address,
 		  struct anyv_cm_membership *left)
 {
-	int error = anyv_id_enter_after_readers(rdma);
+	int error = anyv_id_enter(rdma);
 
 	return anyv_id_leave(error ? error : leave(anyv_id(rdma), address, left));
 }

@@ -108,26 +108,12 @@ static void before_the_id_migrates(void **state)
 	anyv_cm_destroy_channel(second);
 }
 
-static void before_the_group_is_left(void **state)
-{
-	struct sockaddr_storage group = fake_address("239.1.2.3", 0);
-	struct rdma_cm_id *id = resolve(new_id(RDMA_PS_UDP, IBV_QPT_UD), "127.0.0.1", 0);
-	struct anyv_cm_membership left;
-
-	(void)state;
-	assert_int_equal(anyv_cm_join(id, (struct sockaddr *)&group, false, NULL), 0);
-	start_reader();
-	assert_int_equal(anyv_cm_leave(id, (struct sockaddr *)&group, &left), 0);
-	expect_reader_got(RDMA_CM_EVENT_MULTICAST_JOIN);
-}
-
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		CASE(before_the_id_is_destroyed),
 		CASE(before_the_listener_is_destroyed),
 		CASE(before_the_id_migrates),
-		CASE(before_the_group_is_left),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
