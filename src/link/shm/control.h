@@ -46,8 +46,9 @@ struct anyv_control {
 /* Sets the version, and sends. Not a cancellation point. */
 bool anyv_control_write(int socket_fd, struct anyv_control *message, const int *fds, size_t count);
 
-/* Hold the peer's lock or the loop lock. Never blocks: a full socket will wake the peer anyway, and
- * nothing else that it carries is vital. `fd` may be -1. Not a cancellation point. */
+/* Hold the peer's lock or the loop lock. Never blocks: a full socket will wake the peer anyway. An
+ * ANYV_RECOVER that is lost so is made good only by the peer's next recovery. `fd` may be -1. Not a
+ * cancellation point. */
 void anyv_control_send(struct anyv_peer *peer, struct anyv_control message, int fd);
 
 /* Whether handshakes with the member have been failing for so long that nobody should wait for one.

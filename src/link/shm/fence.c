@@ -73,18 +73,22 @@ static void wait_for_mark(struct anyv_reader *reader, uint32_t mark)
 	}
 }
 
+void anyv_peer_outwait(const struct anyv_peer *peer)
+{
+	for (struct anyv_reader *reader = anyv_inbox_reader(anyv_member_slot(peer->member)); reader;
+	     reader = reader->next_side) {
+		uint32_t mark = anyv_acquire(&reader->lane->mark);
+
+		if (mark % 2 && !is_stalled(reader))
+			wait_for_mark(reader, mark);
+	}
+}
+
 void anyv_link_fence(void)
 {
 	anyv_full_fence();
-	anyv_list_for_each (node, &anyv_peer_list) {
-		for (struct anyv_reader *reader = main_reader(node); reader;
-		     reader = reader->next_side) {
-			uint32_t mark = anyv_acquire(&reader->lane->mark);
-
-			if (mark % 2 && !is_stalled(reader))
-				wait_for_mark(reader, mark);
-		}
-	}
+	anyv_list_for_each (node, &anyv_peer_list)
+		anyv_peer_outwait(ANYV_CONTAINER(node, struct anyv_peer, node));
 }
 
 bool anyv_link_has_stalled_peer(void)

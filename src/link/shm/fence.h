@@ -9,3 +9,7 @@
 
 /* Whether its last thread has ended. Hold its lock or the loop lock. A cancellation point. */
 bool anyv_peer_is_gone(const struct anyv_peer *peer);
+
+/* Waits for the requests that it has in flight, unless it is gone or stopped. Hold the loop lock.
+ */
+void anyv_peer_outwait(const struct anyv_peer *peer);

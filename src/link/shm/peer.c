@@ -6,6 +6,7 @@
 #include "link/dispatch.h"
 #include "link/parking.h"
 #include "link/shm/control.h"
+#include "link/shm/fence.h"
 #include "link/shm/inbox.h"
 #include "link/shm/mapping.h"
 #include "link/shm/side.h"
@@ -73,6 +74,10 @@ static void forget_peers(void)
 		anyv_sides_forget(peer);
 		memset(peer, 0, sizeof(*peer));
 	}
+	/* A thread may have been finding out that an unlisted one is not ready. */
+	for (struct anyv_peer *peer = anyv_peers; peer < anyv_peers + ANYV_SLOTS; peer++)
+		if (anyv_load(&peer->lock.held) || anyv_load(&peer->lock.sleepers))
+			memset(&peer->lock, 0, sizeof(peer->lock));
 	anyv_store(&anyv_peer_count, 0);
 	anyv_thread_id = 0;
 	anyv_control_forget();
@@ -174,8 +179,11 @@ static void release_peer(struct anyv_peer *peer)
 static void reap(struct anyv_peer *peer)
 {
 	anyv_member member = peer->member;
-	bool in_mid_request = anyv_inbox_close(anyv_member_slot(member));
+	bool in_mid_request;
 
+	/* One of its threads may still be copying, and no fence will know of it after this. */
+	anyv_peer_outwait(peer);
+	in_mid_request = anyv_inbox_close(anyv_member_slot(member));
 	release_peer(peer);
 	if (in_mid_request)
 		anyv_qps_recover();
