@@ -1,8 +1,8 @@
 /* anyverbs doctor: tries what each fast path needs, as this user and in this container. */
+#include "base/directory.h"
 #include "base/util.h"
 #include "cli/environment.h"
 #include "device/shared.h"
-#include "fabric/directory.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,9 +1,9 @@
 #include "cli/environment.h"
 
+#include "base/directory.h"
 #include "base/hash.h"
 #include "base/util.h"
 #include "cli/flags.h"
-#include "fabric/directory.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 #include "cli/notes.h"
 
+#include "base/directory.h"
 #include "cli/environment.h"
-#include "fabric/directory.h"
 #include "observe/calls.h"
 
 #include <poll.h>

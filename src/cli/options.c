@@ -1,7 +1,7 @@
 #include "cli/options.h"
 
+#include "base/directory.h"
 #include "cli/flags.h"
-#include "fabric/directory.h"
 #include "fabric/identity.h"
 #include "observe/capture.h"
 #include "observe/rule.h"

@@ -1,9 +1,9 @@
 /* anyverbs run */
+#include "base/directory.h"
 #include "cli/environment.h"
 #include "cli/notes.h"
 #include "cli/program.h"
 #include "cli/symbols.h"
-#include "fabric/directory.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -1,9 +1,9 @@
 #include "cli/survey.h"
 
+#include "base/directory.h"
 #include "base/timer.h"
 #include "cli/environment.h"
 #include "cli/flags.h"
-#include "fabric/directory.h"
 #include "fabric/table.h"
 
 #include <fcntl.h>

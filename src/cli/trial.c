@@ -2,11 +2,11 @@
  * makes a set-up call is followed with ptrace. It is never examined, nor kept stopped. */
 #include "cli/trial.h"
 
+#include "base/directory.h"
 #include "base/timer.h"
 #include "base/util.h"
 #include "cli/environment.h"
 #include "cli/program.h"
-#include "fabric/directory.h"
 
 #include <ctype.h>
 #include <fcntl.h>

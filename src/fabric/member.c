@@ -1,10 +1,10 @@
 #include "fabric/member.h"
 
+#include "base/directory.h"
 #include "base/loop.h"
 #include "base/random.h"
 #include "base/settings.h"
 #include "fabric/commons.h"
-#include "fabric/directory.h"
 #include "fabric/table.h"
 #include "observe/log.h"
 

@@ -1,11 +1,10 @@
+#include "base/directory.h"
 #include "base/lock.h"
 #include "base/settings.h"
 #include "observe/calls.h"
 
 #include <fcntl.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -15,13 +14,15 @@ static atomic_uint number;
 /* Appending is atomic, so the offset after it is this process's alone. */
 static unsigned take_number(void)
 {
-	char path[PATH_MAX + 16];
+	/* A directory that is refused is explained when the process joins it. */
+	int fabric = anyv_directory_open(anyv_settings()->fabric, NULL, 0), fd;
 	off_t place = 0;
-	int fd;
 
-	mkdir(anyv_settings()->fabric, S_IRWXU);
-	snprintf(path, sizeof(path), "%s/arrivals", anyv_settings()->fabric);
-	fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0600);
+	if (fabric < 0)
+		return 0;
+	fd = openat(fabric, "arrivals",
+		    O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0600);
+	close(fabric);
 	if (fd < 0)
 		return 0;
 	if (write(fd, "", 1) == 1)

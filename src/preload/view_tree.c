@@ -1,8 +1,8 @@
 /* Writes the view's files. A tree is named by a hash of the devices that it shows and appears by
  * one rename, so it never changes and needs no lock: another network namespace, a new address or
  * other settings simply lead to another tree. */
+#include "base/directory.h"
 #include "base/hash.h"
-#include "fabric/directory.h"
 #include "fabric/identity.h"
 #include "preload/view.h"
 

@@ -1,9 +1,9 @@
 /* The ends of a peer's entry: its death, and a fork. */
 #include "link/shm/peer.h"
 
+#include "base/directory.h"
 #include "device/arena.h"
 #include "device/device.h"
-#include "fabric/directory.h"
 
 #include <pthread.h>
 #include <setjmp.h>

@@ -1,4 +1,4 @@
-#include "fabric/directory.h"
+#include "base/directory.h"
 
 #include <errno.h>
 #include <fcntl.h>
