@@ -15,7 +15,7 @@
 	X(AH, "AH") \
 	X(MW, "MW") \
 	X(MR, "MR") \
-	X(DM, "device memory") \
+	X(DM, "device memory allocation") \
 	X(SRQ, "SRQ") \
 	X(CQ, "CQ") \
 	X(CHANNEL, "completion channel") \
