@@ -19,6 +19,8 @@
  * wire is. These early repeats do not count as retries. */
 #define FIRST_LOCAL_INTERVAL (16 * ANYV_MS)
 
+#define REPEATS_AT_EXIT 2
+
 static struct anyv_list tables[ANYV_KEYS][BUCKETS];
 static struct anyv_list orphans;
 static unsigned orphan_count;
@@ -287,13 +289,16 @@ void anyv_connection_disconnect(struct anyv_connection *connection)
 		message.qpn = connection->remote_qpn;
 		(void)anyv_connection_ask(connection, &message, ANYV_DREQ_SENT);
 	} else if (connection->state == ANYV_DREQ_RECEIVED) {
-		(void)anyv_connection_send(connection, &message);
+		(void)send_from(connection, &message, connection->sent);
+		connection->let_go = true;
 		anyv_connection_enter(connection, ANYV_TIME_WAIT);
 	}
 }
 
 static void wind_up(struct anyv_connection *connection)
 {
+	if (connection->state == ANYV_TIME_WAIT)
+		return;
 	if (connection->state == ANYV_REQ_SENT && connection->datagram)
 		anyv_connection_enter(connection, ANYV_TIME_WAIT);
 	else if (connection->state == ANYV_REQ_SENT)
@@ -322,7 +327,7 @@ static void for_each_with(anyv_member peer, void (*action)(struct anyv_connectio
 		anyv_list_for_each (node, &tables[ANYV_BY_LOCAL_ID][i]) {
 			struct anyv_connection *connection = connection_of(node, ANYV_BY_LOCAL_ID);
 
-			if (connection->peer == peer && connection->state != ANYV_TIME_WAIT)
+			if (connection->peer == peer)
 				action(connection);
 		}
 	}
@@ -334,6 +339,8 @@ static void lose_peer(struct anyv_connection *connection)
 	struct anyv_cm_message empty = { .kind = connection->datagram ? ANYV_CM_SIDR_REP
 								      : ANYV_CM_REJ };
 
+	if (connection->state == ANYV_TIME_WAIT)
+		return;
 	if (connection->state >= ANYV_ESTABLISHED)
 		anyv_connection_report(connection, RDMA_CM_EVENT_DISCONNECTED, 0, NULL);
 	else if (!connection->datagram)
@@ -355,12 +362,21 @@ void anyv_gsi_member_died(anyv_member member)
 	for_each_with(member, lose_peer);
 }
 
-/* Members notice an exit by themselves; a peer on the wire has to be told. */
+static void repeat_last_word(struct anyv_connection *connection)
+{
+	if (connection->concluded || connection->let_go || connection->state == ANYV_DREQ_SENT)
+		anyv_connection_repeat(connection);
+}
+
+/* Members notice an exit by themselves; a peer on the wire has to be told. No kernel will repeat
+ * what is lost, so that is done in advance. */
 __attribute__((destructor)) static void tell_the_wire(void)
 {
 	if (!used_wire || !anyv_loop_lock_at_exit())
 		return;
 	for_each_with(ANYV_WIRE, wind_up);
+	for (unsigned i = 0; i < REPEATS_AT_EXIT; i++)
+		for_each_with(ANYV_WIRE, repeat_last_word);
 	anyv_loop_unlock();
 }
 

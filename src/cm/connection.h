@@ -38,6 +38,7 @@ struct anyv_connection {
 	bool passive, datagram;
 	bool disconnected; /* the program was told so, and hears of the end of time-wait */
 	bool concluded;	   /* `sent` is a final answer, repeated on demand */
+	bool let_go;	   /* `sent` answers the peer's request to disconnect */
 	anyv_member peer;
 	struct anyv_path path;
 	uint64_t transaction, service, local_guid, remote_guid;

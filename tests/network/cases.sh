@@ -67,6 +67,16 @@ loss() {
 	expect_watched right 1000
 }
 
+# Each side exits once it has disconnected, and two of its answers to a request for that are lost.
+farewell() {
+	local host is_drep='@th,64,8 0x64 @th,352,16 0x16'
+	for host in left right; do
+		watch_roce $host "$is_drep numgen inc mod 3 < 2" drop
+	done
+	verified_transfer 198.51.100.2 7471 16
+	(($(watched left) + $(watched right) >= 2)) || fail "no answer was lost"
+}
+
 ipv6() {
 	watch_roce right 'meta nfproto ipv6'
 	verified_transfer fd00::2 7471 48
