@@ -50,7 +50,7 @@ static struct bucket *bucket_of(const struct rdma_event_channel *rdma)
 	return &buckets[(uintptr_t)rdma % BUCKETS];
 }
 
-struct anyv_event_channel *anyv_event_channel_find(const struct rdma_event_channel *rdma)
+static struct anyv_event_channel *look_up(const struct rdma_event_channel *rdma)
 {
 	anyv_list_for_each (node, &bucket_of(rdma)->channels) {
 		struct anyv_event_channel *channel =
@@ -59,9 +59,16 @@ struct anyv_event_channel *anyv_event_channel_find(const struct rdma_event_chann
 		if (&channel->rdma == rdma)
 			return channel;
 	}
-	anyv_explain(
-		"this RDMA CM event channel has been destroyed, or belongs to the parent process");
 	return NULL;
+}
+
+struct anyv_event_channel *anyv_event_channel_find(const struct rdma_event_channel *rdma)
+{
+	struct anyv_event_channel *channel = look_up(rdma);
+
+	if (!channel)
+		anyv_explain(ANYV_CM_CHANNEL_IS_GONE);
+	return channel;
 }
 
 static int create_channel(struct rdma_event_channel **rdma)
@@ -326,7 +333,7 @@ int anyv_cm_get_event(struct rdma_event_channel *channel, struct anyv_cm_event *
 		int error;
 
 		lock_as_reader(bucket_of(channel));
-		own = anyv_event_channel_find(channel);
+		own = look_up(channel);
 		if (!own)
 			return anyv_id_leave(-EBADF);
 		if (own->events.first) {

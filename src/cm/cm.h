@@ -60,7 +60,11 @@ int anyv_cm_create_channel(struct rdma_event_channel **channel);
 /* Ends the connections of the ids that remain; those can then only be destroyed. */
 void anyv_cm_destroy_channel(struct rdma_event_channel *channel);
 
-/* Blocks as a read of the channel's descriptor would: -EAGAIN, -EINTR. */
+#define ANYV_CM_CHANNEL_IS_GONE \
+	"this RDMA CM event channel has been destroyed, or belongs to the parent process"
+
+/* Blocks as a read of the channel's descriptor would: -EAGAIN, -EINTR. It leaves -EBADF, which
+ * means ANYV_CM_CHANNEL_IS_GONE, for the caller to explain. */
 int anyv_cm_get_event(struct rdma_event_channel *channel, struct anyv_cm_event **event);
 void anyv_cm_ack_event(struct anyv_cm_event *event);
 int anyv_cm_write_event(struct rdma_cm_id *rdma, enum rdma_cm_event_type type, int status,

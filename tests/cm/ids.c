@@ -290,6 +290,19 @@ static void destroying_waits_for_the_acknowledgement(void **state)
 	pthread_join(thread, NULL);
 }
 
+/* A program that is ending has a second in which to do so in silence. */
+static void a_late_reader_is_refused_without_a_word(void **state)
+{
+	struct rdma_event_channel *gone;
+	struct anyv_cm_event *event;
+
+	(void)state;
+	assert_int_equal(anyv_cm_create_channel(&gone), 0);
+	anyv_cm_destroy_channel(gone);
+	assert_int_equal(anyv_cm_get_event(gone, &event), -EBADF);
+	assert_string_equal(fake.explanation, "");
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -303,6 +316,7 @@ int main(void)
 		CASE(groups_have_linuxs_mgids),
 		CASE(a_descriptor_is_readable_while_events_are_queued),
 		CASE(destroying_waits_for_the_acknowledgement),
+		CASE(a_late_reader_is_refused_without_a_word),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

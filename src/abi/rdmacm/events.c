@@ -101,9 +101,11 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
 
 		/* rping and its many copies destroy the channel on their way out, while their event
 		 * thread is about to come back; and that thread calls exit(-1) on an error. The
-		 * pause lets the process end first. */
-		if (error == -EBADF)
+		 * pause lets the process end first, with nothing printed. */
+		if (error == -EBADF) {
 			sleep(1);
+			error = anyv_rdma_fail(EBADF, __func__, ANYV_CM_CHANNEL_IS_GONE);
+		}
 		if (error)
 			return anyv_rdma_result(error);
 		if (prepare(next)) {
