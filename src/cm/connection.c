@@ -297,8 +297,6 @@ void anyv_connection_disconnect(struct anyv_connection *connection)
 
 static void wind_up(struct anyv_connection *connection)
 {
-	if (connection->state == ANYV_TIME_WAIT)
-		return;
 	if (connection->state == ANYV_REQ_SENT && connection->datagram)
 		anyv_connection_enter(connection, ANYV_TIME_WAIT);
 	else if (connection->state == ANYV_REQ_SENT)

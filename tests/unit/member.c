@@ -1,9 +1,9 @@
 /* Joining a fabric: liveness, clearing up after the dead, and versions. */
+#include "base/directory.h"
 #include "base/loop.h"
 #include "fabric/table.h"
 
 #include <fcntl.h>
-#include <ftw.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -106,17 +106,11 @@ static int join(void **state)
 	return !mkdtemp(fabric) || setenv("ANYVERBS_FABRIC", fabric, 1) || anyv_member_join();
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
-{
-	(void)status, (void)type, (void)place;
-	return remove(path);
-}
-
 static int leave(void **state)
 {
 	(void)state;
 	anyv_member_leave();
-	return nftw(fabric, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+	return anyv_directory_remove(fabric);
 }
 
 int main(void)

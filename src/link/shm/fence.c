@@ -73,9 +73,9 @@ static void wait_for_mark(struct anyv_reader *reader, uint32_t mark)
 	}
 }
 
-void anyv_peer_outwait(const struct anyv_peer *peer)
+void anyv_peer_outwait(struct anyv_peer *peer)
 {
-	for (struct anyv_reader *reader = anyv_inbox_reader(anyv_member_slot(peer->member)); reader;
+	for (struct anyv_reader *reader = main_reader(&peer->node); reader;
 	     reader = reader->next_side) {
 		uint32_t mark = anyv_acquire(&reader->lane->mark);
 

@@ -12,4 +12,4 @@ bool anyv_peer_is_gone(const struct anyv_peer *peer);
 
 /* Waits for the requests that it has in flight, unless it is gone or stopped. Hold the loop lock.
  */
-void anyv_peer_outwait(const struct anyv_peer *peer);
+void anyv_peer_outwait(struct anyv_peer *peer);
