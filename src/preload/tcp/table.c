@@ -7,6 +7,7 @@
 #include "preload/tcp/thread.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -194,6 +195,48 @@ static bool bequeath(struct anyv_tcp_file *file)
 	return true;
 }
 
+/* A signal handler may fork, and its child then returns into a call that holds a move. The child
+ * finds the state zero and the rings gone, so it gets a move that has ended, with empty rings. */
+static struct {
+	atomic_bool is_held;
+	struct anyv_tcp_shared *_Atomic shared;
+} at_fork[ANYV_TCP_MOVES];
+
+static void note_held_moves(void)
+{
+	for (unsigned i = 0; i < ANYV_TCP_MOVES; i++) {
+		struct anyv_tcp_move *move = &anyv_tcp_state->moves[i];
+		bool is_held =
+			i < atomic_load(&anyv_tcp_state->move_count) && atomic_load(&move->users);
+
+		anyv_store(&at_fork[i].is_held, is_held);
+		anyv_store(&at_fork[i].shared, is_held ? move->kept.shared : NULL);
+	}
+}
+
+static void end_held_moves(void)
+{
+	for (unsigned i = 0; i < ANYV_TCP_MOVES; i++) {
+		struct anyv_tcp_move *move = &anyv_tcp_state->moves[i];
+		struct anyv_tcp_shared *shared = anyv_load(&at_fork[i].shared);
+
+		if (!anyv_load(&at_fork[i].is_held))
+			continue;
+		move->file = anyv_tcp_state->files;
+		move->phase = ANYV_MOVE_ENDED;
+		move->users = 1;
+		move->served = INT_MAX; /* there is no TCP thread to wait for */
+		if (!shared ||
+		    ANYV_KERNEL(mmap, (long)shared, sizeof(*shared), PROT_READ | PROT_WRITE,
+				MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) < 0)
+			continue;
+		move->input = move->output = shared->rings;
+		for (size_t side = 0; side < 2; side++)
+			shared->rings[side].word =
+				(union anyv_tcp_ring_word){ .state = ANYV_RING_ENDED }.bits;
+	}
+}
+
 static void before_fork(void)
 {
 	inheritance.count = 0;
@@ -203,10 +246,12 @@ static void before_fork(void)
 		if (is_socket(anyv_load(&file->kind)) && !bequeath(file))
 			forget(file, false);
 	}
+	note_held_moves();
 }
 
 static void after_fork_in_child(void)
 {
+	end_held_moves();
 	pthread_setspecific(main_thread, &main_thread);
 	for (unsigned i = 0; i < inheritance.count; i++)
 		adopt(inheritance.unused[i].fd, ANYV_TCP_LOCAL, inheritance.unused[i].nonblocking,

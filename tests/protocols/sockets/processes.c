@@ -7,6 +7,7 @@
 #include <spawn.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 enum { SOME = 50000 };
@@ -387,6 +388,44 @@ static void fork_needs_nothing_of_a_stopped_peer(enum kind kind)
 	await_child(client);
 }
 
+static volatile pid_t forked;
+
+static void fork_now(int signal)
+{
+	(void)signal;
+	forked = fork();
+}
+
+/* The child comes back into whichever call the handler has interrupted. */
+static void a_handler_forks(enum kind kind)
+{
+	CHECK(signal(SIGALRM, fork_now) != SIG_ERR);
+	for (int round = 0; round < 20; round++) {
+		struct epoll_event event = { .events = EPOLLIN };
+		int ends[2], epoll = epoll_create1(0);
+		char byte;
+
+		open_sdp_pair(kind, ends);
+		CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, ends[1], &event));
+		forked = -1;
+		CHECK(!setitimer(ITIMER_REAL, &(struct itimerval){ .it_value.tv_usec = 200 },
+				 NULL));
+		while (forked < 0) {
+			CHECK(poll(&(struct pollfd){ ends[1], POLLIN, 0 }, 1, 0) <= 0);
+			CHECK(epoll_wait(epoll, &event, 1, 0) <= 0);
+			FAILS(recv(ends[1], &byte, 1, MSG_DONTWAIT), EAGAIN);
+		}
+		if (!forked) {
+			open_sdp_pair(kind, ends);
+			_exit(0);
+		}
+		await_child(forked);
+		put(ends[0], 0, 10);
+		expect(ends[1], 0, 10);
+		CHECK(!close(ends[0]) && !close(ends[1]) && !close(epoll));
+	}
+}
+
 const struct test_case process_cases[] = {
 	CASE(child_serves_from_the_start),
 	CASE(child_takes_over),
@@ -403,5 +442,6 @@ const struct test_case process_cases[] = {
 	TCP_CASE(death_loses_nothing),
 	TCP_CASE(reader_is_stopped),
 	CASE(fork_needs_nothing_of_a_stopped_peer),
+	TCP_CASE(a_handler_forks),
 	{ 0 },
 };
