@@ -38,15 +38,14 @@ static const char *parse_switch(const char *text, bool *on)
 static const char *parse_path(const char *text, char path[PATH_MAX])
 {
 	const char *home = getenv("HOME");
-	char directory[PATH_MAX];
 	int length;
 
 	if (!text[0] || text[0] == '/')
 		length = snprintf(path, PATH_MAX, "%s", text);
 	else if (strncmp(text, "~/", 2) == 0 && home && home[0] == '/')
 		length = snprintf(path, PATH_MAX, "%s%s", home, text + 1);
-	else if (getcwd(directory, sizeof(directory)))
-		length = snprintf(path, PATH_MAX, "%s/%s", directory, text);
+	else if (getcwd(path, PATH_MAX) && (length = (int)strlen(path)))
+		length += snprintf(path + length, PATH_MAX - (size_t)length, "/%s", text);
 	else
 		return "the path is relative, and the working directory is gone";
 	return length < PATH_MAX ? NULL : "the path is too long";
@@ -366,18 +365,15 @@ const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT] = {
 static const char *parse_trimmed(struct anyv_setting_values *settings,
 				 const struct anyv_setting *row, const char *text)
 {
-	char trimmed[PATH_MAX];
 	size_t length;
 
 	text += strspn(text, BLANKS);
 	length = strlen(text);
 	while (length && strchr(BLANKS, text[length - 1]))
 		length--;
-	if (length >= sizeof(trimmed))
+	if (length >= PATH_MAX)
 		return "the value is too long";
-	memcpy(trimmed, text, length);
-	trimmed[length] = '\0';
-	return row->parse(settings, length ? trimmed : row->fallback);
+	return row->parse(settings, length ? strndupa(text, length) : row->fallback);
 }
 
 bool anyv_settings_parse(struct anyv_setting_values *settings,

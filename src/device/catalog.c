@@ -26,7 +26,7 @@ static int describe(unsigned index)
 	struct anyv_device *device = &anyv_devices()->devices[index];
 	unsigned port_count = anyv_settings()->profile.devices[index].ports;
 	uint64_t netns = anyv_proc_namespace("thread-self/ns/net");
-	struct anyv_identity identity = { 0 };
+	static struct anyv_identity identity; /* under the loop lock; a stack may be small */
 
 	for (unsigned i = 0; i < port_count; i++) {
 		int error = anyv_identity_read(anyv_port_index(index, i + 1), &identity);

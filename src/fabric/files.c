@@ -57,7 +57,7 @@ static void close_fabric(struct anyv_fabric_state *fabric)
 int anyv_fabric_open(void)
 {
 	struct anyv_fabric_state *fabric = anyv_process.fabric;
-	char why[PATH_MAX + 256];
+	static char why[PATH_MAX + 256]; /* the thread may have a small stack */
 	struct stat status;
 	int fd, error;
 
@@ -137,7 +137,7 @@ static int attach_from_inside(void *argument)
 }
 
 /* There is no connectat(). A helper that shares all but our working directory stands in for it. */
-static int attach_by_helper(struct attachment *attachment)
+static ANYV_OUT_OF_LINE int attach_by_helper(struct attachment *attachment)
 {
 	_Alignas(16) char stack[16384];
 	sigset_t all, saved;

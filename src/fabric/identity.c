@@ -355,9 +355,10 @@ static bool place_gid(struct anyv_identity *identity, const struct anyv_gid *ent
 	return place;
 }
 
-bool anyv_identity_follow(const struct anyv_setting_values *settings,
-			  const struct ifaddrs *addresses, const struct anyv_interface_fakes *fakes,
-			  struct anyv_identity *identity)
+ANYV_OUT_OF_LINE bool anyv_identity_follow(const struct anyv_setting_values *settings,
+					   const struct ifaddrs *addresses,
+					   const struct anyv_interface_fakes *fakes,
+					   struct anyv_identity *identity)
 {
 	struct anyv_identity listed = { .index = identity->index,
 					.net = identity->net,

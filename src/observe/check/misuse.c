@@ -38,7 +38,7 @@ static const struct {
 };
 
 /* A sweep looks for crashes and hangs, and this would have been one. */
-static void tell_sweep(const char *name, const char *text)
+static ANYV_COLD void tell_sweep(const char *name, const char *text)
 {
 	struct anyv_note note = { .kind = ANYV_NOTE_ERROR };
 
