@@ -4,7 +4,7 @@ add_library(anyv_view STATIC ${view_sources})
 target_link_libraries(anyv_view PUBLIC anyv_core)
 
 set(calls descriptor_calls.c exit_calls.c interface_calls.c memory_calls.c system_call.c
-	view_calls.c view_socket_calls.c)
+	view_calls.c view_socket_calls.c view_walk_calls.c)
 add_library(anyverbs-view SHARED ${calls})
 target_link_libraries(anyverbs-view PRIVATE anyv_view ${CMAKE_DL_LIBS})
 target_link_options(anyverbs-view PRIVATE

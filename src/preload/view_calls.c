@@ -15,52 +15,51 @@
 #include <string.h>
 #include <sys/types.h>
 
+int access(const char *path, int mode);
 int close(int fd);
 int fileno(void *file);
 int stat(const char *path, void *status);
 
-/* Other paths use no extra stack. */
-#define VIEWED(at, path) \
-	(anyv_view_may_cover(path) ? anyv_view_redirect(at, path, __builtin_alloca(PATH_MAX)) \
-				   : (path))
+#define REDIRECT(at) \
+	ANYV_FREED char *stand_in = anyv_view_redirect(at, path); \
+	path = stand_in ? stand_in : path
 
 #define WRAP_AT(type, name, at, parameters, ...) \
 	DECLARE_NEXT(name) \
 	type name parameters \
 	{ \
-		path = VIEWED(at, path); \
+		REDIRECT(at); \
 		return NEXT(name)(__VA_ARGS__); \
 	}
 
 #define WRAP(type, name, ...) WRAP_AT(type, name, AT_FDCWD, __VA_ARGS__)
 
 /* Even to root. */
-static bool is_refused(const char *given, const char *path, bool writes)
+static bool is_refused(const char *stand_in, bool writes)
 {
-	if (path == given || !writes || anyv_view_is_node(path))
+	if (!stand_in || !writes || anyv_view_is_node(stand_in))
 		return false;
 	errno = EACCES;
 	return true;
 }
 
-static int opened(int fd, const char *given, const char *path, bool writes)
+static int opened(int fd, const char *path, const char *stand_in, bool writes)
 {
 	if (fd >= 0 && !writes)
 		anyv_live_opened(fd, path);
-	if (fd < 0 || path == given || anyv_umad_adopt(fd, path))
+	if (fd < 0 || !stand_in || anyv_umad_adopt(fd, stand_in))
 		return fd;
 	close(fd);
 	return -1;
 }
 
 #define OPEN(name, at, ...) \
-	const char *given = path; \
 	bool writes = flags & (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC); \
 \
-	path = VIEWED(at, path); \
-	return is_refused(given, path, writes) \
+	REDIRECT(at); \
+	return is_refused(stand_in, writes) \
 		       ? -1 \
-		       : opened(NEXT(name)(__VA_ARGS__), given, path, writes)
+		       : opened(NEXT(name)(__VA_ARGS__), path, stand_in, writes)
 
 #define WRAP_OPEN(name, at, parameters, ...) \
 	DECLARE_NEXT(name) \
@@ -87,12 +86,11 @@ static int opened(int fd, const char *given, const char *path, bool writes)
 	DECLARE_NEXT(name) \
 	void *name parameters \
 	{ \
-		const char *given = path; \
 		bool writes = strpbrk(mode, "wa+"); \
 		void *file; \
 \
-		path = VIEWED(AT_FDCWD, path); \
-		file = is_refused(given, path, writes) ? NULL : NEXT(name)(__VA_ARGS__); \
+		REDIRECT(AT_FDCWD); \
+		file = is_refused(stand_in, writes) ? NULL : NEXT(name)(__VA_ARGS__); \
 		if (file && path && !writes) \
 			anyv_live_opened(fileno(file), path); \
 		return file; \
@@ -102,10 +100,28 @@ static int opened(int fd, const char *given, const char *path, bool writes)
 	DECLARE_NEXT(name) \
 	int name parameters \
 	{ \
-		path = VIEWED(at, path); \
+		REDIRECT(at); \
 		return anyv_listing_extend(at, path, list, NEXT(name)(__VA_ARGS__), filter, \
 					   order); \
 	}
+
+#define WRAP_REALPATH(name, parameters, ...) \
+	DECLARE_NEXT(name) \
+	char *name parameters \
+	{ \
+		REDIRECT(AT_FDCWD); \
+		return anyv_view_show(NEXT(name)(__VA_ARGS__), stand_in); \
+	}
+
+/* What exists in the view is on the file system of /sys or /dev. */
+static const char *mount_of(const char *path, const char *stand_in)
+{
+	const char *place = stand_in ? anyv_view_path_of(stand_in) : NULL;
+
+	if (!place || access(path, 0))
+		return path;
+	return strncmp(place, "/dev", strlen("/dev")) ? "/sys" : "/dev";
+}
 
 #define WRAP_BY(type, name, parameters, ...) \
 	DECLARE_NEXT(name) \
@@ -137,11 +153,10 @@ static int fd_of(void *file)
 	DECLARE_NEXT(name) \
 	int name(int fd, void *status) \
 	{ \
-		const char *path = anyv_live_may_be(fd) \
-					   ? anyv_live_stand_in(fd, __builtin_alloca(PATH_MAX)) \
-					   : NULL; \
+		char buffer[ANYV_LIVE_NAME_SIZE]; \
+		const char *path = anyv_live_may_be(fd) ? anyv_live_path_of(fd, buffer) : NULL; \
 \
-		return path ? stat(path, status) : NEXT(name)(fd, status); \
+		return path && !stat(path, status) ? 0 : NEXT(name)(fd, status); \
 	}
 
 typedef int entry_filter(const struct dirent *);
@@ -187,8 +202,12 @@ WRAP(ssize_t, lgetxattr, (const char *path, const char *name, void *value, size_
      path, name, value, size)
 WRAP(ssize_t, listxattr, (const char *path, char *names, size_t size), path, names, size)
 WRAP(ssize_t, llistxattr, (const char *path, char *names, size_t size), path, names, size)
+WRAP(int, statfs, (const char *path, void *status), mount_of(path, stand_in), status)
+WRAP(int, statfs64, (const char *path, void *status), mount_of(path, stand_in), status)
+WRAP(int, statvfs, (const char *path, void *status), mount_of(path, stand_in), status)
+WRAP(int, statvfs64, (const char *path, void *status), mount_of(path, stand_in), status)
 
-WRAP(int, chdir, (const char *path), path)
+WRAP(int, chdir, (const char *path), anyv_view_enter(path, stand_in))
 WRAP(void *, opendir, (const char *path), path)
 WRAP_SCANDIR(scandir, AT_FDCWD, (const char *path, void *list, entry_filter filter, entry_order order),
 	     path, list, filter, order)
@@ -207,8 +226,12 @@ WRAP_AT(ssize_t, readlinkat, at, (int at, const char *path, char *target, size_t
      at, path, target, size)
 WRAP(ssize_t, __readlink_chk, (const char *path, char *target, size_t size, size_t room),
      path, target, size, room)
-WRAP(char *, __realpath_chk, (const char *path, char *resolved, size_t room), path, resolved, room)
-WRAP(char *, canonicalize_file_name, (const char *path), path)
+WRAP_REALPATH(__realpath_chk, (const char *path, char *resolved, size_t room), path, resolved, room)
+WRAP_REALPATH(canonicalize_file_name, (const char *path), path)
+WRAP_BY(char *, getcwd, (char *path, size_t size), anyv_view_show(NEXT(getcwd)(path, size), false))
+WRAP_BY(char *, __getcwd_chk, (char *path, size_t size, size_t room),
+	anyv_view_show(NEXT(__getcwd_chk)(path, size, room), false))
+WRAP_BY(char *, get_current_dir_name, (void), anyv_view_show(NEXT(get_current_dir_name)(), false))
 // clang-format on
 
 /* Callers of the first glob() may give it functions of their own without gl_lstat, which the second

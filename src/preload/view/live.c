@@ -14,8 +14,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define NAME_SIZE 249 /* of a memfd */
-
 struct search {
 	const char *path;
 	int fd;
@@ -35,7 +33,7 @@ static void write_if_found(void *context, enum anyv_sysfs_type type, const char 
 			   const char *text)
 {
 	struct search *search = context;
-	char name[NAME_SIZE];
+	char name[ANYV_LIVE_NAME_SIZE];
 
 	if (type != ANYV_SYSFS_FILE || strcmp(path, search->path) != 0 ||
 	    !anyv_file_size_is_allowed(strlen(text)))
@@ -46,27 +44,30 @@ static void write_if_found(void *context, enum anyv_sysfs_type type, const char 
 		(void)!pwrite(search->fd, text, strlen(text), 0);
 }
 
-/* The path in the view of a live file, within `buffer` of PATH_MAX bytes; or NULL. */
-static const char *path_of(int fd, char *buffer)
+/* Out of line, so that the buffer is off the stack before a snapshot is taken. */
+ANYV_OUT_OF_LINE const char *anyv_live_path_of(int fd, char *name)
 {
+	int saved_errno = errno;
+	char buffer[PATH_MAX];
 	char *path =
 		anyv_view_locate(fd, buffer, PATH_MAX) ? (char *)anyv_view_path_of(buffer) : NULL;
 	char *deleted = path ? strstr(path, " (deleted)") : NULL;
 
+	errno = saved_errno;
 	if (deleted)
 		*deleted = '\0';
-	if (path && *path && anyv_sysfs_is_live(strrchr(path, '/') + 1))
-		return path;
+	if (path && *path && anyv_sysfs_is_live(strrchr(path, '/') + 1) &&
+	    memccpy(name, path, '\0', ANYV_LIVE_NAME_SIZE))
+		return name;
 	anyv_unmark(ANYV_MARK_LIVE_FILE, fd);
 	return NULL;
 }
 
-/* Out of line, or every open() would need this much stack. */
-static ANYV_OUT_OF_LINE void refresh(int fd)
+static void refresh(int fd)
 {
 	int saved_errno = errno;
-	char buffer[PATH_MAX];
-	struct search search = { path_of(fd, buffer), -1 };
+	char name[ANYV_LIVE_NAME_SIZE];
+	struct search search = { anyv_live_path_of(fd, name), -1 };
 	struct anyv_snapshot *snapshot =
 		search.path ? anyv_snapshot_take(anyv_acquire(&anyverbs_interposed), true) : NULL;
 
@@ -91,9 +92,9 @@ void anyv_live_opened(int fd, const char *path)
 
 void anyv_live_inherit(int fd)
 {
-	char buffer[PATH_MAX];
+	char name[ANYV_LIVE_NAME_SIZE];
 
-	if (path_of(fd, buffer))
+	if (anyv_live_path_of(fd, name))
 		anyv_mark(ANYV_MARK_LIVE_FILE, fd);
 }
 
@@ -106,14 +107,4 @@ void anyv_live_rewound(int fd)
 {
 	if (anyv_live_may_be(fd))
 		refresh(fd);
-}
-
-const char *anyv_live_stand_in(int fd, char *buffer)
-{
-	int saved_errno = errno;
-	char place[PATH_MAX];
-	const char *path = path_of(fd, place);
-
-	errno = saved_errno;
-	return path && anyv_view_redirect(AT_FDCWD, path, buffer) == buffer ? buffer : NULL;
 }

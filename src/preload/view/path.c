@@ -5,16 +5,24 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-#define COMMON_WORD "infiniband"
+#define BUS "/sys/bus/anyverbs" /* where device/driver leads */
 
 static const char *const roots[] = { "/sys/class/infiniband", "/sys/class/infiniband_verbs",
-				     "/sys/class/infiniband_mad", "/dev/infiniband" };
+				     "/sys/class/infiniband_mad", "/dev/infiniband", BUS };
 
-/* Of the latest way into a root. A walk of /sys or /dev will want to go back there by "..". One of
- * the fabric directory, which may be removing it, must stay inside. */
-static atomic_bool came_from_parent;
+/* Of the latest way into a root. A walk of /sys or /dev will want to go back there by "..", as will
+ * a program that works in the view. A walk of the fabric directory, which may be removing it, must
+ * stay inside. */
+static atomic_bool came_by_view;
+
+void anyv_free_text(char **text)
+{
+	if (*text)
+		free(*text);
+}
 
 /* What follows the root that the path is under, or NULL. */
 static const char *past_root(const char *path)
@@ -28,14 +36,14 @@ static const char *past_root(const char *path)
 	return NULL;
 }
 
-static bool goes_back(const char *path)
+static bool may_enter(const char *path)
 {
-	return anyv_load(&came_from_parent) && !strncmp(path, "..", 2);
+	return strstr(path, "infiniband") || strstr(path, BUS);
 }
 
-bool anyv_view_may_cover(const char *path)
+static bool goes_back(const char *path)
 {
-	return path && (strstr(path, COMMON_WORD) || goes_back(path));
+	return anyv_load(&came_by_view) && strstr(path, "..");
 }
 
 bool anyv_view_locate(int fd, char *buffer, unsigned size)
@@ -44,7 +52,7 @@ bool anyv_view_locate(int fd, char *buffer, unsigned size)
 	ssize_t length;
 
 	if (fd == AT_FDCWD)
-		return getcwd(buffer, size);
+		return syscall(SYS_getcwd, buffer, size) > 0 && *buffer == '/';
 	(void)snprintf(link, sizeof(link), "/proc/thread-self/fd/%d", fd);
 	length = readlink(link, buffer, size - 1);
 	buffer[ANYV_MAX(length, 0)] = '\0';
@@ -97,62 +105,90 @@ static bool follow(char *place, const char *path)
 	return met;
 }
 
-static bool put_tree_in_front(char *path)
+static char *put_tree_in_front(const char *path)
 {
 	/* A fabric inside the view would bring our own calls back here. */
 	struct anyv_snapshot *snapshot =
 		past_root(anyv_settings()->fabric)
 			? NULL
 			: anyv_snapshot_take(anyv_acquire(&anyverbs_interposed), false);
-	char *tree = snapshot ? anyv_tree_find(snapshot) : NULL;
-	size_t length = tree ? strlen(tree) : PATH_MAX;
-	bool fits = length + strlen(path) < PATH_MAX;
+	ANYV_FREED char *tree = snapshot ? anyv_tree_find(snapshot) : NULL;
+	char *stand_in;
 
-	if (fits) {
-		memmove(path + length, path, strlen(path) + 1);
-		// NOLINTNEXTLINE(bugprone-not-null-terminated-result): the path follows it
-		memcpy(path, tree, length);
-	}
-	free(tree);
 	anyv_snapshot_free(snapshot);
-	return fits;
+	return tree && asprintf(&stand_in, "%s%s", tree, path) >= 0 ? stand_in : NULL;
 }
 
 /* From `place` in a tree, which is the end of `buffer`. True if the path leads out of the view. */
 static bool leave(char *buffer, const char *place, const char *path)
 {
 	if (!past_root(place)) {
-		anyv_store(&came_from_parent, false);
+		anyv_store(&came_by_view, false);
 		return false;
 	}
 	memmove(buffer, place, strlen(place) + 1);
 	return goes_back(path) && follow(buffer, path) && !past_root(buffer);
 }
 
-static bool redirect(int at, const char *path, char *buffer)
+/* The absolute form of a path that enters or leaves the view, or NULL. Out of line, so that the
+ * buffer is off the stack before a snapshot is taken: a thread may have only 16 KiB. */
+static ANYV_OUT_OF_LINE char *resolve(int at, const char *path)
 {
 	bool is_relative = *path != '/';
+	char buffer[PATH_MAX];
 	const char *place;
 
 	*buffer = '\0';
 	if (is_relative && !anyv_view_locate(at, buffer, PATH_MAX))
-		return false;
+		return NULL;
 	place = anyv_view_path_of(buffer);
 	if (place)
-		return leave(buffer, place, path);
-	if (!strstr(path, COMMON_WORD) || !follow(buffer, path))
-		return false;
+		return leave(buffer, place, path) ? strdup(buffer) : NULL;
+	if (!may_enter(path) || !follow(buffer, path))
+		return NULL;
 	if (is_relative)
-		anyv_store(&came_from_parent, true);
-	return !past_root(buffer) || put_tree_in_front(buffer);
+		anyv_store(&came_by_view, true);
+	return strdup(buffer);
 }
 
-const char *anyv_view_redirect(int at, const char *path, char *buffer)
+char *anyv_view_redirect(int at, const char *path)
 {
 	int saved_errno = errno;
+	char *place = path && (may_enter(path) || goes_back(path)) ? resolve(at, path) : NULL;
+	char *stand_in = place;
 
-	if (redirect(at, path, buffer))
-		path = buffer;
+	if (place && past_root(place)) {
+		stand_in = put_tree_in_front(place);
+		free(place);
+	}
 	errno = saved_errno;
+	return stand_in;
+}
+
+const char *anyv_view_enter(const char *path, bool was_redirected)
+{
+	if (was_redirected || (path && anyv_view_path_of(path)))
+		anyv_store(&came_by_view, was_redirected);
 	return path;
+}
+
+/* Only $PWD can tell which way led to the directory that a program starts in. */
+__attribute__((constructor)) static void inherit_directory(void)
+{
+	const char *given = getenv("PWD");
+	int saved_errno = errno;
+	char buffer[PATH_MAX];
+
+	if (anyv_view_locate(AT_FDCWD, buffer, PATH_MAX) && anyv_view_path_of(buffer))
+		anyv_store(&came_by_view, !given || !anyv_view_path_of(given));
+	errno = saved_errno;
+}
+
+char *anyv_view_show(char *path, bool was_redirected)
+{
+	const char *place = path && (was_redirected || anyv_load(&came_by_view))
+				    ? anyv_view_path_of(path)
+				    : NULL;
+
+	return place && past_root(place) ? memmove(path, place, strlen(place) + 1) : path;
 }

@@ -4,13 +4,20 @@
 
 #include <stdbool.h>
 
-/* False for nearly every path outside the view, and for NULL. Safe in a signal handler. */
-bool anyv_view_may_cover(const char *path);
+/* For a string, or NULL, that is freed at the end of its block. */
+#define ANYV_FREED __attribute__((cleanup(anyv_free_text)))
+void anyv_free_text(char **text);
 
-/* For a path that is relative to `at`: its stand-in, in `buffer` of PATH_MAX bytes. It gives `path`
- * itself if that lies outside the view, or if there is no device to show, for a reason that
- * libibverbs will give. Keeps errno. */
-const char *anyv_view_redirect(int at, const char *path, char *buffer);
+/* For a path that is relative to `at`: its stand-in, which the caller frees. NULL if the path lies
+ * outside the view, and then safe in a signal handler; or if there is no device to show, for a
+ * reason that libibverbs will give. Keeps errno. */
+char *anyv_view_redirect(int at, const char *path);
+
+/* Sees the argument of chdir(), and gives it back. */
+const char *anyv_view_enter(const char *path, bool was_redirected);
+
+/* Turns a result of getcwd() or realpath(), which may be NULL, into what the program should get. */
+char *anyv_view_show(char *path, bool was_redirected);
 
 /* Whether a stand-in is a device node. The other files cannot be written. */
 bool anyv_view_is_node(const char *stand_in);

@@ -2,6 +2,16 @@ add_executable(view_calls view_calls.c)
 target_link_libraries(view_calls check)
 add_test(NAME launcher.view.calls COMMAND anyverbs run --private -- $<TARGET_FILE:view_calls>)
 
+# The sanitizer's own frames would not fit.
+if(NOT ANYV_SANITIZE)
+	add_executable(small_stack small_stack.c)
+	target_link_libraries(small_stack check -libverbs -lrdmacm -pthread)
+	add_test(NAME launcher.view.small_stack.roce
+		COMMAND anyverbs run --private -- $<TARGET_FILE:small_stack>)
+	add_test(NAME launcher.view.small_stack.ib
+		COMMAND anyverbs run --private --link-layer ib -- $<TARGET_FILE:small_stack> umad)
+endif()
+
 function(launcher_cases script)
 	foreach(case ${ARGN})
 		add_test(NAME launcher.${script}.${case} COMMAND ${harness}/sandbox
@@ -15,6 +25,6 @@ launcher_cases(command errors flags statuses signals private leftovers nested ex
 set_tests_properties(launcher.command.leftovers PROPERTIES RUN_SERIAL ON)
 add_test(NAME launcher.users COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/users.sh ${PROJECT_BINARY_DIR})
 set_tests_properties(launcher.users PROPERTIES SKIP_RETURN_CODE 77)
-launcher_cases(view files settings race walks damage file_size copies namespace)
+launcher_cases(view files settings race walks parents damage file_size copies namespace)
 
 quick("errors|flags|statuses|view")

@@ -49,6 +49,21 @@ walks() {
 	equal "$(viewed cat "$own/state")" mine
 }
 
+# A program that works in the view never learns of the stand-ins, and ".." leads out.
+parents() {
+	local class
+	class=$(viewed ls /sys/class)
+	equal "$(viewed ls /sys/class/infiniband/..)" "$class"
+	equal "$(viewed sh -c "cd $device && ls ../..")" "$class"
+	equal "$(viewed sh -c "cd $device && ls ./ports/../../..")" "$class"
+	equal "$(viewed sh -c "cd -P $device/ports && pwd && env pwd -P && realpath . 1/.. && cd -P ../../.. && pwd" | xargs)" \
+		"$device/ports $device/ports $device/ports $device/ports /sys/class"
+	equal "$(viewed realpath -e $device/device/{driver,infiniband_verbs/uverbs0} | xargs)" \
+		'/sys/bus/anyverbs/drivers/anyverbs /sys/class/infiniband_verbs/uverbs0'
+	equal "$(viewed stat -f -c %T $device)" "$(stat -f -c %T /sys)"
+	equal "$(viewed sh -c 'cd fabric/*/dev/infiniband && ls ..')" infiniband
+}
+
 # As by a cleaner of /tmp, or by root from inside.
 damage() {
 	viewed ls $device >/dev/null
