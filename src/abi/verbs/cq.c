@@ -121,7 +121,9 @@ ANYV_FLATTEN int anyv_next_poll_plain(struct ibv_cq_ex *cq)
 {
 	struct anyv_cq *own = own_cq(cq);
 
-	if (!anyv_cq_fill(own, &own->current.wc, 1) && !take_current(own))
+	if (anyv_cq_fill(own, &own->current.wc, 1))
+		own->current.flow_tag = 0;
+	else if (!take_current(own))
 		return ENOENT;
 	cq->wr_id = own->current.wc.wr_id;
 	cq->status = own->current.wc.status;

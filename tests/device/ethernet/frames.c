@@ -227,6 +227,24 @@ static void a_vlan_is_matched_and_kept(void)
 	remove_rules();
 }
 
+/* Whatever completion came before it. */
+static void a_message_has_no_tag(void)
+{
+	struct ibv_cq_init_attr_ex init = { .cqe = 8, .wc_flags = IBV_WC_EX_WITH_FLOW_TAG };
+	struct ibv_cq_ex *cq = OWN(ibv_create_cq_ex(side.context, &init));
+	struct endpoint *from = ENDPOINT(RC, .send_cq = ibv_cq_ex_to_cq(cq));
+	struct endpoint *to = ENDPOINT(RC, .recv_cq = ibv_cq_ex_to_cq(cq));
+
+	connect_locally(from, to);
+	post_receive(to, 0, 8);
+	post(from, request(from, IBV_WR_SEND, 0, 8));
+	for (int i = 0; i < 2; i++) {
+		WAIT_UNTIL(!ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }));
+		CHECK_EQ(ibv_wc_read_flow_tag(cq), 0);
+		ibv_end_poll(cq);
+	}
+}
+
 static void checksums_are_offloaded(void)
 {
 	struct endpoint *ep = raw_endpoint(NULL);
@@ -360,6 +378,7 @@ static void it_is_refused(void)
 CASES({ "frames.cross", PAIR, frames_cross, 0 },
       { "frames.order", PAIR, rules_have_an_order, 0 },
       { "frames.vlan", PAIR, a_vlan_is_matched_and_kept, 0 },
+      { "frames.untagged", SOLO, a_message_has_no_tag, 0 },
       { "frames.checksums", PAIR, checksums_are_offloaded, 0 },
       { "frames.lengths", PAIR, lengths_are_held, 0 },
       { "frames.bad_rules", SOLO, bad_rules_are_refused, 0 },
