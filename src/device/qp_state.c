@@ -115,6 +115,9 @@ void anyv_qp_reset(struct anyv_qp *qp)
 {
 	enum ibv_qp_state before;
 
+	/* A peer's queued requests meet the QP as it was. */
+	if (qp->was_open)
+		anyv_up.drain();
 	send_queued(qp);
 	shut_out_peers(qp);
 	anyv_lock(&qp->lock);

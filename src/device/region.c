@@ -150,6 +150,8 @@ static void withdraw(struct anyv_region *region)
 {
 	struct anyv_shared_key *entry = region->entry;
 
+	/* Queued requests, a peer's and our own, meet the region as it was. */
+	anyv_up.drain();
 	/* Sends that have completed at their sender must still land, so they go before the key. */
 	atomic_fetch_and(&entry->access, ~(unsigned)(ANYV_KEY_DIRECT | ANYV_KEY_POSTABLE));
 	anyv_await_peers();

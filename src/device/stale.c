@@ -239,6 +239,8 @@ static ANYV_COLD bool prepare_for(struct range range, enum anyv_memory_change ch
 	if (anyv_inner_locks)
 		return visit_overlapping(range, guard, change);
 	anyv_loop_lock();
+	/* Queued requests, a peer's and our own, meet the memory as it was. */
+	anyv_up.drain();
 	visit_overlapping(range, guard, change);
 	anyv_await_peers();
 	/* Sends that have completed at their sender land first. */

@@ -47,7 +47,8 @@ extern const struct anyv_upcalls {
 	/* Whether a stopped peer that was left behind in mid-request may yet store to that block of
 	 * the arena; with NULL, whether there is such a peer. */
 	bool (*stalled_may_touch)(const void *block);
-	/* Delivers all that peers have left, and sends the answers that are owed. No QP's lock. */
+	/* Delivers all that peers have left, and sends the answers that are owed and the requests
+	 * that are queued. No QP's lock. */
 	void (*drain)(void);
 	/* Has peers drop their mappings of regions that have gone. */
 	void (*recall_mappings)(void);

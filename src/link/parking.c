@@ -124,9 +124,10 @@ static bool resume(struct anyv_endpoint *endpoint, enum anyv_haste haste)
 static bool resume_list(unsigned list, enum anyv_haste haste)
 {
 	struct anyv_parked *parked = &parking()->lists[list];
+	unsigned most = haste == ANYV_SETTLE ? UINT_MAX : QPS_PER_TURN;
 	bool went_on = true;
 
-	for (unsigned turns = ANYV_MIN(anyv_load(&parked->count), QPS_PER_TURN); turns; turns--) {
+	for (unsigned turns = ANYV_MIN(anyv_load(&parked->count), most); turns; turns--) {
 		struct anyv_endpoint *endpoint = NULL;
 		struct anyv_node *node;
 
@@ -197,6 +198,11 @@ void anyv_parking_settle(const struct anyv_cq *cq)
 
 	if (anyv_load(&parking()->lists[list].count))
 		resume_lists(1U << list, ANYV_SETTLE);
+}
+
+void anyv_parking_hasten(void)
+{
+	resume_lists(waiting_lists() & ~(1U << ANYV_BLOCKED), ANYV_SETTLE);
 }
 
 /* A list that the program looks at is left to it: this thread may have taken the target's core. */

@@ -19,6 +19,9 @@ void anyv_unpark(struct anyv_endpoint *endpoint);
 /* Sees to it that the replies and relays which found no room are tried again. Any thread. */
 void anyv_parking_remind(void);
 
+/* With the loop lock and no QP's: has the queued requests of all QPs carried out, by either end. */
+void anyv_parking_hasten(void);
+
 /* These are called with no lock: by a program that polls the CQ, by one that has armed it, and by
  * the library thread each time it wakes. */
 void anyv_parking_poll(const struct anyv_cq *cq);

@@ -102,6 +102,12 @@ ANYV_OUT_OF_LINE unsigned anyv_progress_poll(const struct anyv_cq *cq)
 	return attention & ANYV_WATCHING ? anyv_load(&anyv_local()->shards_in_use) : 0;
 }
 
+void anyv_link_drain(void)
+{
+	anyv_rings_drain();
+	anyv_parking_hasten();
+}
+
 void anyv_link_kick(struct anyv_qp *qp)
 {
 	anyv_requester_run(qp);

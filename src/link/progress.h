@@ -12,6 +12,7 @@ extern ANYV_THREAD_LOCAL unsigned anyv_idle_polls; /* in a row, of any CQ */
 
 /* As in struct anyv_upcalls. */
 int anyv_link_join(void);
+void anyv_link_drain(void);
 void anyv_link_kick(struct anyv_qp *qp);
 void anyv_progress_expect_sleep(struct anyv_cq *cq);
 

@@ -1,6 +1,8 @@
 /* A target that is polling its ring serves short writes and reads, without a system call. */
 #include "probe.h"
 
+#include <sys/mman.h>
+
 #define SPACING (16 * KIB)
 #define ASLEEP 0x100
 
@@ -169,6 +171,66 @@ static void target_stops_looking(void)
 	meet();
 }
 
+enum { DEREGISTER, DESTROY, UNMAP };
+
+static void tidy_up(struct endpoint *ep)
+{
+	if (side.variant == DEREGISTER)
+		RELEASE(ep->mr);
+	else if (side.variant == DESTROY)
+		RELEASE(ep->qp);
+	else
+		OK(munmap(ep->buffer, ep->size));
+}
+
+/* The write lies in a ring that nobody serves any more. By any other way it would have landed. */
+static struct endpoint *leave_write_queued(void)
+{
+	struct endpoint *ep = connect_probed(2 * SPACING);
+
+	if (!side.active) {
+		poll_until_met(ep, 0);
+		return ep;
+	}
+	perform_until_served(ep, IBV_WR_RDMA_WRITE, 1);
+	before_call = NULL;
+	meet();
+	/* Both library threads go to sleep. */
+	sleep_ms(SETTLE_MS);
+	fill(ep->buffer, 8, 7);
+	post(ep, request(ep, IBV_WR_RDMA_WRITE, 0, 8));
+	return ep;
+}
+
+static void target_tidies_up(void)
+{
+	struct endpoint *ep = leave_write_queued();
+
+	if (side.active) {
+		stop_self();
+		expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+	} else {
+		await_peer_stopped();
+		tidy_up(ep);
+		signal_peer(SIGCONT);
+		if (side.variant != UNMAP)
+			CHECK_FILLED(ep->buffer, 8, 7);
+	}
+	meet();
+}
+
+static void requester_tidies_up(void)
+{
+	struct endpoint *ep = leave_write_queued();
+
+	if (side.active) {
+		tidy_up(ep);
+		expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+	}
+	meet();
+	CHECK(side.active || is_filled(ep->buffer, 8, 7));
+}
+
 /* clang-format off */
 CASES({ "short.poller.write", PAIR, served, IBV_WR_RDMA_WRITE },
       { "short.poller.write_with_imm", PAIR, served, IBV_WR_RDMA_WRITE_WITH_IMM },
@@ -177,4 +239,9 @@ CASES({ "short.poller.write", PAIR, served, IBV_WR_RDMA_WRITE },
       { "short.library_thread.read", PAIR, served, IBV_WR_RDMA_READ | ASLEEP },
       { "short.atomics", PAIR, atomics, 0 },
       { "short.chain.read", PAIR, chain_of_reads, 0 },
-      { "short.target_stops_looking", PAIR, target_stops_looking, 0 })
+      { "short.target_stops_looking", PAIR, target_stops_looking, 0 },
+      { "short.target_deregisters", PAIR, target_tidies_up, DEREGISTER },
+      { "short.target_destroys", PAIR, target_tidies_up, DESTROY },
+      { "short.target_unmaps", PAIR, target_tidies_up, UNMAP },
+      { "short.requester_deregisters", PAIR, requester_tidies_up, DEREGISTER },
+      { "short.requester_unmaps", PAIR, requester_tidies_up, UNMAP })
