@@ -219,7 +219,7 @@ static ANYV_ALWAYS_INLINE void publish_message(const struct anyv_target *target,
 {
 	anyv_producer_publish(target->producer, entry);
 	if (target->cq->channel)
-		anyv_producer_notify(target->producer, target->cq, flags & ANYV_ENTRY_SOLICITED);
+		anyv_producer_notify(target->producer, target->cq, flags);
 }
 
 enum anyv_step anyv_direct_announce_copy(struct anyv_qp *qp, const struct anyv_send *send)

@@ -114,7 +114,7 @@ static bool signal_channel(struct anyv_peer *peer, const struct anyv_shared_cq *
 }
 
 ANYV_OUT_OF_LINE void anyv_producer_notify(struct anyv_producer *producer,
-					   struct anyv_shared_cq *cq, bool solicited)
+					   struct anyv_shared_cq *cq, unsigned flags)
 {
 	uint32_t taken = ANYV_NOTIFYING + anyv_member_slot(anyv_member_self()), arming;
 
@@ -122,9 +122,13 @@ ANYV_OUT_OF_LINE void anyv_producer_notify(struct anyv_producer *producer,
 	anyv_full_fence();
 	arming = anyv_load(&cq->arming);
 	do {
-		if (!anyv_arming_covers(arming, solicited))
+		bool is_covered = anyv_arming_covers(arming, flags & ANYV_ENTRY_SOLICITED);
+
+		/* A datagram may yet fail its receive, which counts as solicited. */
+		if (!is_covered &&
+		    !((flags & ANYV_ENTRY_DATAGRAM) && arming == ANYV_ARMED_SOLICITED))
 			return;
-		if (anyv_load(&cq->moderated)) {
+		if (!is_covered || anyv_load(&cq->moderated)) {
 			anyv_producer_doorbell(producer);
 			return;
 		}

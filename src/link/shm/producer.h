@@ -85,9 +85,10 @@ bool anyv_producer_reclaim(struct anyv_producer *producer, uint32_t lines);
 /* Wakes the peer's library thread for what has been published, unless it is awake. */
 void anyv_producer_doorbell(struct anyv_producer *producer);
 
-/* Sends the event for a message that has been published, if its CQ is armed for that. */
+/* Sends the event for a message that has been published, if its CQ is armed for that. `flags` are
+ * its entry's. */
 void anyv_producer_notify(struct anyv_producer *producer, struct anyv_shared_cq *cq,
-			  bool solicited);
+			  unsigned flags);
 
 /* Notes that the ring is full, and has the peer empty it. Returns false. */
 bool anyv_producer_block(struct anyv_producer *producer);

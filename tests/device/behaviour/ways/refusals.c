@@ -106,10 +106,32 @@ static void rnr_wait_is_whole(void)
 	meet();
 }
 
+/* A failed receive counts as solicited, though a datagram's sender does not learn of it. */
+static void datagram_too_long(void)
+{
+	struct ibv_comp_channel *channel = OWN(ibv_create_comp_channel(side.context));
+	struct endpoint *ep = CONNECTED(.type = IBV_QPT_UD, .recv_cq = make_cq(64, channel));
+
+	check_connection(ep);
+	post_receive(ep, 0, GRH_SIZE + 8);
+	OK(ibv_req_notify_cq(ep->recv_cq, 1));
+	/* Or the library thread would come upon the datagram by chance. */
+	sleep_ms(2 * SETTLE_MS);
+	meet();
+	if (side.active) {
+		send_pattern(ep, 9, 1);
+	} else {
+		expect_notification(ep->recv_cq);
+		expect(ep->recv_cq, 0, IBV_WC_LOC_LEN_ERR);
+	}
+	meet();
+}
+
 /* clang-format off */
 CASES({ "refusals.too_many_reads", PAIR, too_many_reads, 0 },
       { "refusals.without_resources.read", PAIR, without_resources, IBV_WR_RDMA_READ },
       { "refusals.without_resources.atomic_write", PAIR, without_resources, IBV_WR_ATOMIC_WRITE },
       { "refusals.answers_astray.send", PAIR, answers_astray, IBV_WR_SEND },
       { "refusals.answers_astray.write", PAIR, answers_astray, IBV_WR_RDMA_WRITE },
+      { "refusals.datagram_too_long", PAIR, datagram_too_long, 0 },
       { "refusals.rnr_wait_is_whole", PAIR, rnr_wait_is_whole, 0 })
