@@ -288,6 +288,8 @@ send_message(struct anyv_qp *qp, const struct anyv_target *target, const struct 
 		return give_back(qp, length, claim.head);
 	if (anyv_likely(address))
 		anyv_producer_note_undelivered(producer, address, length);
+	if (!datagram)
+		anyv_store(&producer->undelivered_until, producer->produced + 1);
 	entry = begin_message(qp, target, send, flags, lines, &payload);
 	entry->message.place = anyv_message_place(address, claim.index);
 	if (bytes)

@@ -131,7 +131,7 @@ static inline bool anyv_producer_is_consumed(const struct anyv_producer *produce
 	       producer->produced - anyv_acquire(&producer->ring->consumed);
 }
 
-/* The next entry is a message that is bound for these bytes. */
+/* The next message may be bound for these bytes. It counts once it sets `undelivered_until`. */
 static inline void anyv_producer_note_undelivered(struct anyv_producer *producer, uint64_t address,
 						  uint32_t length)
 {
@@ -141,7 +141,6 @@ static inline void anyv_producer_note_undelivered(struct anyv_producer *producer
 		anyv_release(&producer->undelivered_start, address);
 	if (address + length > end)
 		anyv_release(&producer->undelivered_end, address + length);
-	anyv_store(&producer->undelivered_until, producer->produced + 1);
 }
 
 /* Whether a SEND that has completed, in a ring of one of these shards, may have yet to reach some

@@ -1,6 +1,8 @@
 /* A SEND travels in the ring or is copied into place, by its length alone. */
 #include "probe.h"
 
+#include <pthread.h>
+
 enum { MESSAGES = 200, WINDOW = 8 };
 
 #define SLOT (64 * KIB)
@@ -75,5 +77,55 @@ static void srq_keeps_messages_apart(void)
 	meet();
 }
 
+struct rival {
+	struct endpoint *from, *to;
+};
+
+static struct endpoint *inbox;
+
+static void post_scattered_receive(struct endpoint *ep)
+{
+	struct ibv_sge sges[SGE_LIMIT];
+
+	for (size_t i = 0; i < SGE_LIMIT; i++)
+		sges[i] = sge_at(inbox, i, 1);
+	OK(try_receive(ep, 0, sges, SGE_LIMIT));
+}
+
+static void *send_and_overwrite(void *argument)
+{
+	const struct rival *rival = argument;
+
+	rival->from->remote.buffer = inbox->iova;
+	rival->from->remote.rkey = inbox->mr->rkey;
+	for (int i = 0; i < 20000; i++) {
+		perform(rival->from, IBV_WR_SEND, 0, SGE_LIMIT);
+		if (ibv_poll_cq(rival->to->recv_cq, 1, &(struct ibv_wc){ 0 }))
+			post_scattered_receive(rival->to);
+		perform(rival->from, IBV_WR_RDMA_WRITE, 0, SGE_LIMIT);
+	}
+	return NULL;
+}
+
+/* The message that loses an SRQ's last receive to another is dropped. A write to that receive's
+ * bytes must not wait for it. */
+static void loser_holds_up_nothing(void)
+{
+	struct ibv_srq *srq = make_srq(1);
+	struct rival rivals[2];
+	pthread_t thread;
+
+	for (size_t i = 0; i < COUNT(rivals); i++) {
+		rivals[i].from = ENDPOINT(.type = IBV_QPT_UC);
+		rivals[i].to = inbox = ENDPOINT(.type = IBV_QPT_UC, .srq = srq);
+		connect_locally(rivals[i].from, rivals[i].to);
+	}
+	post_scattered_receive(inbox);
+	OK(pthread_create(&thread, NULL, send_and_overwrite, &rivals[0]));
+	send_and_overwrite(&rivals[1]);
+	OK(pthread_join(thread, NULL));
+}
+
 CASES({ "send.by_length", PAIR, by_length, 0 },
+      { "send.loser_holds_up_nothing", SOLO, loser_holds_up_nothing, 0 },
       { "send.srq_keeps_messages_apart", PAIR, srq_keeps_messages_apart, 0 })
