@@ -146,12 +146,17 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 	}
 }
 
+/* Queued requests, a peer's and our own, meet the region as it was. One may bind a window. */
+static bool keeps_windows(const struct anyv_region *region)
+{
+	anyv_up.drain();
+	return region->windows;
+}
+
 static void withdraw(struct anyv_region *region)
 {
 	struct anyv_shared_key *entry = region->entry;
 
-	/* Queued requests, a peer's and our own, meet the region as it was. */
-	anyv_up.drain();
 	/* Sends that have completed at their sender must still land, so they go before the key. */
 	atomic_fetch_and(&entry->access, ~(unsigned)(ANYV_KEY_DIRECT | ANYV_KEY_POSTABLE));
 	anyv_await_peers();
@@ -175,7 +180,7 @@ static int destroy_region(struct anyv_object *object)
 {
 	struct anyv_region *region = ANYV_CONTAINER(object, struct anyv_region, object);
 
-	if (region->windows)
+	if (keeps_windows(region))
 		return anyv_refuse(EBUSY, "dereg_mr: %u windows are still bound to it",
 				   region->windows);
 	if (!anyv_is_inherited(object)) {
@@ -272,7 +277,7 @@ int anyv_region_change(struct anyv_region *region, int flags, struct anyv_regist
 		return anyv_fail(EINVAL, "rereg_mr: flags is 0; it must name a change");
 	if (region->device_memory)
 		return anyv_fail(EINVAL, "rereg_mr: a region of device memory cannot change");
-	if (region->windows)
+	if (keeps_windows(region))
 		return anyv_fail(EBUSY, "rereg_mr: %u windows are still bound to it",
 				 region->windows);
 	if (!(flags & IBV_REREG_MR_CHANGE_PD))

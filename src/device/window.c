@@ -73,7 +73,7 @@ static bool region_admits(const struct anyv_bind *bind, uint32_t pd)
 	bool writes = bind->access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
 	const struct anyv_shared_key *entry = anyv_key_entry(anyv_own_arena(), bind->region_key);
 	struct anyv_access access = { anyv_own_arena(), pd, 0,
-				      IBV_ACCESS_MW_BIND |
+				      IBV_ACCESS_MW_BIND | ANYV_KEY_POSTABLE |
 					      (writes ? ANYV_LOCAL_WRITE : ANYV_LOCAL_READ) };
 
 	/* A window may be longer than an SGE can say, so the end is checked here. */

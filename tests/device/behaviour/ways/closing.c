@@ -30,6 +30,28 @@ static void last_writes_land(void)
 		move(ep, (enum ibv_qp_state)side.variant);
 }
 
+/* The bind waits for the answer to a packet, which may come during the deregistration. */
+static void bind_meets_deregistration(void)
+{
+	struct endpoint *ep = ENDPOINT(RC), *target = ENDPOINT(RC);
+	struct ibv_mr *mr = ibv_reg_mr(side.pd, ep->buffer, KIB, IBV_ACCESS_MW_BIND);
+	struct ibv_mw *mw = ibv_alloc_mw(side.pd, IBV_MW_TYPE_1);
+	struct ibv_mw_bind bind = { 0, IBV_SEND_SIGNALED, { mr, ep->iova, KIB, 0 } };
+	int error;
+
+	aim(ep, address_of(target));
+	aim(target, address_of(ep));
+	bring_up(target, IBV_QPS_RTR);
+	bring_up(ep, IBV_QPS_RTS);
+	post(ep, request(ep, IBV_WR_RDMA_WRITE, 0, 8));
+	OK(ibv_bind_mw(ep->qp, mw, &bind));
+	error = ibv_dereg_mr(mr);
+	expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+	expect(ep->send_cq, 0, error == EBUSY ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR);
+	OK(ibv_dealloc_mw(mw));
+	OK(error && ibv_dereg_mr(mr));
+}
+
 static void *registered;
 
 static void free_registered(void)
@@ -81,4 +103,5 @@ static void handler_frees_and_exits(void)
 CASES({ "closing.last_writes.destroy", PAIR, last_writes_land, DESTROYED },
       { "closing.last_writes.reset", PAIR, last_writes_land, IBV_QPS_RESET },
       { "closing.last_writes.error", PAIR, last_writes_land, IBV_QPS_ERR },
+      { "closing.bind_meets_deregistration", SOLO, bind_meets_deregistration, 0 },
       { "closing.exit_in_handler", SOLO, handler_frees_and_exits, 0 })
