@@ -191,7 +191,7 @@ static int destroy_region(struct anyv_object *object)
 		region->device_memory->users--;
 	anyv_pd_of(region->verbs.pd)->users--;
 	anyv_object_remove(object);
-	free(anyv_load(&region->stale_pages));
+	free(region->stale_room);
 	free(region);
 	return 0;
 }

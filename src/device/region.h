@@ -28,6 +28,8 @@ struct anyv_region {
 	bool is_marked; /* see unseen.h */
 	atomic_bool is_all_stale;
 	_Atomic uint64_t *_Atomic stale_pages; /* a bit for each, once only some are */
+	/* Room for those. The caller of munmap() may be the allocator, with its lock held. */
+	void *stale_room;
 };
 
 struct anyv_registration {

@@ -83,8 +83,15 @@ static void set_watched(struct anyv_region *region, bool watched)
 	anyv_unlock(&index->lock);
 }
 
+static size_t stale_size(const struct anyv_region *region)
+{
+	return (region->pinned_pages + PAGES_PER_WORD - 1) / PAGES_PER_WORD * sizeof(uint64_t);
+}
+
 void anyv_region_watch(struct anyv_region *region)
 {
+	if (region->pinned_pages > 1)
+		region->stale_room = malloc(stale_size(region));
 	set_watched(region, true);
 }
 
@@ -92,7 +99,8 @@ void anyv_region_unwatch(struct anyv_region *region)
 {
 	if (region->watched.linked)
 		set_watched(region, false);
-	free(anyv_load(&region->stale_pages));
+	free(region->stale_room);
+	region->stale_room = NULL;
 	anyv_store(&region->stale_pages, NULL);
 	anyv_store(&region->is_all_stale, false);
 	region->is_marked = false;
@@ -202,7 +210,6 @@ static bool make_stale(struct anyv_region *region, struct range overlap,
 		       enum anyv_memory_change change)
 {
 	const struct anyv_shared_key *entry = region->entry;
-	uint64_t last = pages_of(region, range_of(entry->address, entry->length)).last;
 	_Atomic uint64_t *words = anyv_load(&region->stale_pages);
 	struct range pages = pages_of(region, overlap);
 
@@ -210,8 +217,8 @@ static bool make_stale(struct anyv_region *region, struct range overlap,
 	if ((anyv_load(&entry->access) & IBV_ACCESS_ON_DEMAND) || anyv_load(&region->is_all_stale))
 		return false;
 	guard(region, overlap, change);
-	if (!words && (pages.first || pages.last != last))
-		words = calloc(last / PAGES_PER_WORD + 1, sizeof(*words));
+	if (!words && region->stale_room && pages.last - pages.first + 1 < region->pinned_pages)
+		words = memset(region->stale_room, 0, stale_size(region));
 	for (uint64_t page = pages.first; words && page <= pages.last; page++)
 		atomic_fetch_or(&words[page / PAGES_PER_WORD], 1ULL << page % PAGES_PER_WORD);
 	anyv_release(&region->stale_pages, words);

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -173,8 +174,21 @@ static void fast_path(void)
 	CHECK_EQ(allocations_at_end - allocations_when_warm, 0);
 }
 
+/* An allocator may give pages back while it holds its lock. */
+static void unmapping(void)
+{
+	uint8_t *memory = map_pages(2 * MIB);
+	unsigned long before;
+
+	OWN(ibv_reg_mr(side.pd, memory, 2 * MIB, FULL_ACCESS));
+	before = allocations;
+	OK(munmap(memory, MIB));
+	CHECK_EQ(allocations, before);
+}
+
 /* clang-format off */
 CASES({ "cost.fast_path.rc", PAIR, fast_path, IBV_QPT_RC },
       { "cost.fast_path.uc", PAIR, fast_path, IBV_QPT_UC },
       { "cost.fast_path.ud", PAIR, fast_path, IBV_QPT_UD },
-      { "cost.fast_path.srq", PAIR, fast_path, -IBV_QPT_RC })
+      { "cost.fast_path.srq", PAIR, fast_path, -IBV_QPT_RC },
+      { "cost.unmapping", SOLO, unmapping, 0 })
