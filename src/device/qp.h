@@ -97,6 +97,22 @@ static inline bool anyv_qp_receives(const struct anyv_qp *qp)
 	return state >= IBV_QPS_RTR && state < IBV_QPS_ERR;
 }
 
+static inline bool anyv_qp_is_draining(const struct anyv_qp *qp)
+{
+	return anyv_qp_state(qp) == IBV_QPS_SQD && qp->sq.done != qp->sq.drain_to;
+}
+
+/* Whether it may go on with its requests, and the position at which it must stop. */
+static inline bool anyv_qp_may_send(const struct anyv_qp *qp)
+{
+	return anyv_likely(anyv_qp_state(qp) == IBV_QPS_RTS) || anyv_qp_is_draining(qp);
+}
+
+static inline uint32_t anyv_qp_send_limit(const struct anyv_qp *qp)
+{
+	return anyv_unlikely(anyv_qp_state(qp) == IBV_QPS_SQD) ? qp->sq.drain_to : qp->sq.tail;
+}
+
 static inline bool anyv_qp_is_reliable(const struct anyv_qp *qp)
 {
 	return !(1U << qp->verbs.qp_type &

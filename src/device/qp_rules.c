@@ -299,7 +299,7 @@ int anyv_qp_check_modification(const struct anyv_qp *qp, const struct ibv_qp_att
 		return anyv_fail(EINVAL, "modify_qp: cur_qp_state is %s; the QP is in %s",
 				 anyv_qp_state_name(attr->cur_qp_state), anyv_qp_state_name(state));
 	error = check_transition(qp, to, mask);
-	if (!error && state == IBV_QPS_SQD && to == state && qp->sq.done != qp->sq.started)
+	if (!error && to == state && anyv_qp_is_draining(qp))
 		error = anyv_fail(
 			EINVAL,
 			"modify_qp: the QP is in SQD with sq_draining 1; its attributes change only once it has drained");

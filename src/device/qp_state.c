@@ -202,6 +202,8 @@ static void apply(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask,
 		qp->epoch = qp->revision;
 		anyv_store(&qp->shared->expected, anyv_psn_word(qp->epoch, qp->attr.rq_psn));
 	}
+	if (before == IBV_QPS_RTS)
+		qp->sq.drain_to = qp->sq.started + qp->sq.queued;
 	anyv_qp_publish(qp);
 	anyv_store(&qp->state, to);
 	anyv_up.modified(qp, before, mask);
@@ -271,8 +273,7 @@ int anyv_qp_query(struct anyv_qp *handle, struct ibv_qp_attr *attr, struct ibv_q
 	if (anyv_qp_is_raw(qp))
 		attr->path_mtu = qp->port->identity.active_mtu;
 	attr->qp_state = attr->cur_qp_state = handle->verbs.state = anyv_qp_state(qp);
-	attr->sq_draining =
-		attr->qp_state == IBV_QPS_SQD && (qp->sq.done != qp->sq.started || qp->sq.queued);
+	attr->sq_draining = anyv_qp_is_draining(qp);
 	anyv_unlock(&qp->lock);
 	*init = (struct ibv_qp_init_attr){ .qp_context = handle->verbs.qp_context,
 					   .send_cq = qp->verbs.send_cq,

@@ -412,10 +412,11 @@ static int check_state(const struct anyv_qp *qp)
 	return 0;
 }
 
+/* Only the requester reports that a queue has drained. */
 bool anyv_sq_go_direct(struct anyv_qp *qp)
 {
-	return anyv_qp_state(qp) == IBV_QPS_RTS && qp->sq.done == qp->sq.started &&
-	       anyv_up.direct(qp) != ANYV_USE_PACKETS;
+	return anyv_qp_may_send(qp) && qp->sq.done == qp->sq.started &&
+	       anyv_up.direct(qp) != ANYV_USE_PACKETS && anyv_qp_may_send(qp);
 }
 
 void anyv_sq_go_on(struct anyv_qp *qp)

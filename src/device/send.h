@@ -85,6 +85,7 @@ struct anyv_sq {
 	uint8_t forced_flags;	/* IBV_SEND_SIGNALED, or none */
 	bool serves_rendezvous; /* its requests are the device's own */
 	uint32_t max_sge, max_message;
+	uint32_t drain_to;	   /* in SQD: those before it had begun, on whichever way */
 	uint64_t one_packet_below; /* bytes; 0 until a message has gone */
 };
 

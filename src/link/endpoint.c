@@ -201,6 +201,8 @@ void anyv_endpoint_modified(struct anyv_qp *qp, enum ibv_qp_state before, int ma
 {
 	struct anyv_endpoint *endpoint = anyv_endpoint_of(qp);
 
+	if (before == IBV_QPS_RTS && (endpoint->direct.copied || endpoint->direct.held))
+		qp->sq.drain_to++;
 	anyv_queue_collect(qp, ANYV_SETTLE);
 	endpoint->direct.target.revision = ANYV_NO_REVISION;
 	if (anyv_qp_state(qp) == IBV_QPS_RESET) {

@@ -252,8 +252,8 @@ static bool start_next(struct anyv_qp *qp)
 	struct anyv_send *send;
 	enum anyv_cause cause;
 
-	if (qp->sq.started == qp->sq.tail || anyv_sq_go_direct(qp) ||
-	    anyv_qp_state(qp) != IBV_QPS_RTS)
+	if (qp->sq.started == anyv_qp_send_limit(qp) || anyv_sq_go_direct(qp) ||
+	    !anyv_qp_may_send(qp))
 		return false;
 	send = anyv_sq_at(&qp->sq, qp->sq.started);
 	if (anyv_rules_have(ANYV_RULES_SEND) && anyv_requester_meet_rules(qp, send))
@@ -296,7 +296,7 @@ void anyv_requester_run(struct anyv_qp *qp)
 		continue;
 	anyv_up.flush();
 	anyv_requester_watch(qp);
-	if (anyv_qp_state(qp) == IBV_QPS_SQD && qp->sq.done == qp->sq.started && !qp->sq.queued &&
+	if (anyv_qp_state(qp) == IBV_QPS_SQD && !anyv_qp_is_draining(qp) &&
 	    qp->attr.en_sqd_async_notify) {
 		qp->attr.en_sqd_async_notify = 0;
 		anyv_qp_raise(qp, IBV_EVENT_SQ_DRAINED);

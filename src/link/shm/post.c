@@ -464,7 +464,7 @@ ANYV_FLATTEN enum anyv_outcome anyv_direct_run(struct anyv_qp *qp)
 	if (anyv_unlikely(direct->declined == sq->done + 1) && sq->done != sq->tail &&
 	    !sq->queued && !direct->copied && !direct->held)
 		return ANYV_USE_PACKETS;
-	while (sq->done + sq->queued != sq->tail) {
+	for (uint32_t limit = anyv_qp_send_limit(qp); sq->done + sq->queued != limit;) {
 		enum anyv_step step =
 			try_request(qp, direct, anyv_sq_at(sq, sq->done + sq->queued));
 
@@ -476,7 +476,7 @@ ANYV_FLATTEN enum anyv_outcome anyv_direct_run(struct anyv_qp *qp)
 		} else if (step >= ANYV_STEP_WAIT) {
 			/* It cannot join those before it in the ring, and must not pass them. */
 			anyv_queue_collect(qp, ANYV_SETTLE);
-			if (sq->queued || anyv_qp_state(qp) != IBV_QPS_RTS)
+			if (sq->queued || !anyv_qp_may_send(qp))
 				break;
 		}
 	}

@@ -77,6 +77,44 @@ static void srq_keeps_messages_apart(void)
 	meet();
 }
 
+/* The second half of a message must wait, for an earlier one to the same bytes. It has begun, so
+ * SQD drains it, and holds back the next. */
+static void drains_what_has_begun(void)
+{
+	const size_t half = 64 * KIB;
+	struct endpoint *ep = connect_probed(2 * half);
+	struct ibv_sge halves[] = { sge_at(ep, half, half), sge_at(ep, 0, half) };
+	struct ibv_qp_attr attr;
+
+	post_receive(ep, 0, 8);
+	OK(try_receive(ep, 1, halves, COUNT(halves)));
+	meet();
+	if (!side.active) {
+		stop_self();
+		meet();
+		expect(ep->recv_cq, 0, IBV_WC_SUCCESS);
+		CHECK_EQ(expect(ep->recv_cq, 1, IBV_WC_SUCCESS).byte_len, 2 * half);
+		meet();
+		return;
+	}
+	await_peer_stopped();
+	perform(ep, IBV_WR_SEND, 0, 8);
+	post(ep, request(ep, IBV_WR_SEND, 0, 2 * half));
+	ep->attr.en_sqd_async_notify = 1;
+	OK(try_move(ep, IBV_QPS_SQD, IBV_QP_EN_SQD_ASYNC_NOTIFY));
+	post(ep, request(ep, IBV_WR_RDMA_READ, 0, 8));
+	OK(ibv_query_qp(ep->qp, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }));
+	signal_peer(SIGCONT);
+	CHECK(attr.sq_draining);
+	expect_event(IBV_EVENT_SQ_DRAINED, ep->qp);
+	expect(ep->send_cq, ep->last_id - 1, IBV_WC_SUCCESS);
+	expect_nothing(ep->send_cq);
+	meet();
+	move(ep, IBV_QPS_RTS);
+	expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+	meet();
+}
+
 struct rival {
 	struct endpoint *from, *to;
 };
@@ -127,5 +165,6 @@ static void loser_holds_up_nothing(void)
 }
 
 CASES({ "send.by_length", PAIR, by_length, 0 },
+      { "send.drains_what_has_begun", PAIR, drains_what_has_begun, 0 },
       { "send.loser_holds_up_nothing", SOLO, loser_holds_up_nothing, 0 },
       { "send.srq_keeps_messages_apart", PAIR, srq_keeps_messages_apart, 0 })
