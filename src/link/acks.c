@@ -3,6 +3,7 @@
 #include "link/parking.h"
 #include "link/roce/endpoint.h"
 #include "link/roce/wire.h"
+#include "link/shm/poll.h"
 
 #include <unistd.h>
 
@@ -57,9 +58,16 @@ bool anyv_acks_send_owed(void)
 	return any;
 }
 
-/* Whoever is in the middle of a batch answers it before giving up the lock. */
+/* Whoever is in the middle of a batch answers it before giving up the lock. A signal handler that
+ * has interrupted the library can only wait for that. */
 __attribute__((destructor)) void anyv_acks_await_last(void)
 {
-	if (anyv_wire_is_open() && getpid() == anyv_process.base->pid && anyv_loop_lock_anywhere())
-		anyv_loop_unlock();
+	bool serves = anyv_local() && !anyv_inner_locks;
+
+	if (!(serves || anyv_wire_is_open()) || getpid() != anyv_process.base->pid ||
+	    !anyv_loop_lock_anywhere())
+		return;
+	if (serves)
+		anyv_rings_serve_last();
+	anyv_loop_unlock();
 }

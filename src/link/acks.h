@@ -13,6 +13,6 @@ bool anyv_acks_run_soon(struct anyv_qp *qp);
 bool anyv_acks_send_owed(void);
 void anyv_acks_forget(struct anyv_endpoint *endpoint);
 
-/* The process is ending. Its program has seen messages arrive, so their senders must too. Takes the
- * lock itself. */
+/* The process is ending. Its program has seen messages arrive, so their senders must too, and
+ * queued requests meet it as it was. Takes the lock itself. */
 void anyv_acks_await_last(void);

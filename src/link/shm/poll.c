@@ -342,6 +342,31 @@ void anyv_rings_drain(void)
 		drain_with_loop(anyv_load(&anyv_local()->shards_in_use), NULL, 0);
 }
 
+/* Messages have completed at their senders, and their buffers may have gone with main()'s frame. So
+ * they stay, and no request may take a receive ahead of them. */
+static void serve_last(const struct anyv_consumer *consumer)
+{
+	bool passed_any = false;
+
+	for (uint32_t next = anyv_load(&consumer->next);; next++) {
+		struct anyv_entry *entry = anyv_ring_entry(anyv_load(&consumer->ring), next);
+
+		if (anyv_acquire(&entry->stamp) != next + 1)
+			return;
+		if (entry->type != ANYV_ENTRY_RMA)
+			passed_any = true;
+		else if (!passed_any || entry->rma.opcode != IBV_WR_RDMA_WRITE_WITH_IMM)
+			anyv_queue_serve(consumer, entry);
+	}
+}
+
+void anyv_rings_serve_last(void)
+{
+	anyv_for_each_peer (peer)
+		anyv_for_each_bit (shard, peer->inbound)
+			serve_last(anyv_consumer_of(peer->member, shard));
+}
+
 static void beat(unsigned index)
 {
 	atomic_uint *beats = &anyv_own_arena()->shards[index].beats;

@@ -22,5 +22,8 @@ bool anyv_rings_attend(void);
 /* Delivers all that was waiting. */
 void anyv_rings_drain(void);
 
+/* For a process that is ending: carries out the queued requests, and nothing else. */
+void anyv_rings_serve_last(void);
+
 /* Delivers what a dead producer left, and stops polling its ring. */
 void anyv_consumer_close(struct anyv_consumer *consumer, unsigned shard);

@@ -171,7 +171,7 @@ static void target_stops_looking(void)
 	meet();
 }
 
-enum { DEREGISTER, DESTROY, UNMAP };
+enum { DEREGISTER, DESTROY, UNMAP, REREGISTER, FAIL, FORBID };
 
 static void tidy_up(struct endpoint *ep)
 {
@@ -179,8 +179,14 @@ static void tidy_up(struct endpoint *ep)
 		RELEASE(ep->mr);
 	else if (side.variant == DESTROY)
 		RELEASE(ep->qp);
-	else
+	else if (side.variant == UNMAP)
 		OK(munmap(ep->buffer, ep->size));
+	else if (side.variant == REREGISTER)
+		OK(ibv_rereg_mr(ep->mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0));
+	else if (side.variant == FAIL)
+		move(ep, IBV_QPS_ERR);
+	else
+		OK(ibv_modify_qp(ep->qp, &(struct ibv_qp_attr){ 0 }, IBV_QP_ACCESS_FLAGS));
 }
 
 /* The write lies in a ring that nobody serves any more. By any other way it would have landed. */
@@ -219,6 +225,26 @@ static void target_tidies_up(void)
 	meet();
 }
 
+static void target_exits(void)
+{
+	struct endpoint *ep = leave_write_queued();
+	pid_t target = getpid();
+
+	if (side.active) {
+		stop_self();
+		expect(ep->send_cq, ep->last_id, IBV_WC_SUCCESS);
+		_exit(0);
+	}
+	await_peer_stopped();
+	if (!fork()) {
+		WAIT_UNTIL(getppid() != target);
+		signal_peer(SIGCONT);
+	} else if (!side.variant) {
+		exit(0);
+	}
+	_exit(0);
+}
+
 static void requester_tidies_up(void)
 {
 	struct endpoint *ep = leave_write_queued();
@@ -243,5 +269,10 @@ CASES({ "short.poller.write", PAIR, served, IBV_WR_RDMA_WRITE },
       { "short.target_deregisters", PAIR, target_tidies_up, DEREGISTER },
       { "short.target_destroys", PAIR, target_tidies_up, DESTROY },
       { "short.target_unmaps", PAIR, target_tidies_up, UNMAP },
+      { "short.target_reregisters", PAIR, target_tidies_up, REREGISTER },
+      { "short.target_fails", PAIR, target_tidies_up, FAIL },
+      { "short.target_forbids", PAIR, target_tidies_up, FORBID },
+      { "short.target_exits", PAIR, target_exits, false },
+      { "short.target_exits_at_once", PAIR, target_exits, true },
       { "short.requester_deregisters", PAIR, requester_tidies_up, DEREGISTER },
       { "short.requester_unmaps", PAIR, requester_tidies_up, UNMAP })
