@@ -12,6 +12,13 @@ enum anyv_memory_change {
 	ANYV_MEMORY_UNMAPPED,  /* whatever is at those addresses afterwards is other memory */
 };
 
+/* The bytes that a call takes from a file, which is named as for fstatat(). */
+struct anyv_file_cut {
+	int fd;
+	const char *path, *call;
+	uint64_t start, end; /* UINT64_MAX if the file is to end at `start` */
+};
+
 struct anyv_identity;
 
 struct anyv_interposed {
@@ -20,6 +27,9 @@ struct anyv_interposed {
 	bool (*memory_will_change)(uintptr_t start, size_t length, enum anyv_memory_change change);
 	void (*memory_has_changed)(uintptr_t start, size_t unmapped, const char *call);
 	bool (*is_registered)(uintptr_t start, size_t length);
+	/* Does both of the first two wherever those bytes are mapped: with PROTECTED before the
+	 * call, and if that returns true and the call succeeds, with UNMAPPED after it. */
+	bool (*cut_file)(const struct anyv_file_cut *cut, enum anyv_memory_change change);
 	/* Of the System V segment that is attached there; or 0. */
 	size_t (*segment_length)(uintptr_t start);
 	/* As anyv_fds_surrender(). */

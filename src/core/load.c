@@ -14,10 +14,17 @@
 __attribute__((constructor)) static void introduce_library(void)
 {
 	static const struct anyv_interposed interposed = {
-		anyv_memory_will_change,  anyv_memory_has_changed, anyv_memory_is_registered,
-		anyv_maps_segment_length, anyv_fds_surrender,	   anyv_interfaces_identify,
-		anyv_acks_await_last,	  &anyv_checking,	   anyv_memory_keep_block,
-		anyv_maps_is_private
+		.memory_will_change = anyv_memory_will_change,
+		.memory_has_changed = anyv_memory_has_changed,
+		.is_registered = anyv_memory_is_registered,
+		.cut_file = anyv_memory_cut_file,
+		.segment_length = anyv_maps_segment_length,
+		.surrender_fds = anyv_fds_surrender,
+		.identify = anyv_interfaces_identify,
+		.will_exit = anyv_acks_await_last,
+		.checking = &anyv_checking,
+		.keep_block = anyv_memory_keep_block,
+		.is_private = anyv_maps_is_private,
 	};
 
 	anyv_fork_install_handlers();

@@ -21,5 +21,6 @@ bool anyv_region_is_stale(const struct anyv_region *region, uint64_t address, ui
 /* As in struct anyv_interposed. Any thread. */
 bool anyv_memory_will_change(uintptr_t start, size_t length, enum anyv_memory_change change);
 void anyv_memory_has_changed(uintptr_t start, size_t unmapped, const char *call);
+bool anyv_memory_cut_file(const struct anyv_file_cut *cut, enum anyv_memory_change change);
 bool anyv_memory_keep_block(void *block, size_t length, const char *call);
 bool anyv_memory_is_registered(uintptr_t start, size_t length);

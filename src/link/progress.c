@@ -9,8 +9,12 @@
 #include "link/tap/recorder.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #define NAP ANYV_MS
 #define SLICE (300 * ANYV_US)
@@ -220,6 +224,20 @@ static void ask_for_short_slice(void)
 	syscall(SYS_sched_setattr, 0, &attr, 0);
 }
 
+/* An adapter knows no protection keys, and this thread would be denied those allocated later. */
+static void allow_protection_keys(void)
+{
+#ifdef __x86_64__
+	unsigned features, unused;
+
+	if (!__get_cpuid_count(7, 0, &unused, &unused, &features, &unused) ||
+	    !(features & bit_OSPKE))
+		return;
+#endif
+	for (int key = 1; !pkey_set(key, 0); key++)
+		continue;
+}
+
 static int begin(void)
 {
 	static const struct anyv_wire_receiver receiver = { anyv_arrive_from_wire,
@@ -227,6 +245,7 @@ static int begin(void)
 							    anyv_host_take_icmp };
 	int error;
 
+	allow_protection_keys();
 	if (anyv_settings()->net[0])
 		ask_for_short_slice();
 	error = anyv_member_join();

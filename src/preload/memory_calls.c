@@ -6,8 +6,12 @@
 #include "preload/next.h"
 #include "preload/system_call.h"
 
+#include <asm/shmbuf.h>
 #include <errno.h>
 #include <gnu/libc-version.h>
+#include <linux/falloc.h>
+#include <linux/fcntl.h>
+#include <linux/ipc.h>
 #include <linux/mman.h>
 #include <stdarg.h>
 #include <string.h>
@@ -18,6 +22,7 @@
 void *malloc(size_t size);
 size_t malloc_usable_size(void *block);
 int getpagesize(void);
+void *__sbrk(intptr_t increment);
 extern void *__curbrk;
 
 const struct anyv_interposed *_Atomic anyverbs_interposed;
@@ -71,17 +76,38 @@ static size_t segment_length(const void *address)
 	return device() ? device()->segment_length((uintptr_t)address) : 0;
 }
 
+/* What shmat() takes over. Only SHM_RND lets it take an address inside a page. */
+static struct change begin_attaching(int id, const void *address, int flags)
+{
+	const int shm_rnd = 020000, shm_remap = 040000;
+	uintptr_t start = (uintptr_t)address;
+	struct shmid64_ds segment = { 0 };
+
+	if (flags & shm_remap)
+		anyv_next_syscall(SYS_shmctl,
+				  (long[ANYV_SYSCALL_WORDS]){ id, IPC_STAT, (long)&segment });
+	return begin(flags & shm_rnd ? start & -(uintptr_t)getpagesize() : start,
+		     whole_pages(segment.shm_segsz), ANYV_MEMORY_UNMAPPED);
+}
+
+/* Any thread may be denied a protection key. */
+static bool protects(int protection, int key)
+{
+	return !(protection & PROT_WRITE) || key > 0;
+}
+
 /* An adapter keeps the old pages. A shared mapping gets the same ones back, unless they are
  * removed. Pinned pages outlast MADV_FREE, which only the checker objects to. */
 static bool discards(const void *address, size_t length, int advice)
 {
-	const int dontneed_locked = 24; /* of Linux 5.18 */
+	const int dontneed_locked = 24, guard_install = 102; /* of Linux 5.18 and 6.13 */
+	bool removes = advice == MADV_REMOVE || advice == guard_install;
 
 	return device() &&
-	       (advice == MADV_DONTNEED || advice == dontneed_locked || advice == MADV_REMOVE ||
+	       (advice == MADV_DONTNEED || advice == dontneed_locked || removes ||
 		(advice == MADV_FREE && *device()->checking)) &&
 	       device()->is_registered((uintptr_t)address, length) &&
-	       (advice == MADV_REMOVE || device()->is_private((uintptr_t)address, length));
+	       (removes || device()->is_private((uintptr_t)address, length));
 }
 
 #define WRAP(type, name, parameters, length, kind, ...) \
@@ -106,11 +132,82 @@ WRAP_MMAP(mmap)
 WRAP_MMAP(mmap64)
 WRAP(int, munmap, (void *address, size_t length), length, UNMAPPED, address, length)
 WRAP(int, mprotect, (void *address, size_t length, int protection),
-     protection & PROT_WRITE ? 0 : length, PROTECTED, address, length, protection)
+     protects(protection, -1) ? length : 0, PROTECTED, address, length, protection)
+WRAP(int, pkey_mprotect, (void *address, size_t length, int protection, int key),
+     protects(protection, key) ? length : 0, PROTECTED, address, length, protection, key)
 WRAP(int, madvise, (void *address, size_t length, int advice),
      discards(address, length, advice) ? length : 0, UNMAPPED, address, length, advice)
 WRAP(int, shmdt, (const void *address), segment_length(address), UNMAPPED, address)
 // clang-format on
+
+DECLARE_NEXT(shmat)
+void *shmat(int id, const void *address, int flags)
+{
+	struct change change = begin_attaching(id, address, flags);
+	void *result = NEXT(shmat)(id, address, flags);
+
+	end(change, result != FAILED, "shmat");
+	return result;
+}
+
+static struct anyv_file_cut truncation(int fd, const char *path, off_t length, const char *call)
+{
+	return (struct anyv_file_cut){ fd, path, call, (uint64_t)length, UINT64_MAX };
+}
+
+static struct anyv_file_cut hole(int fd, int mode, off_t offset, off_t length, const char *call)
+{
+	uint64_t start = (uint64_t)offset,
+		 size = mode & FALLOC_FL_PUNCH_HOLE ? (uint64_t)length : 0;
+
+	return (struct anyv_file_cut){ fd, "", call, start, start + size };
+}
+
+static bool begin_cut(const struct anyv_file_cut *cut)
+{
+	return device() && cut->start < cut->end && device()->cut_file(cut, ANYV_MEMORY_PROTECTED);
+}
+
+static long end_cut(const struct anyv_file_cut *cut, bool begun, long result)
+{
+	if (begun && !result)
+		device()->cut_file(cut, ANYV_MEMORY_UNMAPPED);
+	return result;
+}
+
+#define WRAP_CUT(name, parameters, what, ...) \
+	DECLARE_NEXT(name) \
+	int name parameters \
+	{ \
+		struct anyv_file_cut cut = what; \
+		bool begun = begin_cut(&cut); \
+\
+		return (int)end_cut(&cut, begun, NEXT(name)(__VA_ARGS__)); \
+	}
+
+#define WRAP_CUTS(bits) \
+	WRAP_CUT(ftruncate##bits, (int fd, off_t length), truncation(fd, "", length, "ftruncate"), \
+		 fd, length) \
+	WRAP_CUT(truncate##bits, (const char *path, off_t length), \
+		 truncation(AT_FDCWD, path, length, "truncate"), path, length) \
+	WRAP_CUT(fallocate##bits, (int fd, int mode, off_t offset, off_t length), \
+		 hole(fd, mode, offset, length, "fallocate"), fd, mode, offset, length)
+
+WRAP_CUTS()
+WRAP_CUTS(64)
+
+long anyv_file_syscall(long number, const long *words)
+{
+	const char *path = (const char *)words[0]; // NOLINT(performance-no-int-to-ptr)
+	struct anyv_file_cut cut =
+		number == SYS_fallocate
+			? hole((int)words[0], (int)words[1], words[2], words[3], "syscall")
+		: number == SYS_truncate ? truncation(AT_FDCWD, path, words[1], "syscall")
+					 : truncation((int)words[0], "", words[1], "syscall");
+	bool begun = begin_cut(&cut);
+
+	return end_cut(&cut, begun, anyv_next_syscall(number, words));
+}
 
 typedef void *remapper(void *address, size_t length, size_t new_length, int flags, ...);
 
@@ -175,6 +272,8 @@ static void *remap_by_number(void *address, size_t length, size_t new_length, in
 long anyv_memory_syscall(long number, const long *words)
 {
 	void *address = (void *)words[0]; // NOLINT(performance-no-int-to-ptr)
+	bool is_protection = number == SYS_mprotect || number == SYS_pkey_mprotect;
+	int key = number == SYS_pkey_mprotect ? (int)words[3] : -1;
 	size_t length = (size_t)words[1];
 	struct change change;
 	long result;
@@ -187,11 +286,15 @@ long anyv_memory_syscall(long number, const long *words)
 		length = segment_length(address);
 	else if (number == SYS_madvise)
 		length = discards(address, length, (int)words[2]) ? length : 0;
-	else if (number == SYS_mmap ? !replaces((int)words[3])
-				    : number == SYS_mprotect && (words[2] & PROT_WRITE))
+	else if ((is_protection && !protects((int)words[2], key)) ||
+		 (number == SYS_mmap && !replaces((int)words[3])))
 		length = 0;
-	change = begin_pages(address, length,
-			     number == SYS_mprotect ? ANYV_MEMORY_PROTECTED : ANYV_MEMORY_UNMAPPED);
+	if (number == SYS_shmat)
+		// NOLINTNEXTLINE(performance-no-int-to-ptr)
+		change = begin_attaching((int)words[0], (void *)words[1], (int)words[2]);
+	else
+		change = begin_pages(address, length,
+				     is_protection ? ANYV_MEMORY_PROTECTED : ANYV_MEMORY_UNMAPPED);
 	result = anyv_next_syscall(number, words);
 	end(change, result != -1, "syscall");
 	return result;
@@ -202,8 +305,42 @@ static uintptr_t heap_end(void)
 	return (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED);
 }
 
-/* Nothing says beforehand that the heap will shrink. What it loses has been freed, and so guarded.
- */
+static struct change begin_break(uintptr_t wanted)
+{
+	uintptr_t start = whole_pages(wanted), top = whole_pages(heap_end());
+
+	return begin(start, wanted && wanted < top ? top - start : 0, ANYV_MEMORY_UNMAPPED);
+}
+
+/* Linux answers a break that is too low with the present one, which libc takes for success. */
+static void end_break(struct change change, const char *call)
+{
+	end(change, heap_end() <= change.start, call);
+}
+
+DECLARE_NEXT(brk)
+int brk(void *address)
+{
+	struct change change = begin_break((uintptr_t)address);
+	int result = NEXT(brk)(address);
+
+	end_break(change, "brk");
+	return result;
+}
+
+/* An allocator's first call may come here, and dlsym() may allocate. */
+void *sbrk(intptr_t increment);
+void *sbrk(intptr_t increment)
+{
+	struct change change = begin_break(increment < 0 ? heap_end() + (uintptr_t)increment : 0);
+	void *result = __sbrk(increment);
+
+	end_break(change, "sbrk");
+	return result;
+}
+
+/* Nothing says beforehand that glibc will shrink the heap. What it loses has been freed, and so
+ * guarded. */
 static void note_break(uintptr_t before)
 {
 	uintptr_t after = heap_end();

@@ -28,8 +28,14 @@ __attribute__((no_sanitize_address)) long syscall(long number, ...)
 	case SYS_mprotect:
 	case SYS_mremap:
 	case SYS_munmap:
+	case SYS_pkey_mprotect:
+	case SYS_shmat:
 	case SYS_shmdt:
 		return anyv_memory_syscall(number, words);
+	case SYS_fallocate:
+	case SYS_ftruncate:
+	case SYS_truncate:
+		return anyv_file_syscall(number, words);
 	case SYS_close:
 	case SYS_close_range:
 		return anyv_descriptor_syscall(number, words);

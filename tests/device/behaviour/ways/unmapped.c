@@ -3,7 +3,9 @@
 #include "harness/endpoint.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <malloc.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
@@ -12,27 +14,57 @@
 #define SIZE (2 * MIB)
 #define MARK 9
 
-enum deed { UNMAP, REPLACE, OVERLAY, MOVE, PROTECT, DETACH, DISCARD, FREE, REALLOCATE };
+/* clang-format off */
+enum deed { UNMAP, REPLACE, OVERLAY, MOVE, PROTECT, DETACH, DISCARD, FREE, REALLOCATE,
+	    ATTACH_OVER, PROTECT_WITH_KEY, LOWER_BREAK, SET_BREAK, TRUNCATE, TRUNCATE_PATH, PUNCH };
+/* clang-format on */
 /* With the second, the call passes no interposer, and the new mapping may be registered too. */
 enum { DEEDS = 15, BY_NUMBER = 16, UNSEEN = 32, REGISTERS = 64 };
 enum place { TARGET, SOURCE_OR_SINK };
 
 static const size_t lengths[] = { 8, 4 * KIB, 100 * KIB };
 
+static int file;
+
+static uint8_t *attach(void *address)
+{
+	int segment = shmget(IPC_PRIVATE, SIZE, 0600), flags = address ? SHM_REMAP : 0;
+	uint8_t *memory = side.variant & BY_NUMBER
+				  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+				  ? (void *)syscall(SYS_shmat, segment, address, flags)
+				  : shmat(segment, address, flags);
+
+	OK(shmctl(segment, IPC_RMID, NULL));
+	return memory;
+}
+
+/* It maps the second half. */
+static uint8_t *map_file(void)
+{
+	file = memfd_create("region", MFD_CLOEXEC);
+	OK(ftruncate(file, 2 * SIZE));
+	return mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, SIZE);
+}
+
 static uint8_t *obtain(enum deed deed)
 {
-	int segment = deed == DETACH ? shmget(IPC_PRIVATE, SIZE, 0600) : -1;
-	uint8_t *memory;
+	if (deed >= TRUNCATE)
+		return map_file();
+	if (deed == LOWER_BREAK || deed == SET_BREAK) {
+		void *volatile block;
 
+		/* So that malloc() has room below. */
+		CHECK(mallopt(M_TOP_PAD, 4 * MIB) && mallopt(M_MMAP_THRESHOLD, 2 * MIB));
+		block = malloc(MIB);
+		free(block);
+		sbrk((intptr_t)(-(uintptr_t)sbrk(0) % (size_t)getpagesize()));
+		return sbrk(SIZE);
+	}
 	if (deed == FREE || deed == REALLOCATE) {
 		CHECK(mallopt(M_MMAP_THRESHOLD, MIB));
 		return aligned_alloc(sizeof(uint64_t), SIZE);
 	}
-	if (deed != DETACH)
-		return map_pages(SIZE);
-	memory = shmat(segment, NULL, 0);
-	OK(shmctl(segment, IPC_RMID, NULL));
-	return memory;
+	return deed == DETACH ? attach(NULL) : map_pages(SIZE);
 }
 
 /* As allocators and runtimes do. */
@@ -43,6 +75,8 @@ static void take_by_number(enum deed deed, uint8_t *memory)
 
 	if (deed == DISCARD)
 		OK(call(SYS_madvise, memory, SIZE, MADV_DONTNEED));
+	else if (deed == TRUNCATE)
+		OK(call(SYS_ftruncate, file, SIZE));
 	else if (deed == OVERLAY)
 		CHECK(call(SYS_mmap, memory, SIZE, PROT_READ | PROT_WRITE,
 			   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0L) == (long)memory);
@@ -56,16 +90,41 @@ static void take_by_number(enum deed deed, uint8_t *memory)
 			memory, SIZE, PROT_NONE));
 }
 
+static void shrink(enum deed deed, uint8_t *memory)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file);
+	if (deed == TRUNCATE)
+		OK(ftruncate(file, SIZE));
+	else if (deed == TRUNCATE_PATH)
+		OK(truncate(path, 0));
+	else if (deed == PUNCH)
+		OK(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, SIZE, SIZE));
+	else if (deed == SET_BREAK)
+		OK(brk(memory));
+	else
+		CHECK(sbrk(-(intptr_t)SIZE) == memory + SIZE && sbrk(SIZE) == memory);
+}
+
 /* Returns whether other memory, with a mark, is at that address now. */
 static bool take_away(enum deed deed, uint8_t *memory)
 {
 	uint8_t *page = memory - (uintptr_t)memory % (size_t)getpagesize();
 
+	if (deed == ATTACH_OVER) {
+		CHECK(attach(memory) == memory);
+		return true;
+	}
 	if (side.variant & (BY_NUMBER | UNSEEN)) {
 		take_by_number(deed, memory);
 		if (side.variant & REGISTERS)
 			OWN(ibv_reg_mr(side.pd, memory, SIZE, FULL_ACCESS));
 		return deed == OVERLAY || deed == DISCARD;
+	}
+	if (deed >= LOWER_BREAK) {
+		shrink(deed, memory);
+		return deed == LOWER_BREAK || deed == PUNCH;
 	}
 	if (deed == DISCARD) {
 		OK(madvise(memory, SIZE, MADV_DONTNEED));
@@ -78,11 +137,13 @@ static bool take_away(enum deed deed, uint8_t *memory)
 		      MAP_FAILED);
 	else if (deed == PROTECT)
 		OK(mprotect(memory, SIZE, PROT_NONE));
+	else if (deed == PROTECT_WITH_KEY)
+		OK(pkey_mprotect(memory, SIZE, PROT_NONE, -1));
 	else if (deed == DETACH)
 		OK(shmdt(memory));
 	else if (deed != OVERLAY)
 		free(deed == FREE ? memory : realloc(memory, 64 * SIZE));
-	if (deed == UNMAP || deed == PROTECT)
+	if (deed == UNMAP || deed == PROTECT || deed == PROTECT_WITH_KEY)
 		return false;
 	CHECK(mmap(page, SIZE, PROT_READ | PROT_WRITE,
 		   MAP_PRIVATE | MAP_ANONYMOUS |
@@ -153,6 +214,29 @@ static void with_message_under_way(void)
 	expect(ep->recv_cq, 0, IBV_WC_SUCCESS);
 }
 
+/* By then the peer has mapped the file, and would itself take the SIGBUS. */
+static void truncated_in_use(void)
+{
+	struct endpoint *ep = CONNECTED(RC);
+
+	use_memory(ep, map_file(), SIZE, FULL_ACCESS);
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	for (int i = 0; side.active && i < 64; i++) {
+		perform(ep, IBV_WR_RDMA_WRITE, 0, 64 * KIB);
+		usleep(100);
+	}
+	meet();
+	if (!side.active)
+		OK(ftruncate(file, SIZE + 1));
+	meet();
+	if (side.active) {
+		perform(ep, IBV_WR_RDMA_WRITE, 0, 8);
+		expect_failure(ep, request(ep, IBV_WR_RDMA_WRITE, SIZE / 2, 8),
+			       IBV_WC_REM_ACCESS_ERR);
+	}
+	meet();
+}
+
 /* Programs trim what they have mapped, and let it grow. */
 static void the_rest_stays(void)
 {
@@ -176,6 +260,7 @@ static void refused_calls_change_nothing(void)
 	uint8_t *memory = map_pages(256 * KIB);
 
 	use_memory(ep, memory, 256 * KIB, FULL_ACCESS);
+	CHECK(shmat(-1, memory, SHM_REMAP) == MAP_FAILED);
 	CHECK(mmap(memory, ep->size, PROT_READ, MAP_SHARED | MAP_FIXED, -1, 0) == MAP_FAILED);
 	CHECK(mremap(memory, ep->size, SIZE_MAX / 4, MREMAP_MAYMOVE) == MAP_FAILED);
 	trade_target(ep, ep->iova, ep->mr->rkey);
@@ -199,6 +284,27 @@ static void freed_and_allocated_again(void)
 	exercise(ep);
 }
 
+/* The library thread is older than the key. Where the CPU has none, it is -1, which changes
+ * nothing.
+ */
+static void keyed(void)
+{
+	struct endpoint *ep = CONNECTED(RC);
+	uint8_t *memory = map_pages(SIZE);
+
+	OK(pkey_mprotect(memory, SIZE, PROT_READ | PROT_WRITE, pkey_alloc(0, 0)));
+	use_memory(ep, memory, SIZE, FULL_ACCESS);
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	if (side.active) {
+		struct ibv_send_wr *wr = request(ep, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, 8);
+
+		wr->wr.atomic.compare_add = MARK;
+		complete(ep, wr);
+	}
+	meet();
+	CHECK_EQ(*word_at(ep, 0), side.active ? 0 : MARK);
+}
+
 static void on_demand_follows(void)
 {
 	struct endpoint *ep = CONNECTED(RC);
@@ -218,6 +324,16 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unmapped.move", PAIR, taken_away, MOVE },
       { "unmapped.protect", PAIR, taken_away, PROTECT },
       { "unmapped.detach", PAIR, taken_away, DETACH },
+      { "unmapped.attach_over", PAIR, taken_away, ATTACH_OVER },
+      { "unmapped.protect_with_key", PAIR, taken_away, PROTECT_WITH_KEY },
+      { "unmapped.heap.sbrk", PAIR, taken_away, LOWER_BREAK },
+      { "unmapped.heap.brk", PAIR, taken_away, SET_BREAK },
+      { "unmapped.file.ftruncate", PAIR, taken_away, TRUNCATE },
+      { "unmapped.file.truncate", PAIR, taken_away, TRUNCATE_PATH },
+      { "unmapped.file.punch", PAIR, taken_away, PUNCH },
+      { "unmapped.file.in_use", PAIR, truncated_in_use, 0 },
+      { "unmapped.syscall.ftruncate", PAIR, taken_away, TRUNCATE | BY_NUMBER },
+      { "unmapped.syscall.attach_over", PAIR, taken_away, ATTACH_OVER | BY_NUMBER },
       { "unmapped.syscall.unmap", PAIR, taken_away, UNMAP | BY_NUMBER },
       { "unmapped.syscall.overlay", PAIR, taken_away, OVERLAY | BY_NUMBER },
       { "unmapped.syscall.move", PAIR, taken_away, MOVE | BY_NUMBER },
@@ -238,4 +354,5 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unmapped.message_under_way", PAIR, with_message_under_way, 0 },
       { "unmapped.the_rest_stays", PAIR, the_rest_stays, 0 },
       { "unmapped.refused_calls", PAIR, refused_calls_change_nothing, 0 },
+      { "unmapped.keyed", PAIR, keyed, 0 },
       { "unmapped.on_demand_follows", PAIR, on_demand_follows, 0 })
