@@ -1,5 +1,7 @@
 /* Interposers that move bytes. */
+#include "observe/log.h"
 #include "preload/sockets/interpose.h"
+#include "preload/sockets/relay.h"
 
 #include <aio.h>
 #include <fcntl.h>
@@ -10,6 +12,11 @@
 #include <unistd.h>
 
 enum { FILE_CHUNK = 128 * 1024 };
+
+/* A relay could not read beyond the mark. */
+#define REFUSE_URGENT_DATA(fd, type, flags) \
+	SERVE_IF((flags)&MSG_OOB &&anyv_is_proxy(fd), type, \
+		 anyv_fail(EOPNOTSUPP, "an SDP socket that has been shared takes no urgent data"))
 
 static ssize_t read_socket(int fd, void *data, size_t size)
 {
@@ -31,9 +38,12 @@ INTERPOSE(ssize_t, write, (int fd, const void *data, size_t size))
 static ssize_t transfer_vector(int fd, const struct iovec *pieces, int count, bool sends)
 {
 	struct msghdr message = { .msg_iov = (struct iovec *)pieces, .msg_iovlen = (size_t)count };
+	struct anyv_io whole;
 
 	if (count < 0 || count > IOV_MAX)
 		return -EINVAL;
+	if (!sends && !anyv_io_start(&whole, &message, 0) && !whole.left)
+		return 0;
 	return sends ? anyv_fd_sendmsg(fd, &message, 0) : anyv_fd_recvmsg(fd, &message, 0);
 }
 
@@ -58,6 +68,7 @@ INTERPOSE(ssize_t, recv, (int fd, void *data, size_t size, int flags))
 INTERPOSE(ssize_t, send, (int fd, const void *data, size_t size, int flags))
 {
 	SERVE_SEND(fd, anyv_fd_sendto(fd, data, size, flags, NULL, 0));
+	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	TRANSFER(send, fd, BUFFER(data, size), flags, NEXT(send)(fd, data, size, flags));
 }
 
@@ -81,6 +92,7 @@ INTERPOSE(ssize_t, sendto,
 	   socklen_t length))
 {
 	SERVE_SEND(fd, anyv_fd_sendto(fd, data, size, flags, address.__sockaddr__, length));
+	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	TRANSFER(send, fd, BUFFER(data, size), flags,
 		 NEXT(sendto)(fd, data, size, flags, address, length));
 }
@@ -113,6 +125,7 @@ static void hand_back_passed(const struct msghdr *message)
 INTERPOSE(ssize_t, sendmsg, (int fd, const struct msghdr *message, int flags))
 {
 	SERVE_SEND(fd, message ? anyv_fd_sendmsg(fd, message, flags) : -EFAULT);
+	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	if (message && message->msg_control)
 		hand_back_passed(message);
 	TRANSFER(send, fd, message, flags, NEXT(sendmsg)(fd, message, flags));
@@ -143,6 +156,7 @@ static ssize_t transfer_many(int fd, struct mmsghdr *messages, unsigned count, i
 INTERPOSE(int, sendmmsg, (int fd, struct mmsghdr *messages, unsigned count, int flags))
 {
 	SERVE(fd, int, transfer_many(fd, messages, count, flags, true));
+	REFUSE_URGENT_DATA(fd, int, flags);
 	anyv_tcp_fall_back(fd);
 	for (unsigned i = 0; messages && i < ANYV_MIN(count, (unsigned)IOV_MAX); i++)
 		if (messages[i].msg_hdr.msg_control)

@@ -2,6 +2,7 @@
 #include "ulp/socket/layer.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 int anyv_fd_enter(int fd, struct anyv_socket **entered)
@@ -191,6 +192,10 @@ static int take_child(struct anyv_socket *socket, struct anyv_socket **child)
 	anyv_sockets_hold(ANYV_ALL_SHARDS);
 	if (socket->substituted)
 		return -EBADF;
+	/* A connection stays in the queue until there is a descriptor for it. */
+	if ((result = eventfd(0, EFD_CLOEXEC)) < 0)
+		return errno == ENFILE ? -ENFILE : -EMFILE;
+	close(result);
 	result = socket->ops->accept ? socket->ops->accept(socket, child) : -EOPNOTSUPP;
 	if (result == -EAGAIN)
 		anyv_sockets_hold(1U << socket->shard);
@@ -230,6 +235,8 @@ static int await_connection(struct anyv_socket *socket, int fd)
 
 	while (!result && !(anyv_socket_events(socket) & (POLLOUT | POLLERR | POLLHUP)))
 		result = block(socket, &io, 0, true);
+	if (socket->substituted) /* which only a connected one can be */
+		return 0;
 	return result == -EAGAIN ? -EINPROGRESS : result ? result : anyv_socket_take_error(socket);
 }
 
@@ -275,6 +282,32 @@ int anyv_fd_close(int fd)
 	return result;
 }
 
+/* The result of a call that has moved `total` bytes. The next call is to report what has cut it
+ * short. */
+static ssize_t conclude(struct anyv_socket *socket, ssize_t total, ssize_t last)
+{
+	if (total && (last == -ECONNRESET || last == -ETIMEDOUT))
+		socket->error = (int)-last;
+	return total ? total : last;
+}
+
+/* For a blocking call whose socket has become the kernel's midway. Returns the bytes added. */
+static ssize_t go_on_in_kernel(struct anyv_io *io, bool sends)
+{
+	size_t wanted = io->left;
+
+	while (io->left && !(io->flags & MSG_DONTWAIT)) {
+		struct iovec span = anyv_io_span(io);
+		ssize_t moved =
+			sends ? send(io->fd, span.iov_base, span.iov_len, io->flags | MSG_NOSIGNAL)
+			      : recv(io->fd, span.iov_base, span.iov_len, io->flags);
+
+		if (moved < 0 || anyv_io_skip(io, (size_t)moved) < span.iov_len)
+			break;
+	}
+	return (ssize_t)(wanted - io->left);
+}
+
 ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
 			      ssize_t (*step)(struct anyv_socket *socket, struct anyv_io *io))
 {
@@ -292,10 +325,7 @@ ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
 		if (result <= 0 || !io->left || socket->type != SOCK_STREAM)
 			break;
 	}
-	/* The next call is to report what has cut this one short. */
-	if (total && result == -ECONNRESET)
-		socket->error = ECONNRESET;
-	return total ? total : result;
+	return conclude(socket, total, result);
 }
 
 ssize_t anyv_fd_sendmsg(int fd, const struct msghdr *message, int flags)
@@ -304,7 +334,7 @@ ssize_t anyv_fd_sendmsg(int fd, const struct msghdr *message, int flags)
 	struct anyv_socket *socket;
 	struct anyv_io io;
 	ssize_t result = anyv_io_start(&io, &copy, flags);
-	bool signals;
+	bool signals, goes_on;
 
 	if (anyv_unlikely(anyv_caller.inside || anyv_caller.postponed) && !result)
 		return anyv_handler_postpone(fd, &io);
@@ -314,10 +344,11 @@ ssize_t anyv_fd_sendmsg(int fd, const struct msghdr *message, int flags)
 	result = socket->ops->send ? anyv_socket_send_with(socket, &io, socket->ops->send)
 				   : -EOPNOTSUPP;
 	signals = result == -EPIPE && socket->type == SOCK_STREAM && !(flags & MSG_NOSIGNAL);
+	goes_on = socket->substituted && result > 0;
 	anyv_fd_leave(socket);
 	if (signals)
 		pthread_kill(pthread_self(), SIGPIPE);
-	return result;
+	return goes_on ? result + go_on_in_kernel(&io, true) : result;
 }
 
 static ssize_t receive(struct anyv_socket *socket, struct anyv_io *io)
@@ -345,10 +376,10 @@ static ssize_t receive(struct anyv_socket *socket, struct anyv_io *io)
 		if (result == -EAGAIN && !(io->flags & (MSG_OOB | MSG_ERRQUEUE)) &&
 		    !(result = await(socket, io, &looked)))
 			continue;
-		if (total && result == -ECONNRESET)
-			socket->error = ECONNRESET;
 		if (result <= 0)
-			return total ? total : result;
+			return conclude(socket,
+					result == -EBADF && io->flags & MSG_PEEK ? 0 : total,
+					result);
 	}
 }
 
@@ -358,6 +389,7 @@ ssize_t anyv_fd_recvmsg(int fd, struct msghdr *message, int flags)
 	struct anyv_socket *socket;
 	struct anyv_io io;
 	ssize_t result = anyv_io_start(&io, &copy, flags);
+	bool goes_on;
 
 	if (result || (result = anyv_fd_enter(fd, &socket)))
 		return result;
@@ -370,10 +402,12 @@ ssize_t anyv_fd_recvmsg(int fd, struct msghdr *message, int flags)
 	copy.msg_controllen = 0;
 	copy.msg_flags = 0;
 	result = socket->ops->receive ? receive(socket, &io) : -EOPNOTSUPP;
+	goes_on = socket->substituted && result > 0 &&
+		  (flags & (MSG_WAITALL | MSG_PEEK | MSG_OOB)) == MSG_WAITALL;
 	anyv_fd_leave(socket);
 	if (result >= 0)
 		*message = copy;
-	return result;
+	return goes_on ? result + go_on_in_kernel(&io, false) : result;
 }
 
 ssize_t anyv_fd_sendto(int fd, const void *data, size_t size, int flags,
