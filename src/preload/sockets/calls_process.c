@@ -169,12 +169,7 @@ EXEC_LIST(execlp, execvpe, false)
 static void finish(void)
 {
 	anyv_tcp_fall_back_all();
-	if (!anyv_sockets_are_live())
-		return;
-	anyv_sockets_lock();
-	anyv_relay_close_proxies();
-	anyv_sockets_unlock();
-	anyv_sockets_finish();
+	anyv_sockets_finish(anyv_relay_close_proxies);
 }
 
 INTERPOSE(void, _exit, (int status))

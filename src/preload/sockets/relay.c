@@ -37,7 +37,8 @@ struct relay {
 	struct anyv_node node;
 	bool listens, input_ended, output_ended, was_reset;
 	bool proxy_shut;
-	bool abandoned; /* or shut in both directions */
+	bool left_unread; /* it was closed so, which resets a connection */
+	bool abandoned;	  /* or shut in both directions */
 };
 
 union rights {
@@ -183,6 +184,9 @@ static void pump_connections(struct relay *relay)
 		int proxy = open_relay(child, false);
 
 		if (proxy < 0) {
+			anyv_explain("reset a connection to a shared SDP listener: %s",
+				     strerror(-proxy));
+			child->ops->reset(child);
 			child->ops->close(child);
 			continue;
 		}
@@ -205,7 +209,9 @@ static void tend(struct anyv_task *task)
 
 	if (relay->listens)
 		pump_connections(relay);
-	if (relay->output_ended)
+	if (relay->output_ended && relay->left_unread)
+		socket->ops->reset(socket);
+	else if (relay->output_ended)
 		socket->ops->shutdown(socket, SHUT_WR);
 	if (!is_over(relay))
 		return;
@@ -248,6 +254,7 @@ static void proxy_changed(struct anyv_source *source, uint32_t events)
 
 	relay->proxy_shut |= events & EPOLLRDHUP;
 	relay->abandoned |= events & EPOLLHUP;
+	relay->left_unread |= events & EPOLLERR;
 	socket_changed(&relay->observer, 0);
 }
 
@@ -371,9 +378,17 @@ void anyv_relay_flush_for_exec(void)
 
 static void close_if_proxy(int fd, void *unused)
 {
+	int blank;
+
 	(void)unused;
-	if (anyv_is_proxy(fd))
+	if (!anyv_is_proxy(fd))
+		return;
+	/* Other threads may still use the number. */
+	anyv_fd_retire(fd);
+	blank = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	if (dup3(blank, fd, O_CLOEXEC) < 0)
 		close(fd);
+	close(blank);
 }
 
 void anyv_relay_close_proxies(void)

@@ -103,9 +103,14 @@ static void close_set(struct anyv_socket *file)
 	free(set);
 }
 
+/* An inherited socket may tell of no change until it has been polled. */
 static bool inherit_set(struct anyv_socket *file)
 {
-	file->released = true;
+	struct set *set = ANYV_CONTAINER(file, struct set, file);
+
+	anyv_list_for_each (node, &set->items)
+		anyv_list_append(&set->ready, &ANYV_CONTAINER(node, struct item, in_set)->in_ready);
+	set->ringing = false;
 	return true;
 }
 
@@ -240,8 +245,12 @@ static int without_doorbell(struct epoll_event *events, int count)
 static int ask_kernel(struct set *set, struct epoll_event *events, int most)
 {
 	int count = most ? epoll_wait(set->file.fd, events, most, 0) : 0;
+	int others = without_doorbell(events, count);
 
-	return count > 0 ? without_doorbell(events, count) : 0;
+	/* Another process that has the set has rung it. */
+	if (others < count && !set->ringing)
+		eventfd_read(set->doorbell, &(eventfd_t){ 0 });
+	return ANYV_MAX(others, 0);
 }
 
 static int wait_on(struct set *set, struct epoll_event *events, int most, int64_t timeout_ns,

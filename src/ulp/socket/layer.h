@@ -23,6 +23,7 @@ struct anyv_caller {
 	/* Wakers in different shards race for it. */
 	_Atomic enum { ANYV_AWAKE, ANYV_IN_POLL, ANYV_ON_SEMAPHORE, ANYV_WOKEN } state;
 	bool was_nested;
+	bool sees_exit; /* it goes on at once when an exit has closed the sockets */
 	int cancel_state, saved_errno;
 	uint64_t bit; /* 0 until its first call */
 	int wake_fd;
@@ -78,8 +79,9 @@ void anyv_sockets_flush(void);
 /* Without a lock. False in a signal handler that has interrupted us, in a child that shares our
  * memory, and if there has been no reactor. */
 bool anyv_sockets_are_live(void);
-/* Closes every socket and waits for what lingers. Without a lock. */
-void anyv_sockets_finish(void);
+/* Runs `first`, which may be NULL, closes every socket and waits for what lingers. Without a lock.
+ */
+void anyv_sockets_finish(void (*first)(void));
 /* Runs just before a fork. */
 extern void (*anyv_sockets_before_fork)(void);
 
@@ -170,7 +172,9 @@ void anyv_fd_forget(int fd);
 void anyv_fd_replace(int fd);
 /* With its own lock. It takes them all to close the socket. */
 void anyv_socket_put(struct anyv_socket *socket);
-/* Takes its descriptors out of the table and closes it, at once unless a call is in progress. */
+/* At exit: puts a closed socket in its place, so that calls on it still come for a lock. */
+void anyv_fd_retire(int fd);
+/* Retires its descriptors and closes it, at once unless a call is in progress. */
 void anyv_socket_release(struct anyv_socket *socket);
 /* Makes its descriptors copies of the kernel's `fd`. The socket lives on for its references, and
  * the calls that wait on it give -EBADF. */

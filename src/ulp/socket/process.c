@@ -12,7 +12,7 @@ struct anyv_socket_shard anyv_socket_shards[ANYV_SOCKET_SHARDS];
 void (*anyv_sockets_before_fork)(void);
 
 static struct {
-	bool finished, handles_fork, has_key, locked_for_fork;
+	bool exits, finished, handles_fork, has_key, locked_for_fork;
 	atomic_int lingering;
 	unsigned callers; /* the main thread and those enrolled, while they live */
 	unsigned ever_enrolled;
@@ -22,16 +22,30 @@ static struct {
 
 static void enrol(void);
 
-static ANYV_ALWAYS_INLINE void take(unsigned shards)
-{
-	anyv_for_each_shard (shard, shards)
-		anyv_lock(&shard->lock);
-}
-
 static ANYV_ALWAYS_INLINE void drop(unsigned shards)
 {
 	anyv_for_each_shard (shard, shards)
 		anyv_unlock(&shard->lock);
+}
+
+/* The kernel ends threads before it closes their sockets, and one that met our errors might change
+ * the exit status. It waits only for a while, since a later destructor may join it. */
+static ANYV_COLD void await_exit(unsigned shards)
+{
+	anyv_caller.sees_exit = true;
+	drop(shards);
+	for (struct timespec left = { .tv_sec = 1 }; nanosleep(&left, &left);)
+		continue;
+	anyv_for_each_shard (shard, shards)
+		anyv_lock(&shard->lock);
+}
+
+static ANYV_ALWAYS_INLINE void take(unsigned shards)
+{
+	anyv_for_each_shard (shard, shards)
+		anyv_lock(&shard->lock);
+	if (shards && anyv_unlikely(process.exits) && !anyv_caller.sees_exit)
+		await_exit(shards);
 }
 
 void anyv_sockets_hold(unsigned shards)
@@ -135,6 +149,7 @@ static void after_fork_in_child(void)
 		anyv_service_after_fork(shard);
 	anyv_caller.postponed = NULL;
 	process.lingering = process.pid = 0;
+	process.exits = false;
 	process.callers = process.has_key && !pthread_setspecific(process.key, &process);
 	anyv_socket_meters_after_fork();
 	anyv_table_after_fork();
@@ -174,6 +189,7 @@ static ANYV_COLD void enrol(void)
 static void caller_ended(void *value)
 {
 	pthread_setspecific(process.key, value); /* or taking the locks might count it again */
+	anyv_caller.sees_exit = true;
 	anyv_sockets_lock();
 	pthread_setspecific(process.key, NULL);
 	anyv_socket_shards[anyv_caller.shard].threads--;
@@ -230,11 +246,15 @@ bool anyv_sockets_are_live(void)
 	return !anyv_caller.inside && anyv_load(&process.pid) == getpid();
 }
 
-void anyv_sockets_finish(void)
+void anyv_sockets_finish(void (*first)(void))
 {
 	if (!anyv_sockets_are_live())
 		return;
+	anyv_caller.sees_exit = true;
 	anyv_sockets_lock();
+	process.exits = true;
+	if (first)
+		first();
 	anyv_list_for_each (node, &anyv_sockets) {
 		struct anyv_socket *socket = anyv_socket_of(node);
 
@@ -245,6 +265,7 @@ void anyv_sockets_finish(void)
 			anyv_socket_release(socket);
 	}
 	anyv_sockets_flush();
+	process.lingering = 0; /* a second destructor must not wait for the same again */
 	anyv_sockets_unlock();
 }
 
@@ -264,7 +285,7 @@ __attribute__((destructor(ANYV_SOCKETS_END))) static void stop_services(void)
 	process.has_key = false;
 	if (!anyv_sockets_are_live())
 		return;
-	anyv_sockets_finish();
+	anyv_sockets_finish(NULL);
 	anyv_sockets_lock();
 	process.finished = true;
 	anyv_for_each_shard (shard, ANYV_ALL_SHARDS) {

@@ -128,6 +128,7 @@ static void *run_service(void *argument)
 
 	pthread_setname_np(pthread_self(), "anyverbs-socket");
 	anyv_caller.bit = 1; /* it is none of the program's, so it must not enrol */
+	anyv_caller.sees_exit = true;
 	anyv_sockets_lock_shards(own);
 	fds[0].fd = anyv_reactor_fd(shard->reactor);
 	fds[1].fd = shard->kick_fd;

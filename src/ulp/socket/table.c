@@ -18,6 +18,11 @@ static atomic_int end; /* above every descriptor that was ever ours */
 
 struct anyv_list anyv_sockets;
 
+static const struct anyv_socket_ops orphan_ops;
+static struct anyv_socket retired = {
+	.ops = &orphan_ops, .type = SOCK_STREAM, .fd = -1, .released = true, .references = 1
+};
+
 static uintptr_t look_up(int fd)
 {
 	entry *page = (unsigned)fd < PAGE * PAGES ? anyv_acquire(&pages[fd / PAGE]) : NULL;
@@ -123,13 +128,13 @@ static int next_of(const struct anyv_socket *socket, int fd)
 	return fd;
 }
 
-static void forget_all(const struct anyv_socket *socket)
+static void replace_all(const struct anyv_socket *socket, const struct anyv_socket *successor)
 {
 	if (socket->descriptors == 1)
-		set(socket->fd, NULL);
+		set(socket->fd, successor);
 	else
 		for (int fd = 0; (fd = next_of(socket, fd)) >= 0; fd++)
-			set(fd, NULL);
+			set(fd, successor);
 }
 
 void anyv_fd_forget(int fd)
@@ -177,13 +182,18 @@ void anyv_socket_put(struct anyv_socket *socket)
 	}
 }
 
+void anyv_fd_retire(int fd)
+{
+	(void)anyv_fd_install(fd, &retired);
+}
+
 void anyv_socket_release(struct anyv_socket *socket)
 {
 	socket->released = true;
 	if (socket->references)
 		return;
 	anyv_socket_changed(socket, ANYV_POLL_ALL);
-	forget_all(socket);
+	replace_all(socket, &retired);
 	finish(socket);
 }
 
@@ -193,7 +203,7 @@ void anyv_socket_substitute(struct anyv_socket *socket, int fd)
 		dup3(fd, ours, fcntl(ours, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
 	anyv_epoll_drop(socket, true);
 	anyv_socket_changed(socket, ANYV_POLL_ALL);
-	forget_all(socket);
+	replace_all(socket, NULL);
 	anyv_list_remove(&anyv_sockets, &socket->node);
 	socket->descriptors = 0;
 	socket->fd = -1;
@@ -234,20 +244,16 @@ static const struct anyv_socket_ops orphan_ops = { .accept = orphan_accept,
 
 void anyv_table_after_fork(void)
 {
-	/* The kernel's epoll sets are shared with the parent, so the child adds nothing to them. */
+	anyv_list_remove(&anyv_sockets, &retired.node);
 	anyv_list_for_each (node, &anyv_sockets) {
 		struct anyv_socket *socket = anyv_socket_of(node);
 
 		socket->references = 0;
 		socket->waiters = 0;
-		anyv_epoll_drop(socket, false);
-	}
-	anyv_list_for_each (node, &anyv_sockets) {
-		struct anyv_socket *socket = anyv_socket_of(node);
-
 		if (!socket->ops->inherit || !socket->ops->inherit(socket)) {
 			socket->ops = &orphan_ops;
 			socket->linger.l_onoff = 0;
+			anyv_epoll_drop(socket, false);
 		}
 		if (!socket->descriptors) {
 			socket->references = 1;

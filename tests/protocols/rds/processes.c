@@ -3,6 +3,7 @@
 
 #include "base/thread.h"
 
+#include <sys/epoll.h>
 #include <sys/mman.h>
 
 /* A failed assertion would carry a child on into the next case. */
@@ -302,6 +303,22 @@ static void die_before_acknowledging(void)
 	raise(SIGKILL);
 }
 
+static void a_child_keeps_its_epoll_set(void)
+{
+	struct epoll_event event = { .events = EPOLLIN };
+	struct name own = own_name(fd);
+	int epoll = epoll_create1(0);
+	pid_t child;
+
+	CHECK_EQ(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event), 0);
+	if (!(child = fork()))
+		_exit(epoll_wait(epoll, &event, 1, PATIENCE_MS) != 1 || !hears(fd, "wake"));
+	usleep(10000);
+	CHECK(tells(fd, &own, "wake"));
+	expect_end(child, 0);
+	close(epoll);
+}
+
 static void a_successor_hears_nothing_again(void)
 {
 	int known = bound_socket(host, 83, MiB);
@@ -326,7 +343,7 @@ int run_process_group(const char *wanted)
 	      CASE(a_closed_socket_waits_for_a_stopped_reader))
 	GROUP("forks", CASE(parent_and_child_take_turns),
 	      CASE(a_port_is_bound_until_its_last_holder_ends),
-	      CASE(each_message_goes_to_one_reader))
+	      CASE(each_message_goes_to_one_reader), CASE(a_child_keeps_its_epoll_set))
 	GROUP("killed", CASE(die_after_an_answer))
 	GROUP("killed_at_once", CASE(die_before_acknowledging))
 	return strcmp(wanted, "successor") ? -1 : run_successor();

@@ -198,6 +198,61 @@ static void a_relay_carries_bulk_through_a_small_buffer(void)
 	expect_end(ends[0]);
 }
 
+static void a_relay_refuses_urgent_data(void)
+{
+	open_pair(NATIVE, ends);
+	share(ends[0]);
+	put(ends[0], 0, 10);
+	FAILS(send(ends[0], "!", 1, MSG_OOB), EOPNOTSUPP);
+	put(ends[0], 10, 10);
+	expect(ends[1], 0, 20);
+	CHECK(!readv(ends[1], &(struct iovec){ ends, 0 }, 1));
+}
+
+static pthread_t connector;
+
+static void *wake_the_server_then_share(void *server)
+{
+	struct sockaddr_in peer;
+
+	usleep(20000);
+	CHECK(!pthread_kill(connector, SIGUSR1));
+	CHECK(!kill(*(pid_t *)server, SIGCONT));
+	while (getpeername(ends[0], &peer, &(socklen_t){ sizeof(peer) }))
+		continue;
+	share(ends[0]);
+	return NULL;
+}
+
+static void dawdle(int number)
+{
+	(void)number;
+	usleep(50000);
+}
+
+/* A handler keeps the connecting thread away until its socket is the relay's. */
+static void sharing_does_not_fail_a_connect(void)
+{
+	pthread_t thread;
+	pid_t server = fork();
+
+	if (!server) {
+		int listener = open_listener(NATIVE, &shared->address);
+
+		raise(SIGSTOP);
+		expect(accept_one(NATIVE, listener), 0, 10);
+		exit(0);
+	}
+	CHECK(waitpid(server, NULL, WUNTRACED) == server && signal(SIGUSR1, dawdle) != SIG_ERR);
+	ends[0] = open_socket(NATIVE);
+	connector = pthread_self();
+	CHECK(!pthread_create(&thread, NULL, wake_the_server_then_share, &server));
+	CHECK(!connect(ends[0], &shared->address, sizeof(shared->address)));
+	CHECK(!pthread_join(thread, NULL));
+	put(ends[0], 0, 10);
+	await_child(server);
+}
+
 /* The process that relays execs, which ends the connection and must not wait. */
 static void the_end_of_a_relay_is_a_reset(void)
 {
@@ -235,6 +290,8 @@ int main(void)
 		NAMED(stdio_and_vector_calls_keep_their_place),
 		NAMED(a_relay_passes_on_a_reset),
 		NAMED(a_relay_carries_bulk_through_a_small_buffer),
+		NAMED(a_relay_refuses_urgent_data),
+		NAMED(sharing_does_not_fail_a_connect),
 		NAMED(the_end_of_a_relay_is_a_reset),
 	};
 

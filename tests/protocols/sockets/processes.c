@@ -3,10 +3,12 @@
 #include "pairs.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -388,6 +390,99 @@ static void fork_needs_nothing_of_a_stopped_peer(enum kind kind)
 	await_child(client);
 }
 
+/* More than any buffer holds. */
+static char written[12 << 20], received[sizeof(written)];
+
+static void *write_in_one_call(void *fd)
+{
+	CHECK(write(*(int *)fd, written, sizeof(written)) == sizeof(written));
+	return NULL;
+}
+
+static void *read_in_one_call(void *fd)
+{
+	CHECK(recv(*(int *)fd, received, sizeof(received), MSG_WAITALL) == sizeof(received));
+	return NULL;
+}
+
+static void fork_cuts_no_call_short(enum kind kind)
+{
+	pthread_t writer, reader;
+	int out[2], in[2];
+
+	open_pair(kind, out);
+	open_pair(kind, in);
+	fill(written, 0, sizeof(written));
+	CHECK(!pthread_create(&writer, NULL, write_in_one_call, &out[0]));
+	CHECK(!pthread_create(&reader, NULL, read_in_one_call, &in[1]));
+	put(in[0], 0, 100);
+	await_events(out[1], POLLIN);
+	usleep(10000);
+	fork_briefly();
+	CHECK(write(in[0], written + 100, sizeof(written) - 100) == sizeof(written) - 100);
+	CHECK(!pthread_join(reader, NULL) && !memcmp(received, written, sizeof(written)));
+	memset(received, 0, sizeof(received));
+	read_in_one_call(&out[1]);
+	CHECK(!pthread_join(writer, NULL) && !memcmp(received, written, sizeof(written)));
+}
+
+static void unread_bytes_reset_after_a_fork(enum kind kind)
+{
+	int ends[2];
+
+	open_pair(kind, ends);
+	fork_briefly();
+	put(ends[0], 0, 10);
+	await_events(ends[1], POLLIN);
+	CHECK(!close(ends[1]));
+	FAILS(read(ends[0], &(char){ 0 }, 1), ECONNRESET);
+}
+
+static void a_connection_waits_for_a_descriptor(enum kind kind)
+{
+	struct sockaddr_in address;
+	int listener = open_listener(kind, &address), fd = open_socket(kind);
+	struct rlimit limit;
+
+	CHECK(!connect(fd, &address, sizeof(address)) && !getrlimit(RLIMIT_NOFILE, &limit));
+	put(fd, 0, 10);
+	await_events(listener, POLLIN);
+	CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, limit.rlim_max }));
+	FAILS(accept(listener, NULL, NULL), EMFILE);
+	CHECK(!setrlimit(RLIMIT_NOFILE, &limit));
+	expect(accept_one(kind, listener), 0, 10);
+}
+
+static void *write_for_ever(void *fd)
+{
+	while (write(*(int *)fd, "", 1) == 1)
+		continue;
+	_exit(1);
+}
+
+static void exit_fails_no_other_thread(enum kind kind)
+{
+	for (int way = 0; way < 3; way++) {
+		pthread_t writer;
+		pid_t child = fork();
+		int ends[2];
+
+		if (child) {
+			await_child(child);
+			continue;
+		}
+		open_pair(kind, ends);
+		/* The writer is then busy, blocked, or busy on a socket that has been shared. */
+		while (way == 1 && send(ends[0], written, 1 << 16, MSG_DONTWAIT) > 0)
+			continue;
+		if (way == 2)
+			fork_briefly();
+		CHECK(!pthread_create(&writer, NULL, write_for_ever, &ends[0]));
+		usleep(2000);
+		exit(0);
+	}
+}
+
 static volatile pid_t forked;
 
 static void fork_now(int signal)
@@ -442,6 +537,10 @@ const struct test_case process_cases[] = {
 	TCP_CASE(death_loses_nothing),
 	TCP_CASE(reader_is_stopped),
 	CASE(fork_needs_nothing_of_a_stopped_peer),
+	CASE(fork_cuts_no_call_short),
+	CASE(unread_bytes_reset_after_a_fork),
+	CASE(a_connection_waits_for_a_descriptor),
+	CASE(exit_fails_no_other_thread),
 	TCP_CASE(a_handler_forks),
 	{ 0 },
 };
