@@ -80,7 +80,12 @@ static bool admit(const struct anyv_mad_arrival *arrival, const struct anyv_id *
 	const struct anyv_cm_message *request = &arrival->message;
 	bool connected = request->kind == ANYV_CM_REQ;
 
-	if (answering_type(request) != listener->qp_type) {
+	if (arrival->from != ANYV_WIRE && !arrival->path->slid != !identity->lid) {
+		anyv_explain(
+			"RDMA CM: this port is %s, and a client's is not; give both ends one --link-layer",
+			identity->lid ? "InfiniBand" : "RoCE");
+		refuse(arrival, ANYV_CM_REJ_INVALID_GID, "it has another link layer");
+	} else if (answering_type(request) != listener->qp_type) {
 		refuse(arrival, ANYV_CM_REJ_CONSUMER, "the listener has another QP type");
 	} else if (anyv_pkey_index(identity, (uint16_t)request->pkey) < 0) {
 		refuse(arrival, ANYV_CM_REJ_INVALID_SERVICE,

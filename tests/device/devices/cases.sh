@@ -15,6 +15,14 @@ pings() {
 	expect client 'ping data: rdma-ping-2:'
 }
 
+# mismatch SERVER_LINK_LAYER CLIENT_LINK_LAYER
+mismatch() {
+	ANYVERBS_LINK_LAYER=$1 serve rping -s
+	refused 255 'REJECTED, error 12' run --link-layer "$2" rping -c -a 127.0.0.1
+	expect server 'give both ends one --link-layer'
+	stop_server
+}
+
 rping() {
 	for ANYVERBS_LINK_LAYER in roce ib; do
 		export ANYVERBS_LINK_LAYER
@@ -22,6 +30,8 @@ rping() {
 		client_devices=1 pings 127.0.0.2 -a 127.0.0.2
 		ANYVERBS_DEVICES=1 pings 127.0.0.2 -a 127.0.0.2
 	done
+	mismatch roce ib
+	mismatch ib roce
 }
 
 # With the other device dead, success shows which one the address is on.
