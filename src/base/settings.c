@@ -35,6 +35,11 @@ static const char *parse_switch(const char *text, bool *on)
 	return position < 0 ? "expected 1, yes, true or on; or 0, no, false or off" : NULL;
 }
 
+bool anyv_is_switch_value(const char *text)
+{
+	return !parse_switch(text, &(bool){ false });
+}
+
 static const char *parse_path(const char *text, char path[PATH_MAX])
 {
 	const char *home = getenv("HOME");

@@ -71,6 +71,8 @@ struct anyv_setting {
 #define ANYV_SETTING_COUNT 22
 extern const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT];
 
+bool anyv_is_switch_value(const char *text);
+
 struct anyv_setting_input {
 	const char *text; /* NULL if unset */
 	bool from_flag;	  /* an error then names the flag, not the variable */

@@ -284,6 +284,7 @@ static noreturn void doctor(const struct anyv_command *command, char **arguments
 	if (options.operands[0])
 		anyv_cli_fail("doctor takes only --json and the flags of `anyverbs run`");
 	free(anyv_find_libraries());
+	options.keeps_capture = true;
 	anyv_options_prepare(&options);
 	if (options.settings.private_fabric)
 		anyv_directory_remove(options.settings.fabric);

@@ -56,11 +56,12 @@ static noreturn void env(const struct anyv_command *command, char **arguments)
 		check_for_image(&options);
 	else
 		anyv_options_prepare(&options);
-	if (options.settings.private_fabric)
-		anyv_temporary_keep(options.settings.fabric);
 	print = for_image ? print_for_dockerfile : print_for_shell;
 	anyv_export_loader(&options, print);
 	anyv_export_settings(&options, print);
+	/* Nobody could remove one whose name was lost. */
+	if (options.settings.private_fabric && !fflush(stdout) && !ferror(stdout))
+		anyv_temporary_keep(options.settings.fabric);
 	anyv_cli_finish();
 }
 

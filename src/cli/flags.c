@@ -36,6 +36,10 @@ struct anyv_given anyv_take_setting(char **arguments)
 		given = anyv_take(&flag, arguments);
 		given.setting = row;
 	}
+	/* `--check true -- ./tests` would otherwise run true(1), and pass. */
+	if (given.length == 1 && !strchr(arguments[0], '=') && arguments[1] && arguments[2] &&
+	    anyv_is_switch_value(arguments[1]))
+		given.value = arguments[given.length++];
 	return given;
 }
 

@@ -1,7 +1,9 @@
 #include "cli/flags.h"
 #include "cli/help.h"
 
+#include <fcntl.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static const struct anyv_command *const commands[] = {
 	&anyv_run_command,    &anyv_env_command,
@@ -13,10 +15,20 @@ static const struct anyv_command *const commands[] = {
 	&anyv_ipoib_command,  NULL,
 };
 
+/* A report would otherwise get a closed stream's number, and with it all that we print. These can
+ * be neither read nor written, and the program finds them closed again. */
+static void reserve_closed_streams(void)
+{
+	for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+		if (fcntl(fd, F_GETFD) < 0)
+			open("/", O_PATH | O_CLOEXEC);
+}
+
 int main(int argc, char **argv)
 {
 	char help[] = "--help"; /* a command may tidy its arguments in place */
 
+	reserve_closed_streams();
 	/* One write for each line, so that parallel jobs do not interleave theirs. */
 	setvbuf(stderr, NULL, _IOLBF, 0);
 	if (argc < 2)

@@ -183,15 +183,11 @@ static size_t print_failures(void)
 	return failed;
 }
 
-/* A CI job's time limit is a likely end for runs that hang. */
 static void report_so_far(void)
 {
-	if (!anyv_results_get(0))
-		return;
 	if (!options.own)
 		print_failures();
 	anyv_results_write();
-	fflush(stdout);
 }
 
 static void print_results(void)

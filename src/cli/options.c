@@ -8,7 +8,9 @@
 #include "observe/capture.h"
 #include "observe/rule.h"
 
+#include <elf.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -168,6 +170,22 @@ static void check_net(const struct anyv_setting_values *settings)
 	freeifaddrs(addresses);
 }
 
+void anyv_refuse_program(const char *flag, const char *path)
+{
+	char start[SELFMAG] = "";
+	struct stat status;
+	int fd = !stat(path, &status) && S_ISREG(status.st_mode) ? open(path, O_RDONLY | O_CLOEXEC)
+								 : -1;
+
+	if (fd < 0)
+		return;
+	(void)!read(fd, start, sizeof(start));
+	close(fd);
+	if (!memcmp(start, ELFMAG, SELFMAG) || !memcmp(start, "#!", 2))
+		anyv_cli_fail("--%s would overwrite the program %s; give it a FILE of its own",
+			      flag, path);
+}
+
 void anyv_options_prepare(struct anyv_options *options)
 {
 	struct anyv_setting_values *settings = &options->settings;
@@ -180,9 +198,11 @@ void anyv_options_prepare(struct anyv_options *options)
 		check_net(settings);
 	if (settings->pcap[0]) {
 		/* A launcher within a run adds to that run's capture. */
-		fd = anyv_capture_open(settings->pcap,
-				       anyv_options_input(options, "pcap")->from_flag, why,
-				       sizeof(why));
+		bool afresh =
+			anyv_options_input(options, "pcap")->from_flag && !options->keeps_capture;
+
+		anyv_refuse_program("pcap", settings->pcap);
+		fd = anyv_capture_open(settings->pcap, afresh, why, sizeof(why));
 		if (fd < 0)
 			anyv_cli_fail("%s", why);
 		close(fd);

@@ -86,7 +86,11 @@ void anyv_results_begin(const struct anyv_command *command, const struct anyv_op
 	results.options = options;
 	results.arguments = arguments;
 	results.runs = json_array();
-	if (results.junit_path && !(results.junit = fopen(results.junit_path, "we")))
+	if (!results.junit_path)
+		return;
+	anyv_refuse_program("junit", results.junit_path);
+	results.junit = fopen(results.junit_path, "we");
+	if (!results.junit)
 		refuse_junit();
 }
 
@@ -233,6 +237,9 @@ void anyv_results_write(void)
 {
 	struct stat file;
 
+	/* An empty report would look like a pass. */
+	if (!json_array_size(results.runs))
+		return;
 	if (results.options->own)
 		print_json();
 	/* The program may have made the directory anew. */

@@ -39,7 +39,7 @@ const json_t *anyv_results_get(size_t index);
 /* NULL if the value is null. */
 const char *anyv_result_text(const json_t *run, const char *key);
 
-/* Each writes the JUnit file and the JSON, if they were asked for. The second then exits, with 1 if
- * a run failed. */
+/* Each writes the JUnit file and the JSON, if they were asked for and a run has finished. The
+ * second then exits, with 1 if a run failed. */
 void anyv_results_write(void);
 noreturn void anyv_results_end(void);

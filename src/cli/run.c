@@ -148,6 +148,8 @@ static noreturn void run(const struct anyv_command *command, char **arguments)
 	anyv_options_parse(&options, command, arguments);
 	if (!options.operands[0])
 		anyv_cli_fail("no program to run; try `anyverbs run -- ibv_devinfo`");
+	if (anyv_options_input(&options, "check-error")->from_flag && !options.settings.check)
+		anyv_cli_warn("--check-error finds nothing without --check");
 	anyv_export_loader(&options, anyv_set_variable);
 	anyv_options_prepare(&options);
 	anyv_export_settings(&options, anyv_set_variable);

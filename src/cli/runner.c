@@ -93,6 +93,7 @@ void anyv_runner_check(struct anyv_options *options)
 	anyv_options_prepare(options);
 	anyv_directory_remove(options->settings.fabric);
 	options->settings.profile.note[0] = '\0'; /* said once, not for each run */
+	options->keeps_capture = true;
 }
 
 static void block_signals(struct anyv_trial_signals *signals)
@@ -228,8 +229,10 @@ void anyv_runner_run(const struct anyv_series *series)
 		reap_keepers(&pool);
 		judge_ended(&pool);
 	}
+	/* A CI job's time limit is a likely end for runs that hang. */
 	if (pool.ending && series->cut_short)
 		series->cut_short();
+	fflush(stdout);
 	if (pool.ending)
 		anyv_end_as(pool.ending);
 	sigprocmask(SIG_SETMASK, &pool.signals.inherited, NULL);

@@ -240,8 +240,10 @@ static noreturn void sweep(const struct anyv_command *command, char **arguments)
 		printf("Failing each of %zu set-up calls in %u process%s, with %.3g s for each run\n",
 		       clean.call_count, clean.subject_count, clean.subject_count == 1 ? "" : "es",
 		       (double)limit / ANYV_SECOND);
-	anyv_runner_run(&(struct anyv_series){
-		.count = clean.call_count, .plan = plan_fault, .judge = judge_fault });
+	anyv_runner_run(&(struct anyv_series){ .count = clean.call_count,
+					       .plan = plan_fault,
+					       .judge = judge_fault,
+					       .cut_short = anyv_results_write });
 	if (!options.own)
 		print_totals();
 	anyv_results_end();

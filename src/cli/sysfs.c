@@ -84,6 +84,7 @@ static noreturn void sysfs(const struct anyv_command *command, char **arguments)
 			"sysfs takes flags, and then one directory; try `anyverbs sysfs /tmp/sys`");
 	if (options.settings.private_fabric)
 		anyv_cli_fail("--private does not go with sysfs: no program could use that fabric");
+	options.keeps_capture = true;
 	anyv_options_prepare(&options);
 	anyv_export_settings(&options, anyv_set_variable);
 	/* Before a relative path loses its meaning. */

@@ -73,6 +73,12 @@ causes() {
 	expect client '^  still running after 0.1 s'
 	matrix 1 --adapter e810 --seeds 1 -- wide_gather
 	expect client '^  status 1, after: .*max_send_sge is 16; adapter e810 allows 6'
+	# The capture has every run, though the last sends nothing, and a mere look leaves it alone.
+	matrix 1 --adapter rxe --adapter e810 --seeds 1 --pcap all.pcap -- wide_gather
+	anyverbs doctor --pcap all.pcap >/dev/null
+	anyverbs sysfs --once --pcap all.pcap sys
+	(($(wc -c <all.pcap) > 24)) || fail "the capture has only its header"
+
 	once 0 -- checking_sloppy careful
 	expect client '^1 run: 1 passed, 0 failed; --check gave [0-9]+ warnings?, which --verbose shows$'
 	once 0 --verbose -- checking_sloppy careful

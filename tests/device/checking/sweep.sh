@@ -90,6 +90,12 @@ reports() {
 	# shellcheck disable=SC2016 # The inner shell expands it.
 	sweep 0 --junit out.xml -- sh -c '[ "$ANYVERBS_FAULT" ] || exec checking_sloppy careful'
 	equal "$(xmllint --xpath 'concat(count(//skipped), "|", //testsuite/@skipped)' out.xml)" '5|5'
+	# The third run ends the sweep, which has nowhere to print.
+	# shellcheck disable=SC2016 # The inner shells expand them.
+	sh -c 'echo $$ >sweep-pid; exec anyverbs sweep --junit out.xml -- bash -c "$0" <&- >&-' \
+		'[[ $ANYVERBS_FAULT != *create_cq* ]] || { kill "$(<sweep-pid)"; sleep 100; }
+		exec checking_sloppy careful' || status=$?
+	equal "$status $(xmllint --xpath 'count(//testcase)' out.xml)" '143 2'
 }
 
 refusals() {

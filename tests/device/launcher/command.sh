@@ -60,6 +60,12 @@ errors() {
 	refused 126 'cannot run "./pair.sh": Permission denied' run ./pair.sh
 	PATH=$PWD/bin:/usr/bin:/bin refused 127 'cannot run "absent": not found' run --private absent
 	PATH=$PWD:$PATH refused 126 'not found in PATH with permission' run pair.sh
+	cp /bin/true program
+	refused 125 '--pcap would overwrite the program .*/program;' run --pcap ./program argument
+	cmp /bin/true program
+	printf '#!/bin/sh\n' >program
+	refused 125 '--junit would overwrite the program ./program;' matrix --junit ./program argument
+	[[ -s program ]] || fail "the script was emptied"
 	rm lib/anyverbs/libanyverbs-view.so
 	refused 125 'cannot read .*libanyverbs-view.so' run true
 }
@@ -71,6 +77,11 @@ flags() {
 	equal "$(ANYVERBS_VERBOSE=1 anyverbs run --quiet printenv ANYVERBS_VERBOSE)" ''
 	equal "$(ANYVERBS_PRIVATE=1 anyverbs run --fabric 'a b' printenv ANYVERBS_FABRIC)" "$PWD/a b"
 	equal "$(anyverbs run -- printf '[%s]' --help '' 'a b' --)" '[--help][][a b][--]'
+	equal "$(anyverbs run --trace true --quiet Off -- printenv ANYVERBS_{TRACE,QUIET})" $'true\nOff'
+	equal "$(anyverbs run --quiet true printenv ANYVERBS_QUIET)" true
+	equal "$(anyverbs run --quiet=1 true printenv ANYVERBS_QUIET)" ''
+	run_client anyverbs run --check-error leak true
+	expect client 'nothing without --check'
 	run_client anyverbs --help
 	expect client '--link-layer roce\|ib +ANYVERBS_LINK_LAYER'
 	equal "$(anyverbs help sweep)" "$(anyverbs Sweep --quiet $'--HELP\r')"
@@ -89,6 +100,7 @@ statuses() {
 		# xargs tells death by a signal (125) from an exit status of 143 (123).
 		xargs anyverbs run $flag sh -c 'kill $$' 2>/dev/null || status=$?
 		equal $status 125
+		anyverbs run $flag sh -c '! test -e /proc/$$/fd/0' <&-
 		equal "$(echo typed | anyverbs run $flag cat)" typed
 		equal "$(env --ignore-signal=CHLD anyverbs run $flag grep -E '^Sig(Blk|Ign)' /proc/self/status)" \
 			"$(env --ignore-signal=CHLD grep -E '^Sig(Blk|Ign)' /proc/self/status)"
