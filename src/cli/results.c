@@ -88,6 +88,7 @@ void anyv_results_begin(const struct anyv_command *command, const struct anyv_op
 	results.runs = json_array();
 	if (!results.junit_path)
 		return;
+	results.junit_path = anyv_expand_home(results.junit_path);
 	anyv_refuse_program("junit", results.junit_path);
 	results.junit = fopen(results.junit_path, "we");
 	if (!results.junit)

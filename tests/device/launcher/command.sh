@@ -80,6 +80,10 @@ flags() {
 	equal "$(anyverbs run --trace true --quiet Off -- printenv ANYVERBS_{TRACE,QUIET})" $'true\nOff'
 	equal "$(anyverbs run --quiet true printenv ANYVERBS_QUIET)" true
 	equal "$(anyverbs run --quiet=1 true printenv ANYVERBS_QUIET)" ''
+	echo packet=drop >rules
+	equal "$(HOME=$PWD anyverbs run --faults=~/rules printenv ANYVERBS_FAULT)" packet=drop
+	HOME=$PWD run_client anyverbs matrix --adapter rxe --expect-traffic no --junit=~/out.xml true
+	[[ -s out.xml ]] || fail "the report is not in the home directory"
 	run_client anyverbs run --check-error leak true
 	expect client 'nothing without --check'
 	run_client anyverbs --help
