@@ -343,7 +343,7 @@ void anyv_rings_drain(void)
 }
 
 /* Messages have completed at their senders, and their buffers may have gone with main()'s frame. So
- * they stay, and no request may take a receive ahead of them. */
+ * they stay, and no request may read their bytes or take a receive ahead of them. */
 static void serve_last(const struct anyv_consumer *consumer)
 {
 	bool passed_any = false;
@@ -355,7 +355,7 @@ static void serve_last(const struct anyv_consumer *consumer)
 			return;
 		if (entry->type != ANYV_ENTRY_RMA)
 			passed_any = true;
-		else if (!passed_any || entry->rma.opcode != IBV_WR_RDMA_WRITE_WITH_IMM)
+		else if (!passed_any || entry->rma.opcode == IBV_WR_RDMA_WRITE)
 			anyv_queue_serve(consumer, entry);
 	}
 }
