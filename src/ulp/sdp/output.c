@@ -164,8 +164,9 @@ static bool send_bare(struct anyv_sdp *stream, uint32_t credits, enum anyv_sdp_t
 /* A closed socket has nothing more to say, so it need not wait for a peer to return a credit. */
 static bool send_finish(struct anyv_sdp *stream)
 {
-	return send_bare(stream,
-			 stream->sock.released ? ANYV_SDP_UPDATE_CREDITS : ANYV_SDP_CONTROL_CREDITS,
+	bool is_closed = stream->sock.released || stream->sock.socket.released;
+
+	return send_bare(stream, is_closed ? ANYV_SDP_UPDATE_CREDITS : ANYV_SDP_CONTROL_CREDITS,
 			 ANYV_SDP_DISCONN);
 }
 

@@ -258,11 +258,13 @@ void anyv_sockets_finish(void (*first)(void))
 	anyv_list_for_each (node, &anyv_sockets) {
 		struct anyv_socket *socket = anyv_socket_of(node);
 
+		if (!socket->type)
+			continue;
+		socket->released = true;
 		/* Another thread's call keeps it from being closed. */
 		if (socket->references && socket->type == SOCK_STREAM && socket->ops->shutdown)
 			socket->ops->shutdown(socket, SHUT_WR);
-		if (socket->type)
-			anyv_socket_release(socket);
+		anyv_socket_release(socket);
 	}
 	anyv_sockets_flush();
 	process.lingering = 0; /* a second destructor must not wait for the same again */

@@ -129,9 +129,7 @@ static int shut_sock(struct anyv_socket *socket, int how)
 	if (state == TCP_SYN_SENT) {
 		anyv_sock_abort(sock, ECONNRESET);
 	} else if (state != TCP_LISTEN) {
-		sock->read_shut |= how != SHUT_WR;
-		sock->write_shut |= how != SHUT_RD;
-		anyv_sock_serve(sock);
+		anyv_sock_shut(sock, how);
 	} else if (how != SHUT_WR) {
 		anyv_sock_give_up_port(sock);
 		sock->state = ANYV_SOCK_IDLE;

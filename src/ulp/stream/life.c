@@ -125,6 +125,15 @@ void anyv_sock_hang_up(struct anyv_sock *sock)
 	anyv_sock_serve(sock);
 }
 
+void anyv_sock_shut(struct anyv_sock *sock, int how)
+{
+	sock->read_shut |= how != SHUT_WR;
+	sock->write_shut |= how != SHUT_RD;
+	if (sock->socket.released && sock->state == ANYV_SOCK_OPEN)
+		set_lingering(sock, !sock->finish_delivered);
+	anyv_sock_serve(sock);
+}
+
 static void destroy(struct anyv_sock *sock)
 {
 	if (sock->service.node.linked)

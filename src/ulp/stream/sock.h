@@ -156,6 +156,8 @@ void anyv_sock_violation(struct anyv_sock *sock, const char *rule);
  */
 void anyv_sock_dial(struct anyv_sock *sock);
 bool anyv_sock_answer(struct anyv_sock *sock, const struct rdma_cm_event *request);
+/* For a connection. At exit, where it stands in for a close, it lingers like one. */
+void anyv_sock_shut(struct anyv_sock *sock, int how);
 /* Closes it as close() does. The second frees it too, now or later. */
 void anyv_sock_hang_up(struct anyv_sock *sock);
 void anyv_sock_release(struct anyv_sock *sock);

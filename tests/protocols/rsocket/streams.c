@@ -440,6 +440,61 @@ static void a_close_has_delivered_everything(void)
 	close_pair((struct pair){ fd, listener });
 }
 
+static void *read_for_ever(void *fd)
+{
+	rrecv(*(int *)fd, &(char){ 0 }, 1, 0);
+	return NULL;
+}
+
+/* More than the device holds for a stopped process. */
+enum { LAST_WORDS = 1 << 20 };
+static uint8_t words[LAST_WORDS + 1];
+
+static void exit_beside_a_reader(const struct sockaddr_in *address, pid_t peer)
+{
+	int fd = rsocket(AF_INET, SOCK_STREAM, 0);
+	pthread_t reader;
+
+	set(fd, SOL_SOCKET, SO_SNDBUF, 8 * LAST_WORDS);
+	OK(rconnect(fd, (const struct sockaddr *)address, sizeof(*address)));
+	hear(fd, "go");
+	OK(pthread_create(&reader, NULL, read_for_ever, &fd));
+	OK(kill(peer, SIGSTOP));
+	usleep(10000);
+	CHECK_EQ(rsend(fd, words, LAST_WORDS, 0), LAST_WORDS);
+	raise(SIGSTOP);
+	exit(0);
+}
+
+static void exit_delivers_from_a_socket_in_use(void)
+{
+	struct sockaddr_in address;
+	int told[2], status;
+	pid_t reader, writer;
+
+	OK(pipe(told));
+	OK(fflush(NULL));
+	if (!(reader = fork())) {
+		int fd = bound(SOCK_STREAM, &address);
+
+		set(fd, SOL_SOCKET, SO_RCVBUF, 8 * LAST_WORDS);
+		OK(rlisten(fd, 1));
+		CHECK_EQ(write(told[1], &address, sizeof(address)), sizeof(address));
+		say(fd = raccept(fd, NULL, NULL), "go");
+		_exit(rrecv(fd, words, sizeof(words), MSG_WAITALL) != LAST_WORDS ||
+		      rrecv(fd, words, 1, 0));
+	}
+	CHECK_EQ(read(told[0], &address, sizeof(address)), sizeof(address));
+	if (!(writer = fork()))
+		exit_beside_a_reader(&address, reader);
+	CHECK(waitpid(writer, NULL, WUNTRACED) == writer && !kill(writer, SIGCONT));
+	usleep(50000);
+	OK(kill(reader, SIGCONT));
+	CHECK(waitpid(reader, &status, 0) == reader && status == 0);
+	CHECK(waitpid(writer, &status, 0) == writer && status == 0);
+	OK(close(told[0]) | close(told[1]));
+}
+
 int main(void)
 {
 	const struct test tests[] = {
@@ -459,6 +514,7 @@ int main(void)
 		TEST(a_child_connects_and_exits_without_closing),
 		TEST(a_child_counts_from_zero),
 		TEST(a_close_has_delivered_everything),
+		TEST(exit_delivers_from_a_socket_in_use),
 	};
 	const char *given = getenv("SEED");
 

@@ -227,7 +227,7 @@ static void *wake_the_server_then_share(void *server)
 static void dawdle(int number)
 {
 	(void)number;
-	usleep(50000);
+	poll(NULL, 0, 50);
 }
 
 /* A handler keeps the connecting thread away until its socket is the relay's. */
