@@ -6,6 +6,7 @@
 #include "ulp/sdp/socket.h"
 
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdarg.h>
@@ -202,6 +203,9 @@ INTERPOSE(int, ioctl, (int fd, unsigned long request, ...))
 		return anyv_tcp_count_readable(fd, argument, NEXT(ioctl));
 	if ((uint32_t)request == FIOASYNC)
 		anyv_tcp_fall_back(fd);
+	/* Programs ask before a close that resets, which drops what the peer's socket lacks. */
+	if ((uint32_t)request == SIOCOUTQ || (uint32_t)request == SIOCOUTQNSD)
+		anyv_tcp_pause(fd);
 	result = NEXT(ioctl)(fd, request, argument);
 	if ((uint32_t)request == FIONBIO && !result)
 		anyv_tcp_set_nonblocking(fd, *(int *)argument);

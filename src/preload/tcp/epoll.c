@@ -19,6 +19,15 @@
 
 static ANYV_THREAD_LOCAL volatile bool holds_lock;
 
+/* Only its waiter may put changes off: drop_unwanted() needs the set and its members to stay as the
+ * kernel has just seen them. */
+static bool has_other_waiter(const struct anyv_tcp_file *set)
+{
+	const volatile void *waiter = anyv_load(&set->waiter);
+
+	return waiter && waiter != &holds_lock && anyv_load(&set->kind) == ANYV_TCP_EPOLL;
+}
+
 /* False in a signal handler that has interrupted a holder. */
 static bool lock(struct anyv_tcp_file *set)
 {
@@ -27,6 +36,8 @@ static bool lock(struct anyv_tcp_file *set)
 	holds_lock = true;
 	while (atomic_exchange_explicit(&set->locked, true, memory_order_acquire))
 		sched_yield();
+	if (has_other_waiter(set))
+		anyv_store(&set->is_exposed, true);
 	return true;
 }
 
@@ -135,6 +146,14 @@ void anyv_tcp_set_expose(struct anyv_tcp_file *set)
 	unlock(set);
 }
 
+void anyv_tcp_set_note_reader(const struct anyv_tcp_file *file)
+{
+	struct anyv_tcp_file *set = anyv_load(&file->set);
+
+	if (set && !anyv_load(&set->is_exposed) && has_other_waiter(set))
+		anyv_tcp_set_expose(set);
+}
+
 void anyv_tcp_set_forget(struct anyv_tcp_file *set)
 {
 	bool is_set = anyv_load(&set->kind) == ANYV_TCP_EPOLL;
@@ -167,7 +186,7 @@ void anyv_tcp_set_leave(struct anyv_tcp_file *file)
 static bool may_defer(const struct anyv_tcp_file *set, const struct anyv_tcp_file *file,
 		      int operation, const struct epoll_event *event)
 {
-	return anyv_load(&file->set) == set && anyv_load(&file->move) && set->is_waited_on &&
+	return anyv_load(&file->set) == set && anyv_load(&file->move) && anyv_load(&set->waiter) &&
 	       !anyv_load(&set->is_exposed) && !anyv_load(&set->sleepers) &&
 	       file->wanted.is_present == (operation != EPOLL_CTL_ADD) &&
 	       (operation == EPOLL_CTL_DEL || (!(event->events & ~(uint32_t)PLAIN_EVENTS) &&
@@ -201,7 +220,7 @@ static int change(struct anyv_tcp_file *set, struct anyv_tcp_file *file, int ope
 	if (error)
 		return error;
 	if (anyv_load(&set->kind) != ANYV_TCP_EPOLL) {
-		set->is_waited_on = false;
+		anyv_store(&set->waiter, NULL);
 		anyv_tcp_raise(&anyv_tcp_state->file_count, (unsigned)anyv_tcp_fd(set) + 1);
 		atomic_store(&set->kind, ANYV_TCP_EPOLL);
 	}
@@ -267,8 +286,9 @@ static int ask_set(void *pointer, bool waits)
 
 	/* A sleeper is counted under the lock, so that no change is put off behind it. */
 	if (lock(set)) {
-		apply_changes(set, waits || !own->wait.count);
-		set->is_waited_on |= own->wait.waits;
+		apply_changes(set, waits || !own->wait.count || anyv_load(&set->is_exposed));
+		if (own->wait.waits && !anyv_load(&set->waiter))
+			anyv_store(&set->waiter, &holds_lock);
 		atomic_fetch_add(&set->sleepers, waits);
 		unlock(set);
 	} else {

@@ -135,6 +135,7 @@ static bool has_plain_options(int socket)
 	ANYV_KERNEL(getsockopt, socket, SOL_SOCKET, SO_PEEK_OFF, (long)&peek_offset,
 		    (long)&(socklen_t){ sizeof(peek_offset) });
 	return peek_offset < 0 && anyv_kernel_option(socket, SOL_SOCKET, SO_RCVLOWAT) == 1 &&
+	       anyv_kernel_option(socket, SOL_SOCKET, SO_MAX_PACING_RATE) == -1 &&
 	       !ANYV_KERNEL(getsockopt, socket, SOL_SOCKET, SO_GET_FILTER, 0,
 			    (long)&filter_length) &&
 	       !filter_length && !(ANYV_KERNEL(fcntl, socket, F_GETFL) & O_ASYNC);

@@ -162,7 +162,8 @@ static void offer(struct anyv_tcp_file *file, bool sends)
 	/* Whoever stops all moves, or makes it fall back, says so and then looks for a move. */
 	if (atomic_load(&anyv_tcp_state->has_stopped) ||
 	    !atomic_compare_exchange_strong(&file->move, &none, move) ||
-	    atomic_load(&file->kind) != ANYV_TCP_LOCAL || !send_socket(move, anyv_tcp_fd(file)))
+	    atomic_load(&file->is_refused) || atomic_load(&file->kind) != ANYV_TCP_LOCAL ||
+	    !send_socket(move, anyv_tcp_fd(file)))
 		atomic_fetch_or(&move->requests, ANYV_END_MOVE);
 	anyv_tcp_ring_doorbell();
 	anyv_move_drop(move);

@@ -37,7 +37,7 @@ struct anyv_tcp_file {
 
 	/* An epoll set's. */
 	atomic_bool locked;
-	bool is_waited_on;
+	const volatile void *_Atomic waiter; /* the first thread to wait on it */
 	atomic_bool is_exposed; /* noted of any descriptor, which may turn out to be a set */
 	struct anyv_tcp_file *first_deferred;
 	_Atomic uint64_t last_asked;

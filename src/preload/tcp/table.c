@@ -36,11 +36,16 @@ static void forget(struct anyv_tcp_file *file, bool closes)
 	enum anyv_tcp_kind kind = anyv_load(&file->kind);
 	atomic_uint *holders;
 
-	if (!is_socket(kind))
+	if (!is_socket(kind)) {
 		(closes ? anyv_tcp_set_forget : anyv_tcp_set_expose)(file);
-	if (!is_socket(kind) || !is_socket(atomic_exchange(&file->kind, ANYV_TCP_OTHER)))
 		return;
+	}
+	/* Once the kind changes, other threads go straight to the kernel. So the flush is first. */
+	atomic_store(&file->is_refused, true);
 	anyv_move_end(file);
+	if (!is_socket(atomic_exchange(&file->kind, ANYV_TCP_OTHER)))
+		return;
+	anyv_move_end(file); /* the number may have gone to a new connection meanwhile */
 	anyv_tcp_set_leave(file);
 	holders = atomic_exchange(&file->holders, NULL);
 	if (holders && closes) {
@@ -56,7 +61,8 @@ static void adopt(int fd, enum anyv_tcp_kind kind, bool nonblocking, atomic_uint
 	/* stdio makes calls that we do not see. */
 	if (!file || fd <= STDERR_FILENO || anyv_load(&anyv_tcp_state->has_stopped))
 		return;
-	forget(file, true); /* in case it was closed unseen */
+	forget(file, true);	  /* in case it was closed unseen */
+	anyv_tcp_set_leave(file); /* or joined a set just as it was forgotten */
 	anyv_tcp_raise(&anyv_tcp_state->file_count, (unsigned)fd + 1);
 	anyv_store(&file->nonblocking, nonblocking);
 	anyv_store(&file->is_refused, false);

@@ -1,4 +1,5 @@
 /* Sending and receiving: by the rings while they are open, and otherwise by the kernel. */
+#include "preload/tcp/epoll.h"
 #include "preload/tcp/kernel.h"
 #include "preload/tcp/move.h"
 #include "preload/tcp/spin.h"
@@ -253,6 +254,7 @@ ssize_t anyv_tcp_receive(struct anyv_tcp_call *call, int fd, struct msghdr *mess
 	if (!file)
 		return 0;
 	pthread_testcancel();
+	anyv_tcp_set_note_reader(file);
 	wants_all = flags & MSG_WAITALL && blocks(file, flags);
 	if ((move = anyv_move_use(file, false))) {
 		if (!anyv_move_is_current(move))

@@ -6,10 +6,12 @@
 #include <fcntl.h>
 #include <linux/aio_abi.h>
 #include <linux/io_uring.h>
+#include <linux/sockios.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -380,6 +382,70 @@ static void the_first_sockets_of_two_threads_move(enum kind kind)
 	OK(pthread_join(thread, NULL));
 }
 
+enum { SINGLE_BYTES = 200 };
+
+static void *write_single_bytes(void *unused)
+{
+	for (uint64_t i = 0; i < SINGLE_BYTES; i++) {
+		put(ends[0], i, 1);
+		if (!i)
+			pthread_barrier_wait(&together);
+	}
+	return unused;
+}
+
+/* fork and shutdown take the same path as dup. */
+static void a_thread_writes_while_another_dups(enum kind kind)
+{
+	pthread_t thread;
+
+	OK(pthread_barrier_init(&together, NULL, 2));
+	for (int round = 0; round < 30; round++) {
+		open_sdp_pair(kind, ends);
+		OK(pthread_create(&thread, NULL, write_single_bytes, NULL));
+		pthread_barrier_wait(&together);
+		CHECK(!close(dup(ends[0])));
+		OK(pthread_join(thread, NULL));
+		expect(ends[1], 0, SINGLE_BYTES);
+	}
+}
+
+/* A worker that reads could hide from the waiter why the kernel gave an event after the removal. */
+static void a_set_with_workers_changes_at_once(enum kind kind)
+{
+	struct epoll_event event = { .events = EPOLLOUT };
+	int epoll = epoll_create1(0);
+	pthread_t thread;
+
+	open_sdp_pair(kind, ends);
+	CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, ends[0], &event));
+	CHECK(epoll_wait(epoll, &event, 1, -1) == 1 && write(ends[1], "1", 1) == 1);
+	OK(pthread_create(&thread, NULL, read_once, NULL));
+	OK(pthread_join(thread, NULL));
+	CHECK(!epoll_ctl(epoll, EPOLL_CTL_DEL, ends[0], NULL));
+	CHECK(!raw_call(SYS_epoll_pwait, epoll, &event, 1, 0, NULL, 0));
+}
+
+static void what_has_left_the_send_queue_survives_a_reset(enum kind kind)
+{
+	static char bytes[250000];
+	ssize_t sent;
+	int queued;
+
+	open_sdp_pair(kind, ends);
+	CHECK(write(ends[1], "unread", 6) == 6);
+	sent = send(ends[0], bytes, sizeof(bytes), MSG_DONTWAIT);
+	CHECK(sent > 0 && !ioctl(ends[0], SIOCOUTQ, &queued) && !close(ends[0]));
+	CHECK(recv(ends[1], bytes, sizeof(bytes), MSG_WAITALL) >= sent - queued);
+}
+
+static void a_paced_socket_stays_on_the_kernel(enum kind kind)
+{
+	open_pair(kind, ends);
+	CHECK(!setsockopt(ends[0], SOL_SOCKET, SO_MAX_PACING_RATE, &(int){ 1 << 30 }, sizeof(int)));
+	expect_no_move();
+}
+
 const struct test_case unseen_cases[] = {
 	TCP_CASE(other_calls_keep_their_place),
 	TCP_CASE(raw_reader_gets_everything),
@@ -399,5 +465,9 @@ const struct test_case unseen_cases[] = {
 	TCP_CASE(events_with_the_same_data),
 	TCP_CASE(unshare_finds_one_thread),
 	TCP_CASE(the_first_sockets_of_two_threads_move),
+	TCP_CASE(a_thread_writes_while_another_dups),
+	TCP_CASE(a_set_with_workers_changes_at_once),
+	TCP_CASE(what_has_left_the_send_queue_survives_a_reset),
+	TCP_CASE(a_paced_socket_stays_on_the_kernel),
 	{ 0 },
 };
