@@ -253,6 +253,7 @@ static int send_reply(struct anyv_id *id, const struct rdma_conn_param *param)
 	if (error)
 		return reject_on_error(id, error);
 	id->accepted = true;
+	message.mtu = id->connection->peer == ANYV_WIRE ? 0 : id->route.mtu;
 	describe_qp(id->connection, param, &message);
 	if (param->private_data_len)
 		memcpy(message.private_data, param->private_data, param->private_data_len);

@@ -93,6 +93,7 @@ static const struct field rep_fields[] = {
 	FIELD(flow_control, 26, 7, 1),
 	FIELD(rnr_retry_count, 27, 0, 3),
 	FIELD(srq, 27, 3, 1),
+	FIELD(mtu, 27, 4, 4), /* reserved, and used only within the fabric */
 	FIELD(guid, 28, 0, 64),
 };
 

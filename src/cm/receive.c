@@ -265,7 +265,7 @@ void anyv_cm_mad_received(anyv_member from, const struct anyv_path *path,
 	}
 	if (from != ANYV_WIRE && connection->state == ANYV_REQ_SENT &&
 	    (message->kind == ANYV_CM_REP || message->kind == ANYV_CM_SIDR_REP))
-		anyv_route_follow_answer(connection->id, path);
+		anyv_route_follow_answer(connection->id, path, (uint8_t)message->mtu);
 	switch (message->kind) {
 	case ANYV_CM_MRA:
 		on_mra(connection, message);

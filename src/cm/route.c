@@ -61,8 +61,10 @@ void anyv_route_aim(struct anyv_id *id, const union ibv_gid *dgid, uint16_t dlid
 	id->endpoint.rdma.route.addr.addr.ibaddr.dgid = *dgid;
 }
 
-void anyv_route_follow_answer(struct anyv_id *id, const struct anyv_path *path)
+void anyv_route_follow_answer(struct anyv_id *id, const struct anyv_path *path, uint8_t mtu)
 {
+	if (mtu && mtu < id->route.mtu)
+		id->path_record.mtu = id->route.mtu = mtu;
 	if (anyv_gid_equal(&id->route.path.dgid, &path->sgid))
 		return;
 	id->connection->path.dgid = id->route.path.dgid = path->sgid;

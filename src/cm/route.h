@@ -13,8 +13,8 @@ void anyv_route_set_source(struct anyv_id *id, const struct anyv_phys_port *phys
 void anyv_route_aim(struct anyv_id *id, const union ibv_gid *dgid, uint16_t dlid);
 
 /* A member with other --devices or --ports has an address on another port than ours would be. Its
- * answer, which came along `path`, shows which. */
-void anyv_route_follow_answer(struct anyv_id *id, const struct anyv_path *path);
+ * answer, which came along `path`, shows which, and what `mtu` that port allows. */
+void anyv_route_follow_answer(struct anyv_id *id, const struct anyv_path *path, uint8_t mtu);
 
 /* Shows the id's route to the program as a path record. */
 void anyv_route_publish(struct anyv_id *id);

@@ -37,7 +37,7 @@ if(TARGET anyverbs AND TARGET anyv_verbs)
 		target_link_libraries(network_${name} check rdmacm ibverbs)
 	endforeach()
 	foreach(case strays loss farewell crash ipv6 casualty incast narrow_port closed new_address
-			interfaces interface_faults multi_rail lost_rail)
+			interfaces interface_faults multi_rail lost_rail unlike_mtus)
 		two_host_test(${case} ${here}/cases.sh ${PROJECT_BINARY_DIR} ${case})
 	endforeach()
 	if(TARGET collectives)

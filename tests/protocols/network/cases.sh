@@ -147,6 +147,16 @@ narrow_port() {
 	tc -n left -s qdisc show dev wire0 | grep 'dropped [1-9]' || fail "the port never overflowed"
 }
 
+# A client of the fabric whose port has a larger MTU than the server's.
+unlike_mtus() {
+	ip -n right link set wire0 mtu 1500
+	start_server "${right[@]}" rping -s -a 198.51.100.2 -C 3 -S 9000 -V
+	run_client ip netns exec right anyverbs run --fabric "$scratch/right" -- \
+		rping -c -a 198.51.100.2 -C 3 -S 9000 -V -v
+	finish_server
+	grep -q 'rdma-ping-2:' "$scratch/client" || fail_with_output "the client stopped early"
+}
+
 new_address() {
 	start_server "${right[@]}" "$transfer" serve 0.0.0.0 7471 8
 	ip -n right address add 198.51.100.9/24 dev wire0
