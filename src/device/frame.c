@@ -1,6 +1,7 @@
 #include "device/frame.h"
 
 #include "base/checksum.h"
+#include "base/util.h"
 
 #include <netinet/ip.h>
 #include <netinet/ip6.h>
@@ -176,4 +177,54 @@ bool anyv_frame_checksums_are_right(const uint8_t *frame, const struct anyv_fram
 	return (headers->fields.protocol == IPPROTO_UDP &&
 		!memcmp(frame + checksum_offset(headers), "\0", sizeof(uint16_t))) ||
 	       !sum_segment(frame, headers);
+}
+
+static void add_to_field(uint8_t *field, size_t size, size_t amount)
+{
+	for (; size--; amount >>= 8) {
+		amount += field[size];
+		field[size] = (uint8_t)amount;
+	}
+}
+
+size_t anyv_frame_cut(const uint8_t *whole, size_t size, size_t segment_size, unsigned index,
+		      uint8_t frame[ANYV_MAX_FRAME])
+{
+	enum { TCP_FLAGS = offsetof(struct tcphdr, th_flags), TCP_CWR = 0x80 };
+	size_t done = index * segment_size, start, end, length;
+	struct anyv_frame_headers headers;
+	uint8_t *ip, *segment;
+	bool is_tcp;
+
+	anyv_frame_parse(whole, size, &headers);
+	if (!headers.is_whole || !segment_size)
+		return 0;
+	is_tcp = headers.fields.protocol == IPPROTO_TCP;
+	start = headers.segment +
+		(is_tcp ? ANYV_MAX(4U * (whole[headers.segment + TCP_FLAGS - 1] >> 4),
+				   sizeof(struct tcphdr))
+			: sizeof(struct udphdr));
+	end = headers.segment + headers.length;
+	if (start + done >= end || start + segment_size > ANYV_MAX_FRAME)
+		return 0;
+	length = ANYV_MIN(start + segment_size, end - done);
+	memcpy(mempcpy(frame, whole, start), whole + start + done, length - start);
+	ip = frame + headers.ip;
+	segment = frame + headers.segment;
+	if (headers.fields.ip_version == 4) {
+		add_to_field(ip + offsetof(struct iphdr, tot_len), 2, length - end);
+		add_to_field(ip + offsetof(struct iphdr, id), 2, index);
+	} else {
+		add_to_field(ip + offsetof(struct ip6_hdr, ip6_plen), 2, length - end);
+	}
+	if (is_tcp) {
+		add_to_field(segment + offsetof(struct tcphdr, seq), 4, done);
+		segment[TCP_FLAGS] &= (uint8_t) ~((index ? TCP_CWR : 0) |
+						  (length + done < end ? TH_FIN | TH_PUSH : 0));
+	} else {
+		memcpy(segment + offsetof(struct udphdr, len),
+		       &(__be16){ htons((uint16_t)(length - headers.segment)) }, 2);
+	}
+	anyv_frame_set_checksums(frame, length);
+	return length;
 }

@@ -44,3 +44,8 @@ uint32_t anyv_frame_hash(const struct anyv_frame_headers *headers, uint64_t fiel
  * IBV_WC_IP_CSUM_OK. */
 void anyv_frame_set_checksums(uint8_t *frame, size_t size);
 bool anyv_frame_checksums_are_right(const uint8_t *frame, const struct anyv_frame_headers *headers);
+
+/* Writes frame `index` of those that a long TCP or UDP packet stands for, each with `segment_size`
+ * bytes of payload. Returns its length, or 0 if there is none. */
+size_t anyv_frame_cut(const uint8_t *whole, size_t size, size_t segment_size, unsigned index,
+		      uint8_t frame[ANYV_MAX_FRAME]);

@@ -7,11 +7,15 @@
 #include "link/state.h"
 
 #include <linux/if_packet.h>
+#include <linux/virtio_net.h>
 #include <net/if_arp.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 enum { FRAMES_PER_BATCH = 64, VLAN_TAG_SIZE = 4, RECEIVE_BUFFER = 16 << 20 };
+
+/* The link paces a sender, which waits this long for a full queue before it calls a frame lost. */
+#define SEND_WAIT_US 50000
 
 static struct anyv_ethernet *ethernet(void)
 {
@@ -46,14 +50,11 @@ static struct anyv_packet packet_of(uint32_t length, const struct anyv_watch *so
 				     .ifindex = ifindex_of(socket) };
 }
 
-/* The kernel has taken the VLAN tag out, and a local sender may have left the checksums to the
- * hardware. There is room before the frame. */
+/* The kernel has taken the VLAN tag out. There is room before the frame. */
 static uint8_t *restore(uint8_t *frame, size_t *size, const struct tpacket_auxdata *notes)
 {
 	const __be16 tag[] = { htons(notes->tp_vlan_tpid), htons(notes->tp_vlan_tci) };
 
-	if (notes->tp_status & TP_STATUS_CSUMNOTREADY)
-		anyv_frame_set_checksums(frame, *size);
 	if (!(notes->tp_status & TP_STATUS_VLAN_VALID))
 		return frame;
 	*size += sizeof(tag);
@@ -62,31 +63,57 @@ static uint8_t *restore(uint8_t *frame, size_t *size, const struct tpacket_auxda
 	return frame;
 }
 
+static void arrive(const struct anyv_watch *socket, const uint8_t *frame, size_t size)
+{
+	struct anyv_packet packet = packet_of((uint32_t)size, socket);
+
+	anyv_arrive(ANYV_WIRE, ANYV_WIRE, &(struct anyv_path){ .dgid = anyv_frame_group }, &packet,
+		    frame);
+}
+
+/* GRO has joined the frames of a stream, or a local sender has left the cutting to the hardware. */
+static void arrive_cut(const struct anyv_watch *socket, const uint8_t *whole, size_t size,
+		       size_t segment_size)
+{
+	uint8_t frame[ANYV_MAX_FRAME];
+	size_t length;
+
+	for (unsigned i = 0; (length = anyv_frame_cut(whole, size, segment_size, i, frame)); i++)
+		arrive(socket, frame, length);
+}
+
 /* False if none waits. */
 static bool take_frame(const struct anyv_watch *socket)
 {
-	uint8_t room[VLAN_TAG_SIZE + ANYV_MAX_FRAME], *frame = room + VLAN_TAG_SIZE;
+	static uint8_t room[VLAN_TAG_SIZE + ETH_HLEN + ETH_MAX_MTU]; /* under the loop lock */
+	uint8_t *frame = room + VLAN_TAG_SIZE;
 	union {
 		struct cmsghdr header;
 		char space[CMSG_SPACE(sizeof(struct tpacket_auxdata))];
 	} control = { 0 };
-	struct msghdr message = { .msg_iov =
-					  &(struct iovec){ frame, ANYV_MAX_FRAME - VLAN_TAG_SIZE },
-				  .msg_iovlen = 1,
+	struct virtio_net_hdr offload = { 0 };
+	struct iovec pieces[] = { { &offload, sizeof(offload) },
+				  { frame, sizeof(room) - VLAN_TAG_SIZE } };
+	struct msghdr message = { .msg_iov = pieces,
+				  .msg_iovlen = ANYV_COUNT(pieces),
 				  .msg_control = &control,
 				  .msg_controllen = sizeof(control) };
 	ssize_t received = syscall(SYS_recvmsg, socket->fd, &message, MSG_DONTWAIT);
-	size_t size = (size_t)received;
+	size_t size = (size_t)received - sizeof(offload);
 	struct tpacket_auxdata notes;
-	struct anyv_packet packet;
 
-	if (received < ETH_HLEN || (message.msg_flags & MSG_TRUNC))
+	if (received < (ssize_t)sizeof(offload) + ETH_HLEN || (message.msg_flags & MSG_TRUNC))
 		return received >= 0;
 	memcpy(&notes, CMSG_DATA(&control.header), sizeof(notes));
 	frame = restore(frame, &size, &notes);
-	packet = packet_of((uint32_t)size, socket);
-	anyv_arrive(ANYV_WIRE, ANYV_WIRE, &(struct anyv_path){ .dgid = anyv_frame_group }, &packet,
-		    frame);
+	if (offload.gso_type) {
+		arrive_cut(socket, frame, size, offload.gso_size);
+	} else if (size <= ANYV_MAX_FRAME) {
+		/* The sender is local, and has left the checksums to the hardware. */
+		if (notes.tp_status & TP_STATUS_CSUMNOTREADY)
+			anyv_frame_set_checksums(frame, size);
+		arrive(socket, frame, size);
+	}
 	return true;
 }
 
@@ -126,10 +153,14 @@ static int explain(int error)
  * frames. */
 static int open_socket(struct anyv_watch *socket)
 {
+	const struct timeval wait = { .tv_usec = SEND_WAIT_US };
 	int error;
 
 	socket->fd = anyv_fd_keep((int)syscall(SYS_socket, AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0));
 	error = socket->fd < 0 ? -errno : bind_socket(socket, 0);
+	if (!error && (anyv_socket_set(socket->fd, SOL_PACKET, PACKET_VNET_HDR, 1) ||
+		       setsockopt(socket->fd, SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof(wait))))
+		error = -errno;
 	if (error || !is_ethernet(socket->fd))
 		anyv_fd_drop(&socket->fd);
 	return error ? explain(error) : 0;
@@ -209,6 +240,9 @@ bool anyv_ethernet_frame(const struct anyv_qp *qp, const struct anyv_spans *payl
 
 void anyv_ethernet_send(const struct anyv_packet *packet, const void *frame)
 {
+	struct iovec pieces[] = { { &(struct virtio_net_hdr){ 0 }, sizeof(struct virtio_net_hdr) },
+				  { (void *)frame, packet->length } };
+	const struct msghdr message = { .msg_iov = pieces, .msg_iovlen = ANYV_COUNT(pieces) };
 	int saved_errno = errno;
 
 	if (!packet->ifindex || (packet->flags & ANYV_CORRUPT))
@@ -217,8 +251,7 @@ void anyv_ethernet_send(const struct anyv_packet *packet, const void *frame)
 	     socket < ethernet()->sockets + ANYV_MAX_NETS; socket++) {
 		if (ifindex_of(socket) != packet->ifindex)
 			continue;
-		if (syscall(SYS_sendto, socket->fd, frame, (size_t)packet->length, MSG_DONTWAIT,
-			    NULL, 0) < 0)
+		if (TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, socket->fd, &message, 0)) < 0)
 			anyv_detail("a frame of %u bytes is lost: %s", packet->length,
 				    strerror(errno));
 		break;

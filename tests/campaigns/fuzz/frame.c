@@ -24,6 +24,19 @@ static void try_rule(const uint8_t *data, size_t size, const struct anyv_frame_f
 	memset(&rule, 0, size);
 }
 
+static void cut(const uint8_t *whole, size_t size, size_t segment_size)
+{
+	uint8_t frame[ANYV_MAX_FRAME];
+	struct anyv_frame_headers headers;
+	size_t length;
+
+	for (unsigned i = 0; (length = anyv_frame_cut(whole, size, segment_size, i, frame)); i++) {
+		anyv_frame_parse(frame, length, &headers);
+		if (!headers.is_whole || headers.segment + headers.length != length)
+			abort();
+	}
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static const uint8_t key[ANYV_RSS_KEY_SIZE] = { 0x6d, 0x5a };
@@ -40,6 +53,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (anyv_frame_checksums_are_right(frame, &headers) !=
 	    (headers.is_whole && headers.fields.ip_version == 4))
 		abort();
+	cut(data, size, size ? data[0] : 0);
 	try_rule(data, size, &headers.fields);
 	free(frame);
 	return 0;

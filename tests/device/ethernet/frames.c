@@ -2,8 +2,11 @@
 #include "harness/endpoint.h"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <linux/if_link.h>
 #include <net/ethernet.h>
 #include <netinet/ip.h>
+#include <netinet/tcp.h>
 #include <netinet/udp.h>
 
 enum { SLOT = 10 * KIB, SLOTS = 16, FIRST_PORT = 5000 };
@@ -359,6 +362,86 @@ static void rss_follows_toeplitz(void)
 	OK(ibv_destroy_wq(queues[0]) || ibv_destroy_wq(queues[1]));
 }
 
+/* The kernel hands a veth all of a write as one packet, as GRO does on the way in. */
+static void a_stream_comes_in_frames(void)
+{
+	enum { LENGTH = 5001, MSS = 1000 };
+	struct sockaddr_in far = { .sin_family = AF_INET,
+				   .sin_port = htons(FIRST_PORT),
+				   .sin_addr.s_addr = inet_addr("192.0.2.2") };
+	struct endpoint *ep = raw_endpoint(NULL);
+	struct rule rule = rule_for(FIRST_PORT);
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+	uint8_t bytes[LENGTH];
+	uint32_t first = 0;
+
+	fill(bytes, LENGTH, 1);
+	rule.udp.type = IBV_FLOW_SPEC_TCP;
+	add_rule(ep->qp, rule);
+	OK(setsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, &(int){ MSS }, sizeof(int)));
+	if (!side.active)
+		OK(bind(fd, (struct sockaddr *)&far, sizeof(far)) || listen(fd, 1));
+	meet();
+	if (side.active) {
+		OK(connect(fd, (struct sockaddr *)&far, sizeof(far)));
+		CHECK_EQ(write(fd, bytes, LENGTH), LENGTH);
+	}
+	for (size_t done = 0; !side.active && done < LENGTH;) {
+		struct ibv_wc wc = next_completion(ep->recv_cq);
+		const uint8_t *frame = ep->buffer + wc.wr_id;
+		size_t start = offsetof(struct datagram, udp), size;
+		struct tcphdr tcp;
+
+		memcpy(&tcp, frame + start, sizeof(tcp));
+		start += (size_t)tcp.doff * 4;
+		size = wc.byte_len - start;
+		CHECK(wc.wc_flags & IBV_WC_IP_CSUM_OK);
+		CHECK_EQ(ntohs(((const struct datagram *)frame)->ip.tot_len) + ETH_HLEN,
+			 wc.byte_len);
+		if (tcp.syn)
+			first = ntohl(tcp.seq) + 1;
+		if (ntohl(tcp.seq) - first != done)
+			continue;
+		CHECK(size <= MSS && !memcmp(frame + start, bytes + done, size));
+		done += size;
+	}
+	meet();
+	OK(close(fd));
+	remove_rules();
+}
+
+static unsigned frames_sent(void)
+{
+	struct ifaddrs *all;
+	unsigned sent = 0;
+
+	OK(getifaddrs(&all));
+	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
+		if (entry->ifa_data && !strcmp(entry->ifa_name, "near0"))
+			sent = ((struct rtnl_link_stats *)entry->ifa_data)->tx_packets;
+	freeifaddrs(all);
+	return sent;
+}
+
+static void the_link_paces_a_sender(void)
+{
+	enum { FRAMES = 1000 };
+	struct endpoint *ep = raw_endpoint(NULL);
+	unsigned before = frames_sent();
+	pid_t tc;
+
+	if (!side.active)
+		return;
+	tc = fork();
+	if (!tc)
+		_exit(execlp("tc", "tc", "qdisc", "add", "dev", "near0", "root", "tbf", "rate",
+			     "100mbit", "burst", "20k", "limit", "10m", NULL));
+	await_child(tc);
+	for (unsigned i = 0; i < FRAMES; i++)
+		send_frame(ep, FIRST_PORT, 1514);
+	WAIT_UNTIL(frames_sent() - before >= FRAMES);
+}
+
 /* The variant is the errno. */
 static void it_is_refused(void)
 {
@@ -384,5 +467,7 @@ CASES({ "frames.cross", PAIR, frames_cross, 0 },
       { "frames.bad_rules", SOLO, bad_rules_are_refused, 0 },
       { "frames.rss.addresses", PAIR, rss_follows_toeplitz, 0 },
       { "frames.rss.ports", PAIR, rss_follows_toeplitz, 1 },
+      { "wire.stream", PAIR, a_stream_comes_in_frames, 0 },
+      { "wire.paced", PAIR, the_link_paces_a_sender, 0 },
       { "refused.unprivileged", SOLO, it_is_refused, EPERM },
       { "refused.lacking", SOLO, it_is_refused, EOPNOTSUPP })
