@@ -22,9 +22,11 @@ struct set {
 	struct anyv_list items, ready; /* the ready ones may be so no longer */
 	uint64_t last_asked;
 	/* In the kernel's part, for whoever waits there: another set, poll(), or a thread that came
-	 * before the first socket. It falls silent once the program waits on the set through us. */
+	 * before the first socket. It rings while `ready` has items. */
 	int doorbell;
-	bool ringing, waited_on, turn;
+	bool ringing, turn;
+	bool gave_edge; /* since the last wait; an outer set with EPOLLET needs one even if it rings
+			 */
 };
 
 struct item {
@@ -36,10 +38,14 @@ struct item {
 	struct epoll_event event;
 };
 
+/* What this thread finds ready in that set it is about to report, so it need not ring yet. */
+static ANYV_THREAD_LOCAL const struct set *awaited;
+
 static void tend_doorbell(struct set *set)
 {
-	bool rings = set->ready.first && !set->waited_on;
+	bool rings = set->ready.first;
 
+	set->gave_edge = false;
 	if (rings == set->ringing)
 		return;
 	set->ringing = rings;
@@ -60,7 +66,10 @@ static void item_changed(struct anyv_observer *observer, unsigned events)
 	if (!item->in_ready.linked) {
 		anyv_list_append(&item->set->ready, &item->in_ready);
 		anyv_wait_end(&item->set->file, item->socket->shard);
-		tend_doorbell(item->set);
+	}
+	if (item->set != awaited && !item->set->gave_edge) {
+		eventfd_write(item->set->doorbell, 1);
+		item->set->ringing = item->set->gave_edge = true;
 	}
 	anyv_unlock(&item->set->lock);
 }
@@ -111,6 +120,7 @@ static bool inherit_set(struct anyv_socket *file)
 	anyv_list_for_each (node, &set->items)
 		anyv_list_append(&set->ready, &ANYV_CONTAINER(node, struct item, in_set)->in_ready);
 	set->ringing = false;
+	tend_doorbell(set);
 	return true;
 }
 
@@ -230,7 +240,6 @@ static int report(struct set *set, struct epoll_event *events, int most)
 		else if (!(item->event.events & EPOLLET))
 			anyv_list_append(&set->ready, node);
 	}
-	tend_doorbell(set);
 	return count;
 }
 
@@ -244,12 +253,19 @@ static int without_doorbell(struct epoll_event *events, int count)
 
 static int ask_kernel(struct set *set, struct epoll_event *events, int most)
 {
+	struct epoll_event first = most ? *events : (struct epoll_event){ 0 };
 	int count = most ? epoll_wait(set->file.fd, events, most, 0) : 0;
 	int others = without_doorbell(events, count);
 
-	/* Another process that has the set has rung it. */
-	if (others < count && !set->ringing)
+	/* Whichever process has rung it, it would keep this thread awake. */
+	if (others < count) {
 		eventfd_read(set->doorbell, &(eventfd_t){ 0 });
+		set->ringing = set->gave_edge = false;
+		if (most == 1)
+			others = without_doorbell(events, epoll_wait(set->file.fd, events, 1, 0));
+		if (others <= 0)
+			*events = first;
+	}
 	return ANYV_MAX(others, 0);
 }
 
@@ -273,7 +289,6 @@ static int wait_on(struct set *set, struct epoll_event *events, int most, int64_
 		int count, result;
 
 		anyv_sockets_hold(set->shards);
-		set->waited_on |= timeout_ns != 0;
 		/* With room for one event only, the two parts take turns. */
 		count = most == 1 && (set->turn ^= 1) ? report(set, events, most) : 0;
 		if (asks) {
@@ -329,7 +344,11 @@ int anyv_epoll_wait_with(__typeof__(epoll_pwait) *kernel_wait, int epoll,
 	result = 0;
 	if (set) {
 		set->file.references++;
+		awaited = set;
 		result = wait_on(set, events, most, timeout_ns, mask);
+		awaited = NULL;
+		anyv_sockets_hold(set->shards);
+		tend_doorbell(set);
 		anyv_socket_put(&set->file);
 	}
 	anyv_sockets_unlock();

@@ -226,6 +226,25 @@ static void epoll_from_outside(enum kind kind)
 	CHECK(next_event(inner, ends[1], 0) == EPOLLIN && !pthread_join(thread, NULL));
 }
 
+static void epoll_from_outside_after_a_wait(enum kind kind)
+{
+	int inner = epoll_create1(0), outer = epoll_create1(0);
+
+	open_pair(kind, ends);
+	add(inner, EPOLL_CTL_ADD, ends[1], EPOLLIN);
+	CHECK(!next_event(inner, ends[1], 1));
+	add(outer, EPOLL_CTL_ADD, inner, EPOLLIN | EPOLLET);
+	for (int i = 0; i < 3; i++) {
+		put(ends[0], 0, 1);
+		CHECK(next_event(outer, inner, PATIENCE_MS) == EPOLLIN);
+		CHECK(next_event(inner, ends[1], i ? 0 : PATIENCE_MS) == EPOLLIN);
+		CHECK(await_events(inner, POLLIN) == POLLIN);
+		expect(ends[1], 0, 1);
+		CHECK(i || !next_event(inner, ends[1], 1));
+	}
+	CHECK(!next_event(inner, ends[1], 0) && !poll(&(struct pollfd){ inner, POLLIN, 0 }, 1, 0));
+}
+
 const struct test_case waiting_cases[] = {
 	CASE(time_outs),
 	CASE(signals),
@@ -235,5 +254,6 @@ const struct test_case waiting_cases[] = {
 	CASE(epoll_modes),
 	CASE(epoll_is_fair),
 	CASE(epoll_from_outside),
+	CASE(epoll_from_outside_after_a_wait),
 	{ 0 },
 };
