@@ -18,6 +18,19 @@ enum { FILE_CHUNK = 128 * 1024 };
 	SERVE_IF((flags)&MSG_OOB &&anyv_is_proxy(fd), type, \
 		 anyv_fail(EOPNOTSUPP, "an SDP socket that has been shared takes no urgent data"))
 
+static bool waits_for_all_on_proxy(int fd, int flags)
+{
+	return flags & MSG_WAITALL && anyv_is_proxy(fd);
+}
+
+/* TCP ignores a send's address, and a proxy refuses it. */
+static ssize_t or_unaddressed(ssize_t result, int fd, const struct msghdr *message, int flags)
+{
+	return result < 0 && errno == EISCONN && anyv_is_proxy(fd)
+		       ? sendmsg(fd, VECTOR(message->msg_iov, message->msg_iovlen), flags)
+		       : result;
+}
+
 static ssize_t read_socket(int fd, void *data, size_t size)
 {
 	return size ? anyv_fd_recvfrom(fd, data, size, 0, NULL, NULL) : 0;
@@ -62,7 +75,10 @@ INTERPOSE(ssize_t, writev, (int fd, const struct iovec *pieces, int count))
 INTERPOSE(ssize_t, recv, (int fd, void *data, size_t size, int flags))
 {
 	SERVE(fd, ssize_t, anyv_fd_recvfrom(fd, data, size, flags, NULL, NULL));
-	TRANSFER(receive, fd, BUFFER(data, size), flags, NEXT(recv)(fd, data, size, flags));
+	TRANSFER(receive, fd, BUFFER(data, size), flags,
+		 waits_for_all_on_proxy(fd, flags)
+			 ? anyv_proxy_receive_all(fd, BUFFER(data, size), flags)
+			 : NEXT(recv)(fd, data, size, flags));
 }
 
 INTERPOSE(ssize_t, send, (int fd, const void *data, size_t size, int flags))
@@ -80,11 +96,15 @@ INTERPOSE(ssize_t, recvfrom,
 
 	SERVE(fd, ssize_t, anyv_fd_recvfrom(fd, data, size, flags, address.__sockaddr__, length));
 	moved = anyv_tcp_receive(&call, fd, BUFFER(data, size), flags);
-	if (moved > 0 && address.__sockaddr__ && length)
-		*length = 0;
-	return moved ? moved
-		     : anyv_tcp_finish(&call,
+	if (!moved && !waits_for_all_on_proxy(fd, flags))
+		return anyv_tcp_finish(&call,
 				       NEXT(recvfrom)(fd, data, size, flags, address, length));
+	if (!moved)
+		moved = anyv_tcp_finish(&call,
+					anyv_proxy_receive_all(fd, BUFFER(data, size), flags));
+	if (moved >= 0 && address.__sockaddr__ && length)
+		*length = 0;
+	return moved;
 }
 
 INTERPOSE(ssize_t, sendto,
@@ -94,13 +114,17 @@ INTERPOSE(ssize_t, sendto,
 	SERVE_SEND(fd, anyv_fd_sendto(fd, data, size, flags, address.__sockaddr__, length));
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	TRANSFER(send, fd, BUFFER(data, size), flags,
-		 NEXT(sendto)(fd, data, size, flags, address, length));
+		 or_unaddressed(NEXT(sendto)(fd, data, size, flags, address, length), fd,
+				BUFFER(data, size), flags));
 }
 
 INTERPOSE(ssize_t, recvmsg, (int fd, struct msghdr *message, int flags))
 {
 	SERVE(fd, ssize_t, message ? anyv_fd_recvmsg(fd, message, flags) : -EFAULT);
-	TRANSFER(receive, fd, message, flags, NEXT(recvmsg)(fd, message, flags));
+	TRANSFER(receive, fd, message, flags,
+		 message && waits_for_all_on_proxy(fd, flags)
+			 ? anyv_proxy_receive_all(fd, message, flags)
+			 : NEXT(recvmsg)(fd, message, flags));
 }
 
 /* A descriptor that goes to another process must work there without us. */
@@ -128,7 +152,8 @@ INTERPOSE(ssize_t, sendmsg, (int fd, const struct msghdr *message, int flags))
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	if (message && message->msg_control)
 		hand_back_passed(message);
-	TRANSFER(send, fd, message, flags, NEXT(sendmsg)(fd, message, flags));
+	TRANSFER(send, fd, message, flags,
+		 or_unaddressed(NEXT(sendmsg)(fd, message, flags), fd, message, flags));
 }
 
 static ssize_t transfer_many(int fd, struct mmsghdr *messages, unsigned count, int flags,
@@ -155,13 +180,21 @@ static ssize_t transfer_many(int fd, struct mmsghdr *messages, unsigned count, i
 
 INTERPOSE(int, sendmmsg, (int fd, struct mmsghdr *messages, unsigned count, int flags))
 {
+	ssize_t sent;
+
 	SERVE(fd, int, transfer_many(fd, messages, count, flags, true));
 	REFUSE_URGENT_DATA(fd, int, flags);
 	anyv_tcp_fall_back(fd);
 	for (unsigned i = 0; messages && i < ANYV_MIN(count, (unsigned)IOV_MAX); i++)
 		if (messages[i].msg_hdr.msg_control)
 			hand_back_passed(&messages[i].msg_hdr);
-	return NEXT(sendmmsg)(fd, messages, count, flags);
+	if (!count || !messages || !messages->msg_hdr.msg_name || !anyv_is_proxy(fd))
+		return NEXT(sendmmsg)(fd, messages, count, flags);
+	sent = sendmsg(fd, &messages->msg_hdr, flags);
+	if (sent < 0)
+		return -1;
+	messages->msg_len = (unsigned)sent;
+	return 1;
 }
 
 /* The kernel looks at the time-out only between messages, so ending early is within its rules. */

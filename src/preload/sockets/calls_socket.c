@@ -134,6 +134,9 @@ INTERPOSE(int, shutdown, (int fd, int how))
 {
 	SERVE(fd, int, anyv_fd_shutdown(fd, how));
 	anyv_tcp_fall_back(fd);
+	/* The peer is to see this end, and a relay could not tell it from a close. */
+	if (how != SHUT_RD)
+		anyv_proxy_note_linger(fd, &(struct linger){ 0 });
 	return NEXT(shutdown)(fd, how);
 }
 
@@ -177,8 +180,11 @@ INTERPOSE(int, setsockopt, (int fd, int level, int name, const void *value, sock
 		return 0;
 	if (!is_tuning(level, name))
 		anyv_tcp_pause(fd);
-	if (!NEXT(setsockopt)(fd, level, name, value, length))
+	if (!NEXT(setsockopt)(fd, level, name, value, length)) {
+		if (level == SOL_SOCKET && name == SO_LINGER)
+			anyv_proxy_note_linger(fd, value);
 		return 0;
+	}
 	/* TCP's options only tune, and a proxy has nothing to tune. */
 	return errno == EOPNOTSUPP && level == IPPROTO_TCP && anyv_is_proxy(fd) ? 0 : -1;
 }

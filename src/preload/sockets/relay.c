@@ -4,14 +4,17 @@
 #include "observe/log.h"
 #include "preload/sockets/descriptors.h"
 #include "ulp/reactor/kept.h"
+#include "ulp/sdp/socket.h"
 #include "ulp/stream/sock.h"
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 /* A Unix socket that is closed with bytes unread resets its peer. So the last byte from a proxy is
@@ -19,6 +22,10 @@
  * stream. That pins its buffer, which must stay under a quarter of SO_SNDBUF or writers would never
  * wake. */
 enum { HELD = 1, PROXY_BUFFER = 128 * 1024 };
+
+/* A proxy's mode has this while SO_LINGER asks for a reset. Of what any process can set and clear,
+ * only the inode can be read after the last close. */
+#define NO_LINGER S_ISVTX
 
 #define MARK "\0anyverbs-sdp" /* in the abstract namespace */
 
@@ -35,6 +42,7 @@ struct relay {
 	struct anyv_source source;
 	struct anyv_task pump, tend; /* the second has every lock */
 	struct anyv_node node;
+	int inode; /* the proxy's, with O_PATH, which does not keep it open; or -1 */
 	bool listens, input_ended, output_ended, was_reset;
 	bool proxy_shut;
 	bool left_unread; /* it was closed so, which resets a connection */
@@ -78,6 +86,12 @@ int anyv_proxy_name(int fd, bool peer, struct sockaddr *address, socklen_t *leng
 	return 0;
 }
 
+void anyv_proxy_note_linger(int fd, const struct linger *linger)
+{
+	if (anyv_is_proxy(fd))
+		fchmod(fd, ACCESSPERMS | (linger->l_onoff && !linger->l_linger ? NO_LINGER : 0));
+}
+
 /* A listener's proxy receives its connections' proxies as messages. */
 int anyv_proxy_accept(int fd, struct sockaddr *address, socklen_t *length, int flags)
 {
@@ -86,6 +100,7 @@ int anyv_proxy_accept(int fd, struct sockaddr *address, socklen_t *length, int f
 				  .msg_iovlen = 1,
 				  .msg_control = &rights,
 				  .msg_controllen = sizeof(rights) };
+	struct linger linger = { 0 };
 	int type = 0, accepted;
 	ssize_t got;
 
@@ -101,11 +116,43 @@ int anyv_proxy_accept(int fd, struct sockaddr *address, socklen_t *length, int f
 	if (!message.msg_controllen)
 		return (int)anyv_fd_result(-EMFILE);
 	memcpy(&accepted, CMSG_DATA(&rights.header), sizeof(accepted));
+	getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, &(socklen_t){ sizeof(linger) });
+	if (linger.l_onoff)
+		setsockopt(accepted, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
 	if (flags & SOCK_NONBLOCK)
 		fcntl(accepted, F_SETFL, O_NONBLOCK);
 	if (address && length && anyv_proxy_name(accepted, true, address, length))
 		*length = 0;
 	return accepted;
+}
+
+/* The kernel's MSG_WAITALL would drop a reset that follows some bytes. */
+ssize_t anyv_proxy_receive_all(int fd, struct msghdr *message, int flags)
+{
+	struct timeval timeout = { 0 };
+	struct anyv_io io;
+	ssize_t total = anyv_io_start(&io, message, flags), got;
+	int unread;
+
+	if (total)
+		return anyv_fd_result(total);
+	flags &= ~MSG_WAITALL;
+	total = got = recvmsg(fd, message, flags);
+	if (flags & (MSG_DONTWAIT | MSG_PEEK) || fcntl(fd, F_GETFL) & O_NONBLOCK)
+		return total;
+	getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, &(socklen_t){ sizeof(timeout) });
+	while (got > 0 && anyv_io_skip(&io, (size_t)got) && io.left) {
+		struct timespec time = { timeout.tv_sec, timeout.tv_usec * 1000 };
+		struct iovec span = anyv_io_span(&io);
+
+		if (ppoll(&(struct pollfd){ fd, POLLIN, 0 }, 1, timerisset(&timeout) ? &time : NULL,
+			  NULL) <= 0 ||
+		    ioctl(fd, FIONREAD, &unread) || !unread)
+			break;
+		got = recv(fd, span.iov_base, span.iov_len, flags);
+		total += ANYV_MAX(got, 0);
+	}
+	return total;
 }
 
 static ssize_t transfer(struct relay *relay, bool sends, char *bytes, size_t length, int flags)
@@ -196,10 +243,26 @@ static void pump_connections(struct relay *relay)
 	}
 }
 
+/* As TCP does, without waiting for what is unsent: the peer may never read it. */
+static bool closes_with_reset(struct relay *relay)
+{
+	struct stat status;
+
+	return relay->abandoned && !relay->listens &&
+	       (relay->left_unread || transfer(relay, false, &(char){ 0 }, 1, MSG_PEEK) > 0 ||
+		(!fstat(relay->inode, &status) && status.st_mode & NO_LINGER));
+}
+
 static bool is_over(const struct relay *relay)
 {
 	return (relay->abandoned && (relay->listens || relay->output_ended)) ||
 	       (relay->was_reset && relay->input_ended);
+}
+
+static void close_descriptors(struct relay *relay)
+{
+	anyv_kept_close(&relay->source.fd);
+	anyv_kept_close(&relay->inode);
 }
 
 static void tend(struct anyv_task *task)
@@ -209,10 +272,12 @@ static void tend(struct anyv_task *task)
 
 	if (relay->listens)
 		pump_connections(relay);
-	if (relay->output_ended && relay->left_unread)
+	if (closes_with_reset(relay)) {
 		socket->ops->reset(socket);
-	else if (relay->output_ended)
+		relay->output_ended = true;
+	} else if (relay->output_ended) {
 		socket->ops->shutdown(socket, SHUT_WR);
+	}
 	if (!is_over(relay))
 		return;
 	anyv_list_remove(&socket->observers, &relay->observer.node);
@@ -222,7 +287,7 @@ static void tend(struct anyv_task *task)
 	anyv_reactor_watch(anyv_socket_reactor(socket), &relay->source, 0);
 	if (!relay->was_reset)
 		recv(relay->source.fd, &(char){ 0 }, HELD, MSG_DONTWAIT);
-	anyv_kept_close(&relay->source.fd);
+	close_descriptors(relay);
 	anyv_socket_put(socket);
 	anyv_sockets_linger(-!relay->listens);
 	free(relay);
@@ -236,7 +301,7 @@ static void pump(struct anyv_task *task)
 		pump_input(relay, buffers[relay->socket->shard]);
 		pump_output(relay, buffers[relay->socket->shard]);
 	}
-	if (relay->listens || is_over(relay))
+	if (relay->listens || relay->abandoned || is_over(relay))
 		anyv_socket_defer(relay->socket, &relay->tend);
 }
 
@@ -261,7 +326,7 @@ static void proxy_changed(struct anyv_source *source, uint32_t events)
 static void forget_relays(void)
 {
 	for (struct anyv_node *node; (node = anyv_list_pop(&relays));)
-		anyv_kept_close(&ANYV_CONTAINER(node, struct relay, node)->source.fd);
+		close_descriptors(ANYV_CONTAINER(node, struct relay, node));
 }
 
 static int name_proxy(int proxy, struct anyv_socket *socket)
@@ -286,6 +351,7 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 {
 	struct relay *relay = calloc(1, sizeof(*relay));
 	int ends[2], error;
+	char path[40];
 
 	if (!relay ||
 	    socketpair(AF_UNIX, (listens ? SOCK_SEQPACKET : SOCK_STREAM) | SOCK_CLOEXEC, 0, ends)) {
@@ -312,6 +378,9 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 		free(relay);
 		return error;
 	}
+	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", ends[0]);
+	relay->inode = anyv_kept_open(open(path, O_PATH | O_CLOEXEC));
+	socket->linger.l_onoff = 0; /* the proxy's counts from now on */
 	socket->references++;
 	anyv_list_append(&socket->observers, &relay->observer.node);
 	anyv_list_append(&relays, &relay->node);
@@ -337,10 +406,12 @@ static bool is_in_use(struct anyv_socket *socket)
 
 void anyv_relay_start(struct anyv_socket *socket)
 {
+	struct linger linger;
 	int proxy;
 
 	if (!is_in_use(socket))
 		return;
+	linger = socket->linger;
 	proxy = open_relay(socket, anyv_sock_of(socket)->state == ANYV_SOCK_LISTENING);
 	if (proxy < 0) {
 		anyv_explain("cannot share an SDP socket with another process: %s",
@@ -350,6 +421,7 @@ void anyv_relay_start(struct anyv_socket *socket)
 	fcntl(proxy, F_SETFL, socket->nonblocking ? O_NONBLOCK : 0);
 	copy_timeout(proxy, SO_RCVTIMEO, socket->receive_timeout);
 	copy_timeout(proxy, SO_SNDTIMEO, socket->send_timeout);
+	setsockopt(proxy, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
 	anyv_socket_substitute(socket, proxy);
 	close(proxy);
 	anyv_sockets_kick();
@@ -374,27 +446,52 @@ void anyv_relay_flush_for_exec(void)
 	anyv_sockets_linger(-endless);
 	anyv_sockets_flush();
 	anyv_sockets_linger(endless);
+	for (int fd = 0; (fd = anyv_fd_next(fd)) >= 0; fd++)
+		if (is_in_use(anyv_fd_find(fd)) && fcntl(fd, F_GETFD) & FD_CLOEXEC)
+			anyv_sdp_may_vanish(anyv_fd_find(fd));
 }
 
-static void close_if_proxy(int fd, void *unused)
+static void close_if_proxy(int fd, void *closed)
 {
-	int blank;
+	int blank[2];
 
-	(void)unused;
 	if (!anyv_is_proxy(fd))
 		return;
-	/* Other threads may still use the number. */
+	*(bool *)closed = true;
+	/* Other threads may still use the number, and must meet no error before the process ends.
+	 */
 	anyv_fd_retire(fd);
-	blank = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-	if (dup3(blank, fd, O_CLOEXEC) < 0)
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, blank)) {
 		close(fd);
-	close(blank);
+		return;
+	}
+	copy_timeout(blank[0], SO_RCVTIMEO, ANYV_SECOND);
+	copy_timeout(blank[0], SO_SNDTIMEO, ANYV_SECOND);
+	dup3(blank[0], fd, O_CLOEXEC);
+	close(blank[0]);
+}
+
+static bool some_proxy_is_open(void)
+{
+	anyv_list_for_each (node, &relays) {
+		const struct relay *relay = ANYV_CONTAINER(node, struct relay, node);
+
+		if (!relay->listens && !poll(&(struct pollfd){ .fd = relay->source.fd }, 1, 0))
+			return true;
+	}
+	return false;
 }
 
 void anyv_relay_close_proxies(void)
 {
+	bool closed = false;
+
 	if (relays.first)
-		anyv_each_descriptor(close_if_proxy, NULL);
+		anyv_each_descriptor(close_if_proxy, &closed);
+	/* A thread's blocked call keeps a proxy open. This changes no id, but libc interrupts every
+	 * thread for it with a signal of its own, and the call restarts on the blank. */
+	if (closed && some_proxy_is_open())
+		(void)!setresgid((gid_t)-1, (gid_t)-1, (gid_t)-1);
 }
 
 __attribute__((constructor)) static void handle_fork(void)

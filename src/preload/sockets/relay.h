@@ -14,6 +14,9 @@ void anyv_relay_close_proxies(void);
 
 /* These work in any process, since a proxy's name holds its addresses. */
 bool anyv_is_proxy(int fd);
-/* Both have libc's convention. */
+/* Tells the relay what a close is to mean. Does nothing for another descriptor. */
+void anyv_proxy_note_linger(int fd, const struct linger *linger);
+/* These have libc's convention. */
+ssize_t anyv_proxy_receive_all(int fd, struct msghdr *message, int flags);
 int anyv_proxy_name(int fd, bool peer, struct sockaddr *address, socklen_t *length);
 int anyv_proxy_accept(int fd, struct sockaddr *address, socklen_t *length, int flags);

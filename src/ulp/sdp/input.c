@@ -170,6 +170,7 @@ static const char *take_message(struct anyv_sdp *stream, const struct anyv_sdp_m
 			return NULL;
 		}
 	}
+	stream->in.peer_may_vanish = message->flags & ANYV_SDP_MAY_VANISH;
 	if (message->flags & ANYV_SDP_URGENT_PENDING)
 		stream->in.urgent_announced = true;
 	return message->type == ANYV_SDP_DATA ? NULL : take_control(stream, message);

@@ -45,6 +45,8 @@ bool anyv_sdp_is_writable(const struct anyv_sdp *stream)
 static void stamp(struct anyv_sdp *stream, struct anyv_sdp_message *message)
 {
 	stream->out.credits--;
+	stream->out.may_vanish &= !message->payload && message->type != ANYV_SDP_SRC_AVAIL;
+	message->flags |= stream->out.may_vanish ? ANYV_SDP_MAY_VANISH : 0;
 	message->sequence = ++stream->out.sequence;
 	message->acknowledged = stream->in.sequence;
 	message->buffers = (uint16_t)stream->in.posted;
@@ -168,6 +170,18 @@ static bool send_finish(struct anyv_sdp *stream)
 
 	return send_bare(stream, is_closed ? ANYV_SDP_UPDATE_CREDITS : ANYV_SDP_CONTROL_CREDITS,
 			 ANYV_SDP_DISCONN);
+}
+
+void anyv_sdp_may_vanish(struct anyv_socket *socket)
+{
+	struct anyv_sdp *stream = anyv_sdp_of(anyv_sock_of(socket));
+	bool resets = stream->in.arrived != stream->in.consumed || stream->advert.left ||
+		      (socket->linger.l_onoff && !socket->linger.l_linger);
+
+	if (resets || stream->out.may_vanish || stream->out.in_flight || stream->source.region)
+		return;
+	stream->out.may_vanish = true;
+	stream->out.may_vanish = send_bare(stream, ANYV_SDP_UPDATE_CREDITS, ANYV_SDP_DATA);
 }
 
 void anyv_sdp_transmit(struct anyv_sdp *stream)

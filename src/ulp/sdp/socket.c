@@ -114,6 +114,10 @@ static void closed(struct anyv_sock *sock)
 	struct anyv_sdp *stream = anyv_sdp_of(sock);
 	struct anyv_sdp_input *in = &stream->in;
 
+	if (in->peer_may_vanish && !sock->broken) {
+		sock->peer_finished = sock->read_shut = true;
+		anyv_socket_changed(&sock->socket, POLLIN | POLLRDHUP);
+	}
 	while (in->held.first && !sock->released && !anyv_sdp_spill(stream))
 		;
 	if (in->held.first) {

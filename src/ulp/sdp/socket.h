@@ -10,3 +10,6 @@
 
 /* The family is AF_INET or AF_INET6. */
 anyv_socket_maker anyv_sdp_socket;
+
+/* Before exec, which closes the socket only if it succeeds. All that was sent must have arrived. */
+void anyv_sdp_may_vanish(struct anyv_socket *socket);

@@ -56,7 +56,7 @@ struct anyv_sdp_output {
 	uint32_t peer_size; /* of its receive buffers */
 	uint32_t credits;
 	uint32_t sequence, acknowledged;
-	bool was_full, asked_resize;
+	bool was_full, asked_resize, may_vanish;
 	unsigned debts;
 };
 
@@ -75,7 +75,7 @@ struct anyv_sdp_input {
 	enum anyv_sdp_urgency urgency;
 	uint8_t urgent_byte;
 	bool urgent_announced;
-	bool last_was_update;
+	bool last_was_update, peer_may_vanish;
 	bool sink_advertised;	   /* its SinkAvail is outstanding */
 	bool has_read, is_stalled; /* the program has, or has not, read since `stall` was started */
 	struct anyv_alarm stall;

@@ -36,6 +36,8 @@ enum anyv_sdp_type {
 enum anyv_sdp_flag {
 	ANYV_SDP_URGENT_PRESENT = 1 << 0, /* it is the payload's last byte */
 	ANYV_SDP_URGENT_PENDING = 1 << 1,
+	/* Ours, in a reserved bit: if the connection ends before more data, that is its finish. */
+	ANYV_SDP_MAY_VANISH = 1 << 7,
 };
 
 struct anyv_sdp_message {
