@@ -5,6 +5,7 @@
  * much, it waits until the program has read nothing for that long. */
 #define EAGER_SPILL (128U << 10)
 #define STALL_TIME ANYV_MS
+#define VANISHING_PROBE_TIME (200 * ANYV_MS)
 
 static void on_received(struct anyv_request *request, const struct ibv_wc *wc);
 
@@ -156,6 +157,18 @@ static const char *take_control(struct anyv_sdp *stream, const struct anyv_sdp_m
 	}
 }
 
+/* Between machines, only a probe finds that the peer has gone. */
+static void note_vanishing(struct anyv_sdp *stream, bool may_vanish)
+{
+	if (may_vanish == stream->in.peer_may_vanish)
+		return;
+	stream->in.peer_may_vanish = may_vanish;
+	if (may_vanish)
+		anyv_conn_keep_alive(&stream->sock.conn, VANISHING_PROBE_TIME);
+	else
+		anyv_sock_restart_keepalive(&stream->sock);
+}
+
 static const char *take_message(struct anyv_sdp *stream, const struct anyv_sdp_message *message)
 {
 	const char *broken = take_credits(stream, message);
@@ -170,7 +183,7 @@ static const char *take_message(struct anyv_sdp *stream, const struct anyv_sdp_m
 			return NULL;
 		}
 	}
-	stream->in.peer_may_vanish = message->flags & ANYV_SDP_MAY_VANISH;
+	note_vanishing(stream, message->flags & ANYV_SDP_MAY_VANISH);
 	if (message->flags & ANYV_SDP_URGENT_PENDING)
 		stream->in.urgent_announced = true;
 	return message->type == ANYV_SDP_DATA ? NULL : take_control(stream, message);

@@ -141,6 +141,7 @@ void anyv_sock_serve(struct anyv_sock *sock);
 void anyv_sock_serve_soon(struct anyv_sock *sock);
 /* For each message, since on the accepting side one can overtake the CM's event. */
 void anyv_sock_heard(struct anyv_sock *sock);
+void anyv_sock_restart_keepalive(struct anyv_sock *sock);
 void anyv_sock_finish_sent(struct anyv_sock *sock);
 void anyv_sock_finish_delivered(struct anyv_sock *sock);
 void anyv_sock_peer_finished(struct anyv_sock *sock);
@@ -161,7 +162,6 @@ void anyv_sock_shut(struct anyv_sock *sock, int how);
 /* Closes it as close() does. The second frees it too, now or later. */
 void anyv_sock_hang_up(struct anyv_sock *sock);
 void anyv_sock_release(struct anyv_sock *sock);
-void anyv_sock_restart_keepalive(struct anyv_sock *sock);
 int anyv_sock_tcp_state(const struct anyv_sock *sock);
 
 /* port.c. Without `address` the id is made and left unbound. */
