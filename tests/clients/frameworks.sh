@@ -45,7 +45,9 @@ one_sided() {
 # netpipe open_mpi|mpich PROGRAM
 netpipe() {
 	moves $((10 << 20)) "$1" -n 2 "$2" -i -n 5 -u 1048576
-	expect client ' 786433 bytes .*Integrity check passed'
+	# Its stdout may come between a size and its verdict, which are on stderr.
+	expect client ' 35: +786433 bytes'
+	equal "$(grep -c 'Integrity check passed' "$scratch/client")" 36
 	reject client 'failed'
 }
 

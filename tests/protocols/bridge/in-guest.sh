@@ -61,6 +61,9 @@ use_iser() {
 # serve_iser IQN: two targets on the files lio1 and lio2. The second takes unsolicited data.
 serve_iser() {
 	local number store group root=/sys/kernel/config/target
+	# ib_isert frees a Text request twice if one CPU takes the Logout that acknowledges it while
+	# another is in isert_do_control_comp().
+	echo 0 >/sys/devices/system/cpu/cpu1/online
 	modprobe -a target_core_file ib_isert
 	mount -t configfs configfs /sys/kernel/config
 	mkdir $root/iscsi
