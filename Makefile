@@ -4,6 +4,8 @@ BUILD ?= build
 WERROR ?= OFF
 DEPS ?= build package
 FUZZ_SECONDS ?= 5
+# Long tests that run another's code with other settings. The sanitizers leave them out.
+REPEATS ?= ^(behaviour.(ib|confined|ring|way.call|way.withdraw)|adapters.*mpi|simulation.crowd)$$
 SOAK ?= kills steps shortages cycles traffic
 CORES := $(shell nproc)
 # Tests mostly wait, and one that keeps two processes busy counts as two.
@@ -81,7 +83,7 @@ test-sanitize:
 	@$(PACKAGES) test
 	$(CMAKE) -B $(BUILD)-sanitize -DANYV_SANITIZE=ON
 	cmake --build $(BUILD)-sanitize
-	cd $(BUILD)-sanitize && $(CTEST) -j $(JOBS) -LE interop
+	cd $(BUILD)-sanitize && $(CTEST) -j $(JOBS) -LE interop -E '$(REPEATS)'
 
 test-threads:
 	@$(PACKAGES) test
