@@ -4,6 +4,7 @@
 #include "base/directory.h"
 #include "base/file_size.h"
 #include "base/proc.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "base/state.h"
 #include "fabric/commons.h"
@@ -85,13 +86,32 @@ int anyv_fabric_open(void)
 	return error;
 }
 
+/* It gets its name when it has its mode, or the umask would shut another user out for a moment. The
+ * draft is named as a dead member's file, so it may be swept up at any time. */
+static bool try_to_create(const char *name)
+{
+	char suffix[16], draft[ANYV_MEMBER_FILE_SIZE];
+	int files = anyv_fabric_fd(), error = 0;
+
+	(void)snprintf(suffix, sizeof(suffix), "draft%08x", anyv_random());
+	anyv_member_file(0, suffix, draft);
+	if (mknodat(files, draft, S_IFREG | ANYV_MEMBER_FILE_MODE, 0))
+		return false;
+	if (fchmodat(files, draft, ANYV_MEMBER_FILE_MODE, 0) ||
+	    linkat(files, draft, files, name, 0))
+		error = errno;
+	unlinkat(files, draft, 0);
+	errno = error;
+	return !error || error == EEXIST || error == ENOENT;
+}
+
 int anyv_fabric_file_open(const char *name)
 {
-	int fd = openat(anyv_fabric_fd(), name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW,
-			ANYV_MEMBER_FILE_MODE);
+	int fd;
 
-	if (fd >= 0)
-		fchmod(fd, ANYV_MEMBER_FILE_MODE);
+	do
+		fd = openat(anyv_fabric_fd(), name, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+	while (fd < 0 && errno == ENOENT && try_to_create(name));
 	return fd;
 }
 
