@@ -86,15 +86,21 @@ int anyv_fabric_open(void)
 	return error;
 }
 
-/* It gets its name when it has its mode, or the umask would shut another user out for a moment. The
- * draft is named as a dead member's file, so it may be swept up at any time. */
-static bool try_to_create(const char *name)
+void anyv_draft_file(char name[ANYV_MEMBER_FILE_SIZE])
 {
-	char suffix[16], draft[ANYV_MEMBER_FILE_SIZE];
-	int files = anyv_fabric_fd(), error = 0;
+	char suffix[16];
 
 	(void)snprintf(suffix, sizeof(suffix), "draft%08x", anyv_random());
-	anyv_member_file(0, suffix, draft);
+	anyv_member_file(0, suffix, name);
+}
+
+/* It gets its name when it has its mode, or the umask would shut another user out for a moment. */
+static bool try_to_create(const char *name)
+{
+	char draft[ANYV_MEMBER_FILE_SIZE];
+	int files = anyv_fabric_fd(), error = 0;
+
+	anyv_draft_file(draft);
 	if (mknodat(files, draft, S_IFREG | ANYV_MEMBER_FILE_MODE, 0))
 		return false;
 	if (fchmodat(files, draft, ANYV_MEMBER_FILE_MODE, 0) ||

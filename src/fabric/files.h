@@ -34,6 +34,10 @@ void *anyv_fabric_file_map(const char *name, size_t size);
 #define ANYV_MEMBER_FILE_SIZE 64
 void anyv_member_file(anyv_member member, const char *suffix, char name[ANYV_MEMBER_FILE_SIZE]);
 
+/* Names a file that is not yet whole as a dead member's. So it is swept up if its maker is killed,
+ * and may be at any time. */
+void anyv_draft_file(char name[ANYV_MEMBER_FILE_SIZE]);
+
 /* Connects a Unix socket to the member's; or, for this process, binds it there. 0 or -errno. */
 int anyv_member_socket_attach(int fd, anyv_member member);
 

@@ -3,7 +3,6 @@
 #include "base/directory.h"
 #include "base/file_size.h"
 #include "base/proc.h"
-#include "base/random.h"
 #include "base/settings.h"
 #include "fabric/files.h"
 #include "observe/log.h"
@@ -51,16 +50,13 @@ static void format_table(void)
 	memcpy(anyv_fabric_table()->magic, MAGIC, sizeof(MAGIC));
 }
 
-/* The table gets its name only when it is whole. Losing the race to name it is no failure. The
- * draft is named as a dead member's file, so the winner sweeps it up even if its maker is killed.
- */
+/* The table gets its name only when it is whole. Losing the race to name it is no failure. */
 static int create_table(int directory_fd, const char *name)
 {
-	char suffix[16], draft[ANYV_MEMBER_FILE_SIZE];
+	char draft[ANYV_MEMBER_FILE_SIZE];
 	int fd, error;
 
-	(void)snprintf(suffix, sizeof(suffix), "draft%08x", anyv_random());
-	anyv_member_file(0, suffix, draft);
+	anyv_draft_file(draft);
 	fd = openat(directory_fd, draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC,
 		    anyv_directory_entry_mode(directory_fd, ANYV_FABRIC_FILE_MODE));
 	if (fd < 0)
