@@ -28,7 +28,7 @@ __attribute__((constructor)) static void introduce_library(void)
 	};
 
 	anyv_fork_install_handlers();
-	anyv_devices()->unmaps_unseen = !&anyverbs_interposed || anyv_unseen_has_go_runtime();
+	anyv_unseen_prepare(&anyverbs_interposed);
 	if (&anyverbs_interposed)
 		anyv_release(&anyverbs_interposed, &interposed);
 }

@@ -55,6 +55,22 @@ static int reopen(const struct anyv_mapping *mapping, struct stat *status)
 	return found;
 }
 
+static bool is_sealed(int fd)
+{
+	int seals = fcntl(fd, F_GET_SEALS);
+
+	return seals > 0 && (seals & F_SEAL_SHRINK);
+}
+
+bool anyv_pages_are_sealed(const struct anyv_mapping *mapping)
+{
+	int fd = reopen(mapping, &(struct stat){ 0 });
+	bool sealed = is_sealed(fd);
+
+	anyv_fd_drop(&fd);
+	return sealed;
+}
+
 static void consider_run(struct search *search)
 {
 	const struct anyv_mapping *run = &search->run;
@@ -72,7 +88,7 @@ static void consider_run(struct search *search)
 	size_t length =
 		size > run->offset ? ANYV_MIN(size - run->offset, anyv_mapping_length(run)) : 0;
 
-	if (length <= search->best.length || fstatfs(fd, &filesystem) ||
+	if (length <= search->best.length || !is_sealed(fd) || fstatfs(fd, &filesystem) ||
 	    filesystem.f_type != TMPFS_MAGIC) {
 		close(fd);
 		return;

@@ -56,9 +56,11 @@ static bool begins(const char *text, const char *prefix)
 
 static enum anyv_backing backing_of(uint64_t inode, const char *name)
 {
-	if (inode)
-		return begins(name, "/memfd:") ? ANYV_BACKING_MEMFD : ANYV_BACKING_OTHER;
-	if (!*name || strcmp(name, "[heap]") == 0 || begins(name, "[anon:"))
+	if (begins(name, "/SYSV") || begins(name, "/dev/zero") || begins(name, "/anon_hugepage"))
+		return ANYV_BACKING_OTHER;
+	if (inode && *name == '/')
+		return begins(name, "/memfd:") ? ANYV_BACKING_MEMFD : ANYV_BACKING_FILE;
+	if (!inode && (!*name || strcmp(name, "[heap]") == 0 || begins(name, "[anon:")))
 		return ANYV_BACKING_ANONYMOUS;
 	return ANYV_BACKING_OTHER;
 }

@@ -9,6 +9,7 @@
 enum anyv_backing {
 	ANYV_BACKING_ANONYMOUS, /* the heap too, but not the main stack */
 	ANYV_BACKING_MEMFD,
+	ANYV_BACKING_FILE, /* any other that a program can open */
 	ANYV_BACKING_OTHER,
 };
 

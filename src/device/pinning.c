@@ -2,7 +2,7 @@
 
 #include "base/descriptor.h"
 #include "base/proc.h"
-#include "device/pages_maps.h"
+#include "device/pages.h"
 #include "device/spans.h"
 
 #include <fcntl.h>
@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/sysmacros.h>
 #include <sys/utsname.h>
@@ -24,7 +25,7 @@
 struct pinning_survey {
 	uintptr_t reached;
 	int protection;
-	bool refuses_files, found_file;
+	bool refuses_files, found_file, may_shrink;
 };
 
 static struct anyv_pinning *pinning(void)
@@ -32,10 +33,17 @@ static struct anyv_pinning *pinning(void)
 	return &anyv_devices()->own.pinning;
 }
 
+static bool copy_mapping(const struct anyv_mapping *mapping, void *copy)
+{
+	*(struct anyv_mapping *)copy = *mapping;
+	return false;
+}
+
 static void prepare(void)
 {
 	struct utsname system = { 0 };
 
+	anyv_maps_each(getauxval(AT_PHDR), UINTPTR_MAX, copy_mapping, &pinning()->program);
 	(void)uname(&system);
 	/* A device's stores would bypass the file system, which must know the dirty pages. */
 	pinning()->refuses_files = strverscmp(system.release, "6.5") >= 0;
@@ -88,6 +96,24 @@ static bool tracks_dirty_pages(dev_t device)
 	return tracks;
 }
 
+static bool has_same_file(const struct anyv_mapping *a, const struct anyv_mapping *b)
+{
+	return a->inode == b->inode && a->device == b->device;
+}
+
+/* Linux lets nobody write to a program that runs, and never lifts a seal. */
+static bool can_be_shortened(const struct anyv_mapping *mapping)
+{
+	if (has_same_file(mapping, &pinning()->program) ||
+	    has_same_file(mapping, &pinning()->last_sealed))
+		return false;
+	if (mapping->backing != ANYV_BACKING_MEMFD || !anyv_pages_are_sealed(mapping))
+		return mapping->backing == ANYV_BACKING_MEMFD ||
+		       mapping->backing == ANYV_BACKING_FILE;
+	pinning()->last_sealed = *mapping;
+	return false;
+}
+
 static bool survey_mapping(const struct anyv_mapping *mapping, void *context)
 {
 	struct pinning_survey *survey = context;
@@ -95,6 +121,7 @@ static bool survey_mapping(const struct anyv_mapping *mapping, void *context)
 	if (mapping->start > survey->reached || !(mapping->protection & survey->protection))
 		return false;
 	survey->reached = mapping->end;
+	survey->may_shrink |= can_be_shortened(mapping);
 	survey->found_file = survey->refuses_files && mapping->shared &&
 			     mapping->backing != ANYV_BACKING_MEMFD &&
 			     tracks_dirty_pages(mapping->device);
@@ -133,8 +160,7 @@ static bool is_accessible(uint64_t start, uint64_t length, struct pinning_survey
 	if (length <= MOST_BYTES_TRIED) {
 		if (!anyv_memory_touch(start, length, writes))
 			return false;
-		if (survey->refuses_files && !survey_quickly(start, length, survey) &&
-		    !is_known_private(start, length))
+		if (!survey_quickly(start, length, survey) && !is_known_private(start, length))
 			anyv_maps_each(start, start + length, survey_mapping, survey);
 		return true;
 	}
@@ -146,15 +172,17 @@ static bool is_accessible(uint64_t start, uint64_t length, struct pinning_survey
 	       anyv_memory_touch(start + length - 1, 1, writes);
 }
 
-int anyv_pinning_check(uint64_t start, uint64_t length, bool writes)
+int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, bool *may_shrink)
 {
-	struct pinning_survey survey = { start, writes ? PROT_WRITE : PROT_READ, false, false };
+	struct pinning_survey survey = { .reached = start,
+					 .protection = writes ? PROT_WRITE : PROT_READ };
 	bool accessible;
 
 	if (!pinning()->is_prepared)
 		prepare();
 	survey.refuses_files = writes && pinning()->refuses_files;
 	accessible = is_accessible(start, length, &survey);
+	*may_shrink = survey.may_shrink;
 	if (survey.found_file)
 		return anyv_fail(
 			EFAULT,

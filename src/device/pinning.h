@@ -4,6 +4,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* 0, or -EFAULT with an explanation. The range is not empty and does not wrap. Hold the loop
- * lock. */
-int anyv_pinning_check(uint64_t start, uint64_t length, bool writes);
+/* 0, or -EFAULT with an explanation. The range is not empty and does not wrap. `may_shrink` says
+ * whether it maps a file that any process could shorten. Hold the loop lock. */
+int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, bool *may_shrink);

@@ -42,7 +42,7 @@ static int check_access(unsigned *access)
 	return 0;
 }
 
-static int check_memory(const struct anyv_registration *wanted)
+static int check_memory(struct anyv_registration *wanted)
 {
 	uint64_t start = (uintptr_t)wanted->address, length = wanted->length;
 	uint64_t page = (uint64_t)getpagesize();
@@ -64,12 +64,14 @@ static int check_memory(const struct anyv_registration *wanted)
 			wanted->iova);
 	if (wanted->access & IBV_ACCESS_ON_DEMAND)
 		return 0;
-	if (length / page > UINT32_MAX || anyv_align_up(start + length, page) < start)
+	if ((start % page + length - 1) / page >= UINT32_MAX ||
+	    anyv_align_up(start + length, page) < start)
 		return anyv_fail(
 			EINVAL,
 			"reg_mr: addr is %p and length %zu; Linux pins under 2^32 pages, and not the last of all",
 			wanted->address, wanted->length);
-	return anyv_pinning_check(start, length, wanted->access & WRITE_ACCESS);
+	return anyv_pinning_check(start, length, wanted->access & WRITE_ACCESS,
+				  &wanted->may_shrink);
 }
 
 /* Each registration counts in full, even where another has the same pages. */
@@ -119,6 +121,9 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 		flags |= ANYV_KEY_GUARDED;
 	} else if (!(flags & ANYV_KEY_NULL)) {
 		flags |= ANYV_KEY_DIRECT | (anyv_checking ? ANYV_KEY_GUARDED : 0);
+		/* Past the end of a file, the CPU would raise SIGBUS. */
+		if (wanted->may_shrink)
+			flags |= ANYV_KEY_MAY_SHRINK | ANYV_KEY_GUARDED;
 		if (!region->device_memory)
 			share_pages(region, wanted);
 		/* Valgrind cannot see what peers write. */
@@ -140,9 +145,10 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 		anyv_unseen_mark(region);
 	anyv_release(&entry->access, wanted->access | flags | ANYV_LOCAL_READ | ANYV_KEY_POSTABLE);
 	if (!(flags & ANYV_KEY_NULL) && !region->device_memory) {
-		region->pinned_pages = pages_to_pin(wanted);
+		region->pinned_pages = (uint32_t)pages_to_pin(wanted);
 		anyv_devices()->own.pinned_pages += region->pinned_pages;
 		anyv_region_watch(region);
+		anyv_unseen_watch_stack(entry->address);
 	}
 }
 
@@ -163,8 +169,8 @@ static void withdraw(struct anyv_region *region)
 	anyv_up.drain();
 	anyv_store(&entry->access, 0);
 	anyv_store(&entry->serial, anyv_load(&entry->serial) + 1);
-	anyv_region_unwatch(region);
 	anyv_devices()->own.pinned_pages -= region->pinned_pages;
+	anyv_region_unwatch(region);
 	if (region->is_mapped_by_peer)
 		anyv_up.recall_mappings();
 	region->is_mapped_by_peer = false;
@@ -183,7 +189,9 @@ static int destroy_region(struct anyv_object *object)
 	if (keeps_windows(region))
 		return anyv_refuse(EBUSY, "dereg_mr: %u windows are still bound to it",
 				   region->windows);
-	if (!anyv_is_inherited(object)) {
+	if (anyv_is_inherited(object)) {
+		anyv_region_unwatch(region);
+	} else {
 		withdraw(region);
 		anyv_key_free(region->entry);
 	}
@@ -191,7 +199,6 @@ static int destroy_region(struct anyv_object *object)
 		region->device_memory->users--;
 	anyv_pd_of(region->verbs.pd)->users--;
 	anyv_object_remove(object);
-	free(region->stale_room);
 	free(region);
 	return 0;
 }
@@ -237,7 +244,9 @@ int anyv_region_register(const struct anyv_registration *wanted, struct ibv_mr *
 
 int anyv_region_register_null(struct ibv_pd *pd, struct ibv_mr **registered)
 {
-	struct anyv_registration all = { pd, NULL, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE };
+	struct anyv_registration all = { .pd = pd,
+					 .length = SIZE_MAX,
+					 .access = IBV_ACCESS_LOCAL_WRITE };
 
 	return create_region(&all, ANYV_KEY_NULL, NULL, registered);
 }

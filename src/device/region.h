@@ -19,17 +19,19 @@ struct anyv_region {
 	struct anyv_object object;
 	struct anyv_shared_key *entry;
 	unsigned windows;
-	uint64_t pinned_pages; /* that an adapter would pin */
+	uint32_t pinned_pages; /* that an adapter would pin */
 	struct anyv_pages *pages;
 	struct anyv_device_memory *device_memory;
 	bool is_mapped_by_peer;
-	/* See stale.h. */
+	_Atomic uint8_t staleness; /* see stale.c */
+	bool is_marked;		   /* see unseen.h, also for the next */
+	uint32_t file_hash;
 	struct anyv_node watched;
-	bool is_marked; /* see unseen.h */
-	atomic_bool is_all_stale;
-	_Atomic uint64_t *_Atomic stale_pages; /* a bit for each, once only some are */
-	/* Room for those. The caller of munmap() may be the allocator, with its lock held. */
-	void *stale_room;
+	/* A bit for each page, while only some are stale. The room is taken beforehand, since the
+	 * caller of munmap() may be the allocator, with its lock held. */
+	union {
+		_Atomic uint64_t word, *room;
+	} stale;
 };
 
 struct anyv_registration {
@@ -38,6 +40,7 @@ struct anyv_registration {
 	size_t length;
 	uint64_t iova;
 	unsigned access;
+	bool may_shrink; /* found on checking it; see pinning.h */
 };
 
 static inline struct anyv_region *anyv_region_of(struct ibv_mr *mr)

@@ -18,7 +18,8 @@
 
 /* They share a word with enum ibv_access_flags. */
 enum anyv_key_flag {
-	ANYV_KEY_POSTABLE = 1 << 23, /* send requests may use it; it goes before the rest */
+	ANYV_KEY_MAY_SHRINK = 1 << 22, /* guarded, as any process could shorten its file */
+	ANYV_KEY_POSTABLE = 1 << 23,   /* send requests may use it; it goes before the rest */
 	ANYV_KEY_VALID = 1 << 24,
 	ANYV_KEY_DIRECT = 1 << 25, /* plain memory, which a peer may use without the owner's help */
 	ANYV_KEY_REGION = 1 << 26, /* not a window, so it serves as an lkey */

@@ -7,12 +7,14 @@
 #include "device/unseen.h"
 #include "observe/check/check.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 enum { BUCKET_BITS = 14, BUCKETS = 1 << BUCKET_BITS };
 enum { SMALLEST_GRANULE_BITS = 8, BITS_PER_CLASS = 3, CLASSES = 20 };
 enum { PAGES_PER_WORD = 64 };
+enum staleness { NONE_STALE, SOME_STALE, ALL_STALE };
 
 struct anyv_region_index {
 	atomic_uint classes; /* a bit for each that has regions */
@@ -85,25 +87,32 @@ static void set_watched(struct anyv_region *region, bool watched)
 
 static size_t stale_size(const struct anyv_region *region)
 {
-	return (region->pinned_pages + PAGES_PER_WORD - 1) / PAGES_PER_WORD * sizeof(uint64_t);
+	return anyv_align_up(region->pinned_pages, PAGES_PER_WORD) / CHAR_BIT;
+}
+
+/* NULL if there was no memory for them. */
+static _Atomic uint64_t *stale_words(const struct anyv_region *region)
+{
+	return region->pinned_pages > PAGES_PER_WORD ? region->stale.room
+						     : (_Atomic uint64_t *)&region->stale.word;
 }
 
 void anyv_region_watch(struct anyv_region *region)
 {
-	if (region->pinned_pages > 1)
-		region->stale_room = malloc(stale_size(region));
+	if (region->pinned_pages > PAGES_PER_WORD)
+		region->stale.room = malloc(stale_size(region));
 	set_watched(region, true);
 }
 
 void anyv_region_unwatch(struct anyv_region *region)
 {
-	if (region->watched.linked)
+	if (region->watched.linked && !anyv_is_inherited(&region->object))
 		set_watched(region, false);
-	free(region->stale_room);
-	region->stale_room = NULL;
-	anyv_store(&region->stale_pages, NULL);
-	anyv_store(&region->is_all_stale, false);
+	if (region->pinned_pages > PAGES_PER_WORD)
+		free(region->stale.room);
+	anyv_store(&region->staleness, NONE_STALE);
 	region->is_marked = false;
+	region->pinned_pages = region->file_hash = 0;
 }
 
 static bool visit_bucket(struct anyv_list *bucket, struct range range, visitor *visit,
@@ -160,11 +169,12 @@ static struct range pages_of(const struct anyv_region *region, struct range rang
 /* Whether any of those pages is stale, or with `stale` false, is not. */
 static bool has_page(const struct anyv_region *region, struct range range, bool stale)
 {
-	const _Atomic uint64_t *words = anyv_acquire(&region->stale_pages);
+	enum staleness staleness = anyv_acquire(&region->staleness);
+	const _Atomic uint64_t *words = stale_words(region);
 	struct range pages = pages_of(region, range);
 
-	if (!words)
-		return stale == anyv_load(&region->is_all_stale);
+	if (staleness != SOME_STALE)
+		return stale == (staleness == ALL_STALE);
 	for (uint64_t page = pages.first; page <= pages.last; page++)
 		if ((anyv_load(&words[page / PAGES_PER_WORD]) >> page % PAGES_PER_WORD & 1) ==
 		    stale)
@@ -209,20 +219,20 @@ static bool guard(struct anyv_region *region, struct range overlap, enum anyv_me
 static bool make_stale(struct anyv_region *region, struct range overlap,
 		       enum anyv_memory_change change)
 {
-	const struct anyv_shared_key *entry = region->entry;
-	_Atomic uint64_t *words = anyv_load(&region->stale_pages);
+	enum staleness before = anyv_load(&region->staleness);
+	_Atomic uint64_t *words = stale_words(region);
 	struct range pages = pages_of(region, overlap);
+	bool is_part = words && pages.last - pages.first + 1 < region->pinned_pages;
 
 	/* An on-demand region follows the mapping. */
-	if ((anyv_load(&entry->access) & IBV_ACCESS_ON_DEMAND) || anyv_load(&region->is_all_stale))
+	if ((anyv_load(&region->entry->access) & IBV_ACCESS_ON_DEMAND) || before == ALL_STALE)
 		return false;
 	guard(region, overlap, change);
-	if (!words && region->stale_room && pages.last - pages.first + 1 < region->pinned_pages)
-		words = memset(region->stale_room, 0, stale_size(region));
-	for (uint64_t page = pages.first; words && page <= pages.last; page++)
+	if (is_part && before == NONE_STALE)
+		memset(words, 0, stale_size(region));
+	for (uint64_t page = pages.first; is_part && page <= pages.last; page++)
 		atomic_fetch_or(&words[page / PAGES_PER_WORD], 1ULL << page % PAGES_PER_WORD);
-	anyv_release(&region->stale_pages, words);
-	anyv_store(&region->is_all_stale, !words);
+	anyv_release(&region->staleness, is_part ? SOME_STALE : ALL_STALE);
 	return false;
 }
 

@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "base/state.h"
 #include "device/device.h"
+#include "device/pages_maps.h"
 #include "fabric/groups.h"
 
 enum anyv_count {
@@ -62,6 +63,7 @@ struct anyv_device_state {
 			bool is_prepared, refuses_files;
 			int maps_fd; /* -1 where the kernel answers no queries */
 			dev_t last_untracked;
+			struct anyv_mapping program, last_sealed;
 		} pinning;
 
 		struct anyv_unseen {
@@ -87,7 +89,9 @@ struct anyv_device_state {
 	unsigned srq_count;
 	uint32_t last_pd, last_cq, last_channel, last_opened_qp, last_revision, last_stream;
 	uint32_t last_wq_table;
-	bool unmaps_unseen; /* set on loading; see unseen.h */
+	/* Set on loading; see unseen.h. */
+	bool unmaps_unseen, has_stack_key;
+	pthread_key_t stack_key;
 	struct anyv_interface_fakes fakes;
 	uint32_t port_events_reported; /* no destroy call waits for these */
 

@@ -34,9 +34,35 @@ static int find_go_note(struct dl_phdr_info *object, size_t size, void *unused)
 	return 0;
 }
 
-bool anyv_unseen_has_go_runtime(void)
+static void lose_stack(void *unused)
 {
-	return dl_iterate_phdr(find_go_note, NULL);
+	pthread_attr_t attributes;
+	size_t length = 0;
+	void *start = NULL;
+
+	(void)unused;
+	if (pthread_getattr_np(pthread_self(), &attributes))
+		return;
+	pthread_attr_getstack(&attributes, &start, &length);
+	pthread_attr_destroy(&attributes);
+	if (anyv_memory_will_change((uintptr_t)start, length, ANYV_MEMORY_UNMAPPED))
+		anyv_memory_has_changed((uintptr_t)start, length, "pthread_exit");
+}
+
+void anyv_unseen_prepare(bool has_preload)
+{
+	struct anyv_device_state *state = anyv_devices();
+
+	state->unmaps_unseen = !has_preload || dl_iterate_phdr(find_go_note, NULL);
+	state->has_stack_key = !pthread_key_create(&state->stack_key, lose_stack);
+}
+
+/* glibc keeps a thread's descriptor at the top of its stack. The main thread's lies below. */
+void anyv_unseen_watch_stack(uintptr_t address)
+{
+	if (anyv_devices()->has_stack_key && address >= (uintptr_t)__builtin_frame_address(0) &&
+	    address < (uintptr_t)pthread_self())
+		pthread_setspecific(anyv_devices()->stack_key, anyv_devices());
 }
 
 /* Lifting a write protection that was never set only fails where nothing is registered. */
@@ -72,6 +98,26 @@ static void open_faults(void)
 		anyv_fd_drop(&unseen()->fd);
 }
 
+/* Of the file, and of where it lies. 0 for memory that has none. */
+static uint32_t hash_file(const struct anyv_mapping *mapping)
+{
+	const uint64_t odd = 0x9e3779b97f4a7c15;
+	uint64_t sum = ((mapping->start - mapping->offset) * odd + mapping->inode) * odd;
+
+	return mapping->inode ? (uint32_t)((sum + mapping->device) * odd >> 32) | 1 : 0;
+}
+
+enum { NO_HASH_YET = 2 }; /* a file's is odd */
+
+/* The hash that they all have, or 0. */
+static bool hash_files(const struct anyv_mapping *mapping, void *common)
+{
+	uint32_t *hash = common;
+
+	*hash = *hash == NO_HASH_YET || *hash == hash_file(mapping) ? hash_file(mapping) : 0;
+	return *hash;
+}
+
 void anyv_unseen_mark(struct anyv_region *region)
 {
 	uint64_t start = region->entry->address;
@@ -82,13 +128,22 @@ void anyv_unseen_mark(struct anyv_region *region)
 	if (region->is_marked &&
 	    anyv_maps_each(start, start + region->entry->length, mark_mapping, region))
 		region->is_marked = false;
+	if (!region->is_marked) {
+		uint32_t hash = NO_HASH_YET;
+
+		anyv_maps_each(start, start + region->entry->length, hash_files, &hash);
+		region->file_hash = hash == NO_HASH_YET ? 0 : hash;
+	}
 }
 
 bool anyv_unseen_was_replaced(const struct anyv_region *region, uint64_t address, uint64_t length)
 {
 	uint64_t size = (uint64_t)getpagesize(), page = address / size * size;
 	uint64_t end = (address + length + size - 1) / size * size;
+	uint32_t hash = region->file_hash;
 
+	if (hash)
+		return !anyv_maps_each(page, end, hash_files, &hash) && !hash;
 	if (!region->is_marked || is_marked(page, end))
 		return false;
 	/* Before Linux 6.4 the call also fails for a range that spans two mappings. */

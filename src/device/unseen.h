@@ -1,12 +1,18 @@
-/* Processes that can unmap memory unseen: those without the preloaded library, and Go programs,
- * which make their own system calls. Each of their regions is guarded, so that a mapping that has
- * gone does no harm. Its mappings are also registered with a userfaultfd that catches no fault: a
- * new mapping at the same address is not, which tells the two apart. */
+/* Unmapping that passes no interposer: in a process without the preloaded library, in a Go program,
+ * which makes its own system calls, and of a thread's stack, which glibc does.
+ *
+ * Each region of such a process is guarded, so that a mapping that has gone does no harm. Its
+ * mappings are also registered with a userfaultfd that catches no fault: a new mapping at the same
+ * address is not, which tells the two apart. Where that is refused, a file is known by its inode.
+ */
 #pragma once
 
 #include "device/region.h"
 
-bool anyv_unseen_has_go_runtime(void);
+void anyv_unseen_prepare(bool has_preload);
+
+/* If the address is on the calling thread's stack, all of that goes stale when the thread ends. */
+void anyv_unseen_watch_stack(uintptr_t address);
 
 /* Before the region is watched. Hold the loop lock. */
 void anyv_unseen_mark(struct anyv_region *region);

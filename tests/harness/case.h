@@ -134,3 +134,5 @@ void *unless_unsupported(void *object, const char *feature);
 
 /* Blank private pages, which last as long as the process. */
 uint8_t *map_pages(size_t length);
+/* A memfd that peers may map. */
+int sealed_file(size_t length);

@@ -1,6 +1,7 @@
 /* Owns what a case makes, and destroys it afterwards. */
 #include "case.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 static struct owned {
@@ -73,6 +74,15 @@ void release_all(void)
 {
 	while (owned_count > 0)
 		release(owned[owned_count - 1].object);
+}
+
+int sealed_file(size_t length)
+{
+	int fd = memfd_create("sealed", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+	OK(ftruncate(fd, (off_t)length));
+	OK(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK));
+	return fd;
 }
 
 uint8_t *map_pages(size_t length)

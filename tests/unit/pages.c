@@ -330,10 +330,13 @@ static void a_file_size_limit_only_stops_the_move(void)
 
 static void the_programs_own_memfd_is_found(void)
 {
-	int fd = memfd_create("own", MFD_CLOEXEC);
+	int fd = memfd_create("own", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
 	CHECK_EQ(ftruncate(fd, (off_t)(6 * PAGE)), 0);
 	char *memory = map_at(NULL, 8, MAP_SHARED, fd);
+
+	assert_not_found(memory, 8 * PAGE);
+	CHECK_EQ(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK), 0);
 	struct anyv_extent extent = extent_of(memory + PAGE + 1, 100);
 
 	CHECK_EQ(extent.start, (uintptr_t)memory + PAGE);

@@ -54,7 +54,8 @@ static void tells_backings_apart(void)
 		{ "0    /SYSV00000000 (deleted)", ANYV_BACKING_OTHER },
 		{ "7    /anon_hugepage (deleted)", ANYV_BACKING_OTHER },
 		{ "7    /dev/zero (deleted)", ANYV_BACKING_OTHER },
-		{ "7    /tmp/memfd:x", ANYV_BACKING_OTHER },
+		{ "7    [anon_shmem:pool]", ANYV_BACKING_OTHER },
+		{ "7    /tmp/memfd:x", ANYV_BACKING_FILE },
 	};
 	char line[128];
 

@@ -63,7 +63,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 	/* The header turns ibv_reg_mr into this call, or not, as the compiler pleases. */
 	ANYV_WATCH_AS(iova == (uintptr_t)addr ? ANYV_CALL_ibv_reg_mr : ANYV_CALL_ibv_reg_mr_iova,
 		      ibv_reg_mr_iova2, pd, addr, length, iova, access);
-	struct anyv_registration wanted = { pd, addr, length, iova, access };
+	struct anyv_registration wanted = { pd, addr, length, iova, access, false };
 	struct ibv_mr *mr = NULL;
 
 	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_region_register(&wanted, &mr)), mr);
@@ -117,7 +117,8 @@ int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr, si
 		 int access)
 {
 	ANYV_WATCH(ibv_rereg_mr, mr, flags, pd, addr, length, access);
-	struct anyv_registration wanted = { pd, addr, length, (uintptr_t)addr, (unsigned)access };
+	struct anyv_registration wanted = { pd,	  addr, length, (uintptr_t)addr, (unsigned)access,
+					    false };
 
 	if (anyv_as_errno(check_change(anyv_region_of(mr), flags, &wanted)))
 		return IBV_REREG_MR_ERR_INPUT;
@@ -227,7 +228,7 @@ static struct ibv_mr *reg_dm_mr(struct ibv_pd *pd, struct ibv_dm *dm, uint64_t o
 				size_t length, unsigned int access)
 {
 	ANYV_WATCH_AS(ANYV_CALL_ibv_reg_dm_mr, reg_dm_mr, pd, dm, offset, length, access);
-	struct anyv_registration wanted = { pd, anyv_pointer(offset), length, 0, access };
+	struct anyv_registration wanted = { pd, anyv_pointer(offset), length, 0, access, false };
 	struct ibv_mr *mr = NULL;
 
 	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_region_register_device(

@@ -122,9 +122,13 @@ static ANYV_OUT_OF_LINE bool can_reach(const struct anyv_target *target,
 
 	if (!anyv_receive_reach(target->producer->arena, target->qp, receive, 0, length, &spans))
 		return false;
-	for (unsigned i = 0; in_ring && i < spans.count; i++)
-		anyv_producer_note_undelivered(target->producer, spans.at[i].address,
-					       spans.at[i].length);
+	for (struct anyv_span *span = spans.at; in_ring && span < spans.at + spans.count; span++) {
+		/* Its sender would not learn that the pages have gone. */
+		if (anyv_load(&target->producer->arena->keys[span->region].access) &
+		    ANYV_KEY_MAY_SHRINK)
+			return false;
+		anyv_producer_note_undelivered(target->producer, span->address, span->length);
+	}
 	return true;
 }
 

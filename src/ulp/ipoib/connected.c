@@ -7,6 +7,7 @@
 #include "base/timer.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -266,14 +267,16 @@ static void received(struct anyv_request *request, const struct ibv_wc *wc)
 		anyv_ipoib_receive(buffer, wc->slid);
 }
 
-/* In a memfd that stays open, so that a sender on this machine fills them with no system call. */
+/* In a sealed memfd that stays open, so that a sender on this machine fills them with no system
+ * call. */
 static struct ibv_mr *register_receives(void)
 {
 	const size_t size = (size_t)RECEIVES * RECEIVE_STRIDE;
-	int file = memfd_create("ipoib", MFD_CLOEXEC);
-	void *memory = file < 0 || ftruncate(file, (off_t)size)
-			       ? MAP_FAILED
-			       : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	int file = memfd_create("ipoib", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+	void *memory =
+		file < 0 || ftruncate(file, (off_t)size) || fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK)
+			? MAP_FAILED
+			: mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
 
 	return memory == MAP_FAILED
 		       ? NULL

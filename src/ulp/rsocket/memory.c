@@ -5,6 +5,7 @@
 #include "ulp/reactor/kept.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -28,11 +29,12 @@ static int make_room(size_t size)
 		file.owner = 0;
 	}
 	if (!file.owner) {
-		file = (typeof(file)){ .fd = anyv_kept_open(
-					       anyv_sparse_file("anyverbs-rsocket", 0)) };
+		file = (typeof(file)){ .fd = anyv_kept_open(anyv_sparse_file("anyverbs-rsocket",
+									     MFD_ALLOW_SEALING)) };
 		if (file.fd < 0)
 			return -errno;
 		file.owner = getpid();
+		fcntl(file.fd, F_ADD_SEALS, F_SEAL_SHRINK); /* so that peers may map it */
 	}
 	return ftruncate(file.fd, (off_t)(file.size + size)) ? -errno : 0;
 }

@@ -34,7 +34,9 @@ struct ibv_mr *rig_register(void *address, size_t length, unsigned access)
 	if (!context)
 		open_device();
 
-	struct anyv_registration wanted = { pd, address, length, (uintptr_t)address, access };
+	struct anyv_registration wanted = {
+		pd, address, length, (uintptr_t)address, access, false
+	};
 
 	MUST(anyv_region_register(&wanted, &mr));
 	last_lasting = context->objects.last;

@@ -79,6 +79,8 @@ add_executable(behaviour_as_go ways/unmapped.c go_note.c)
 target_link_libraries(behaviour_as_go harness)
 behaviour_test(unseen.go ${run} --quiet -- $<TARGET_FILE:behaviour_as_go> unseen)
 behaviour_test(unseen.without_preload ${run} --quiet -- env -u LD_PRELOAD ${ways} unseen)
+behaviour_test(unseen.confined $<TARGET_FILE:confined> ${run} --quiet -- $<TARGET_FILE:behaviour_as_go>
+	unseen.overlay_file)
 set(copies $<TARGET_FILE:behaviour_copies>)
 behaviour_test(copies ${run} --quiet -- ${copies} --except held)
 behaviour_test(held ${CMAKE_COMMAND} -E env ANYVERBS_TEST_WAY=queue ${run} --quiet -- ${copies} held)

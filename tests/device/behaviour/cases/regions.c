@@ -136,9 +136,8 @@ static void shared_anonymous(void)
 static void across_mappings(void)
 {
 	uint8_t *memory = map_pages(3 * LENGTH);
-	int fd = memfd_create("middle", 0);
+	int fd = sealed_file(LENGTH);
 
-	OK(ftruncate(fd, LENGTH));
 	CHECK(mmap(memory + LENGTH, LENGTH, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
 		   0) != MAP_FAILED);
 	exercise_within(memory, 3 * LENGTH, 104, 104);

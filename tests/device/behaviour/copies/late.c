@@ -33,11 +33,8 @@ static void slow_writer(void)
 
 static uint8_t *map_memfd(size_t size)
 {
-	int fd = memfd_create("region", MFD_CLOEXEC);
-	void *pages;
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, sealed_file(size), 0);
 
-	OK(ftruncate(fd, (off_t)size));
-	pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	CHECK(pages != MAP_FAILED);
 	return pages;
 }

@@ -12,11 +12,10 @@
 static void atomics_on_shared_word(void)
 {
 	struct endpoint *ep = CONNECTED(RC, .size = SIZE);
-	int own_file = memfd_create("word", 0), file = own_file;
+	int own_file = sealed_file(SIZE), file = own_file;
 	int pid = (int)trade_number((uint64_t)getpid()), theirs = (int)trade_number((uint64_t)file);
 	char path[64];
 
-	CHECK(own_file >= 0 && !ftruncate(own_file, SIZE));
 	meet();
 	snprintf(path, sizeof(path), "/proc/%d/fd/%d", pid, theirs);
 	if (side.active)

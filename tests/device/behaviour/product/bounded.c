@@ -20,10 +20,9 @@ static unsigned count_mappings(void)
 static void register_pages(struct address *places)
 {
 	size_t page = (size_t)getpagesize();
-	int fd = memfd_create("regions", MFD_CLOEXEC);
+	int fd = sealed_file(REGIONS * page);
 	char *pages;
 
-	OK(ftruncate(fd, (off_t)(REGIONS * page)));
 	pages = mmap(NULL, REGIONS * page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	for (size_t i = 0; i < REGIONS; i++) {
 		struct ibv_mr *mr = ibv_reg_mr(side.pd, pages + i * page, 64, FULL_ACCESS);

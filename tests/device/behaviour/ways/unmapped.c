@@ -5,10 +5,12 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 /* Large enough that malloc() maps it apart. */
 #define SIZE (2 * MIB)
@@ -16,10 +18,11 @@
 
 /* clang-format off */
 enum deed { UNMAP, REPLACE, OVERLAY, MOVE, PROTECT, DETACH, DISCARD, FREE, REALLOCATE,
-	    ATTACH_OVER, PROTECT_WITH_KEY, LOWER_BREAK, SET_BREAK, TRUNCATE, TRUNCATE_PATH, PUNCH };
+	    ATTACH_OVER, PROTECT_WITH_KEY, LOWER_BREAK, SET_BREAK, TRUNCATE, TRUNCATE_PATH, PUNCH,
+	    REOPEN, OVERLAY_FILE };
 /* clang-format on */
 /* With the second, the call passes no interposer, and the new mapping may be registered too. */
-enum { DEEDS = 15, BY_NUMBER = 16, UNSEEN = 32, REGISTERS = 64 };
+enum { DEEDS = 31, BY_NUMBER = 32, UNSEEN = 64, REGISTERS = 128 };
 enum place { TARGET, SOURCE_OR_SINK };
 
 static const size_t lengths[] = { 8, 4 * KIB, 100 * KIB };
@@ -77,7 +80,7 @@ static void take_by_number(enum deed deed, uint8_t *memory)
 		OK(call(SYS_madvise, memory, SIZE, MADV_DONTNEED));
 	else if (deed == TRUNCATE)
 		OK(call(SYS_ftruncate, file, SIZE));
-	else if (deed == OVERLAY)
+	else if (deed == OVERLAY || deed == OVERLAY_FILE)
 		CHECK(call(SYS_mmap, memory, SIZE, PROT_READ | PROT_WRITE,
 			   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0L) == (long)memory);
 	else if (deed == MOVE)
@@ -99,6 +102,8 @@ static void shrink(enum deed deed, uint8_t *memory)
 		OK(ftruncate(file, SIZE));
 	else if (deed == TRUNCATE_PATH)
 		OK(truncate(path, 0));
+	else if (deed == REOPEN) /* as unseen as another process's doing */
+		OK(close(open(path, O_RDWR | O_TRUNC)));
 	else if (deed == PUNCH)
 		OK(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, SIZE, SIZE));
 	else if (deed == SET_BREAK)
@@ -120,7 +125,7 @@ static bool take_away(enum deed deed, uint8_t *memory)
 		take_by_number(deed, memory);
 		if (side.variant & REGISTERS)
 			OWN(ibv_reg_mr(side.pd, memory, SIZE, FULL_ACCESS));
-		return deed == OVERLAY || deed == DISCARD;
+		return deed == OVERLAY || deed == OVERLAY_FILE || deed == DISCARD;
 	}
 	if (deed >= LOWER_BREAK) {
 		shrink(deed, memory);
@@ -214,7 +219,7 @@ static void with_message_under_way(void)
 	expect(ep->recv_cq, 0, IBV_WC_SUCCESS);
 }
 
-/* By then the peer has mapped the file, and would itself take the SIGBUS. */
+/* A peer that had mapped the file by then would itself take the SIGBUS. */
 static void truncated_in_use(void)
 {
 	struct endpoint *ep = CONNECTED(RC);
@@ -226,14 +231,44 @@ static void truncated_in_use(void)
 		usleep(100);
 	}
 	meet();
-	if (!side.active)
+	if (!side.active && side.variant) {
+		int status;
+
+		if (!fork())
+			_exit(ftruncate(file, SIZE + 1));
+		CHECK(wait(&status) > 0 && !status);
+	} else if (!side.active) {
 		OK(ftruncate(file, SIZE + 1));
+	}
 	meet();
 	if (side.active) {
 		perform(ep, IBV_WR_RDMA_WRITE, 0, 8);
 		expect_failure(ep, request(ep, IBV_WR_RDMA_WRITE, SIZE / 2, 8),
 			       IBV_WC_REM_ACCESS_ERR);
 	}
+	meet();
+}
+
+/* A sanitizer may keep an array elsewhere, but never what alloca() gives. */
+static void *register_own_stack(void *ep)
+{
+	use_memory(ep, __builtin_alloca(KIB), KIB, FULL_ACCESS);
+	return NULL;
+}
+
+/* glibc unmaps it, or gives it to the next thread. */
+static void stack_of_ended_thread(void)
+{
+	struct endpoint *ep = CONNECTED(RC);
+	pthread_t thread;
+
+	if (!side.active) {
+		OK(pthread_create(&thread, NULL, register_own_stack, ep));
+		OK(pthread_join(thread, NULL));
+	}
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	if (side.active)
+		expect_failure(ep, request(ep, IBV_WR_RDMA_WRITE, 0, 8), IBV_WC_REM_ACCESS_ERR);
 	meet();
 }
 
@@ -332,6 +367,9 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unmapped.file.truncate", PAIR, taken_away, TRUNCATE_PATH },
       { "unmapped.file.punch", PAIR, taken_away, PUNCH },
       { "unmapped.file.in_use", PAIR, truncated_in_use, 0 },
+      { "unmapped.file.in_use_by_another", PAIR, truncated_in_use, 1 },
+      { "unmapped.file.reopen", PAIR, taken_away, REOPEN },
+      { "unmapped.thread_stack", PAIR, stack_of_ended_thread, 0 },
       { "unmapped.syscall.ftruncate", PAIR, taken_away, TRUNCATE | BY_NUMBER },
       { "unmapped.syscall.attach_over", PAIR, taken_away, ATTACH_OVER | BY_NUMBER },
       { "unmapped.syscall.unmap", PAIR, taken_away, UNMAP | BY_NUMBER },
@@ -344,6 +382,7 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unseen.unmap", PAIR, taken_away, UNMAP | UNSEEN },
       { "unseen.overlay", PAIR, taken_away, OVERLAY | UNSEEN },
       { "unseen.overlay_and_register", PAIR, taken_away, OVERLAY | UNSEEN | REGISTERS },
+      { "unseen.overlay_file", PAIR, taken_away, OVERLAY_FILE | UNSEEN },
       { "unseen.move", PAIR, taken_away, MOVE | UNSEEN },
       { "unseen.protect", PAIR, taken_away, PROTECT | UNSEEN },
       { "unseen.detach", PAIR, taken_away, DETACH | UNSEEN },
