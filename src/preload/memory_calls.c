@@ -9,6 +9,7 @@
 #include <asm/shmbuf.h>
 #include <errno.h>
 #include <gnu/libc-version.h>
+#include <link.h>
 #include <linux/falloc.h>
 #include <linux/fcntl.h>
 #include <linux/ipc.h>
@@ -297,6 +298,48 @@ long anyv_memory_syscall(long number, const long *words)
 				     is_protection ? ANYV_MEMORY_PROTECTED : ANYV_MEMORY_UNMAPPED);
 	result = anyv_next_syscall(number, words);
 	end(change, result != -1, "syscall");
+	return result;
+}
+
+struct library {
+	const struct link_map *map;
+	uintptr_t start, end;
+};
+
+static int find_library(struct dl_phdr_info *object, size_t size, void *context)
+{
+	struct library *library = context;
+
+	(void)size;
+	if (object->dlpi_name != library->map->l_name)
+		return 0;
+	for (const Elf64_Phdr *segment = object->dlpi_phdr;
+	     segment < object->dlpi_phdr + object->dlpi_phnum; segment++) {
+		if (segment->p_type != PT_LOAD)
+			continue;
+		if (!library->start)
+			library->start = object->dlpi_addr + segment->p_vaddr;
+		library->end = whole_pages(object->dlpi_addr + segment->p_vaddr + segment->p_memsz);
+	}
+	return 1;
+}
+
+/* Nothing says beforehand whether the library will go. Its destructors may call verbs. */
+DECLARE_NEXT(dlclose)
+int dlclose(void *handle)
+{
+	struct library library = { 0 };
+	size_t length;
+	int result;
+
+	if (device() && !dlinfo(handle, RTLD_DI_LINKMAP, &library.map))
+		dl_iterate_phdr(find_library, &library);
+	length = library.end - library.start;
+	end(begin(library.start, length, ANYV_MEMORY_FREED), true, "dlclose");
+	result = NEXT(dlclose)(handle);
+	if (length && device()->is_registered(library.start, length) &&
+	    !dladdr((void *)library.start, &(Dl_info){ 0 })) // NOLINT(performance-no-int-to-ptr)
+		end(begin(library.start, length, ANYV_MEMORY_UNMAPPED), true, "dlclose");
 	return result;
 }
 

@@ -14,6 +14,11 @@ target_link_libraries(behaviour_product harness)
 file(GLOB ways_sources CONFIGURE_DEPENDS ways/*.c)
 add_executable(behaviour_ways ${ways_sources})
 target_link_libraries(behaviour_ways harness)
+add_library(behaviour_plugin MODULE plugin.c)
+set_property(SOURCE ways/unmapped.c PROPERTY COMPILE_DEFINITIONS
+	PLUGIN="${CMAKE_CURRENT_BINARY_DIR}/libbehaviour_plugin.so")
+set_target_properties(behaviour_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_dependencies(behaviour_ways behaviour_plugin)
 
 # Who makes a copy on the default path. It stands in for calls of libc, so it is a program apart.
 file(GLOB copies_sources CONFIGURE_DEPENDS copies/*.c)

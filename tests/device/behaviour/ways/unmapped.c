@@ -272,6 +272,29 @@ static void stack_of_ended_thread(void)
 	meet();
 }
 
+/* The buffer's second half is past the pages of the library's file. */
+static void buffer_of_unloaded_library(void)
+{
+	struct endpoint *ep = CONNECTED(RC);
+	void *library = dlopen(PLUGIN, RTLD_NOW);
+
+	CHECK(library && dlopen(PLUGIN, RTLD_NOW));
+	use_memory(ep, (uint8_t *)dlsym(library, "plugin_buffer") + 32 * KIB, KIB, FULL_ACCESS);
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	for (int users = 1; users >= 0; users--) {
+		if (!side.active)
+			OK(dlclose(library));
+		meet();
+		if (side.active && users)
+			perform(ep, IBV_WR_RDMA_WRITE, 0, 8);
+		else if (side.active)
+			expect_failure(ep, request(ep, IBV_WR_SEND, 0, 8), IBV_WC_REM_OP_ERR);
+		else if (users)
+			post_receive(ep, 0, 8);
+		meet();
+	}
+}
+
 /* Programs trim what they have mapped, and let it grow. */
 static void the_rest_stays(void)
 {
@@ -370,6 +393,7 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unmapped.file.in_use_by_another", PAIR, truncated_in_use, 1 },
       { "unmapped.file.reopen", PAIR, taken_away, REOPEN },
       { "unmapped.thread_stack", PAIR, stack_of_ended_thread, 0 },
+      { "unmapped.library", PAIR, buffer_of_unloaded_library, 0 },
       { "unmapped.syscall.ftruncate", PAIR, taken_away, TRUNCATE | BY_NUMBER },
       { "unmapped.syscall.attach_over", PAIR, taken_away, ATTACH_OVER | BY_NUMBER },
       { "unmapped.syscall.unmap", PAIR, taken_away, UNMAP | BY_NUMBER },
