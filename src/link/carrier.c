@@ -4,6 +4,7 @@
 #include "fabric/groups.h"
 #include "link/ethernet.h"
 #include "link/host.h"
+#include "link/parking.h"
 #include "link/roce/wire.h"
 #include "link/shm/control.h"
 #include "link/shm/poll.h"
@@ -84,9 +85,9 @@ static void send_on_wire(const struct anyv_path *path, const struct anyv_packet 
 		send_copy(path, packet, payload);
 }
 
-/* Waits until all can take it, so that none gets it twice. */
-static bool send_to_group(struct anyv_qp *qp, const struct anyv_path *path,
-			  const struct anyv_packet *packet, const struct anyv_spans *payload)
+/* A packet waits until all can take it, so that none gets it twice. */
+static bool waits_for_group(struct anyv_qp *qp, const struct anyv_path *path,
+			    const struct anyv_packet *packet)
 {
 	union ibv_gid group = anyv_group_canonical(&path->dgid);
 	bool waits = false;
@@ -94,27 +95,46 @@ static bool send_to_group(struct anyv_qp *qp, const struct anyv_path *path,
 	for (anyv_member member = 0; (member = anyv_group_next(&group, member));)
 		waits |= !anyv_ring_can_take(member, packet) &&
 			 anyv_endpoint_wait_for(anyv_endpoint_of(qp), member);
-	if (waits)
-		return false;
+	return waits;
+}
+
+/* False for a frame that has gone everywhere but onto its interface. */
+static bool send_to_group(struct anyv_qp *qp, const struct anyv_path *path,
+			  const struct anyv_packet *packet, const struct anyv_spans *payload)
+{
+	union ibv_gid group = anyv_group_canonical(&path->dgid);
+
 	if (anyv_is_tapped(ANYV_TAP_PACKETS))
 		return anyv_tap_send(anyv_endpoint_of(qp)->route, path, packet, payload);
 	for (anyv_member member = 0; (member = anyv_group_next(&group, member));)
 		send_to_member(qp, member, path, packet, payload);
 	if (packet->opcode == ANYV_OPCODE_FRAME)
-		anyv_ethernet_send(packet, anyv_pointer(payload->at[0].address));
-	else if (anyv_settings()->net[0])
+		return anyv_ethernet_send(packet, anyv_pointer(payload->at[0].address));
+	if (anyv_settings()->net[0])
 		send_on_wire(path, packet, payload);
 	return true;
 }
 
 static ANYV_OUT_OF_LINE bool send_frame(struct anyv_qp *qp, const struct anyv_spans *payload)
 {
-	uint8_t frame[ANYV_MAX_FRAME];
+	static uint8_t frame[ANYV_MAX_FRAME]; /* under the loop lock */
+	const struct anyv_path path = { .dgid = anyv_frame_group };
+	struct anyv_endpoint *endpoint = anyv_endpoint_of(qp);
 	struct anyv_packet packet;
+	bool sent;
 
-	return !anyv_ethernet_frame(qp, payload, frame, &packet) ||
-	       send_to_group(qp, &(struct anyv_path){ .dgid = anyv_frame_group }, &packet,
-			     ANYV_SPANS_OF(frame, packet.length));
+	if (!anyv_ethernet_frame(qp, payload, frame, &packet))
+		sent = true;
+	else if (endpoint->awaits_room)
+		sent = anyv_ethernet_send(&packet, frame);
+	else if (waits_for_group(qp, &path, &packet))
+		return false;
+	else
+		sent = send_to_group(qp, &path, &packet, ANYV_SPANS_OF(frame, packet.length));
+	endpoint->awaits_room = !sent;
+	if (!sent)
+		anyv_park(endpoint, ANYV_BLOCKED);
+	return sent;
 }
 
 static void explain_lost_datagram(const struct anyv_qp *qp, const struct anyv_path *path)
@@ -139,7 +159,8 @@ bool anyv_carrier_send(struct anyv_qp *qp, const struct anyv_path *path,
 	case ANYV_ROUTE_GROUP:
 		if (anyv_qp_is_raw(qp))
 			return send_frame(qp, payload);
-		return !path || send_to_group(qp, path, packet, payload);
+		return !path || (!waits_for_group(qp, path, packet) &&
+				 send_to_group(qp, path, packet, payload));
 	case ANYV_ROUTE_WIRE:
 		send_on_wire(path ? path : &qp->path, packet, payload);
 		return true;

@@ -25,7 +25,7 @@ struct anyv_endpoint {
 	struct anyv_direct direct;
 	struct anyv_route route;
 	union ibv_gid route_gid;
-	bool awaits_room;		   /* its last request packet did not fit the ring */
+	bool awaits_room;		   /* its last request did not fit a ring or an interface */
 	struct anyv_ring_position request; /* of the last one that did, while that may be unread */
 	bool waits;			   /* it has parked since it was last resumed */
 	struct anyv_parked *parked_in;

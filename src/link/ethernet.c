@@ -7,15 +7,16 @@
 #include "link/state.h"
 
 #include <linux/if_packet.h>
+#include <linux/sockios.h>
 #include <linux/virtio_net.h>
 #include <net/if_arp.h>
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 enum { FRAMES_PER_BATCH = 64, VLAN_TAG_SIZE = 4, RECEIVE_BUFFER = 16 << 20 };
 
-/* The link paces a sender, which waits this long for a full queue before it calls a frame lost. */
-#define SEND_WAIT_US 50000
+#define QUEUE_PATIENCE (50 * ANYV_MS)
 
 static struct anyv_ethernet *ethernet(void)
 {
@@ -153,14 +154,12 @@ static int explain(int error)
  * frames. */
 static int open_socket(struct anyv_watch *socket)
 {
-	const struct timeval wait = { .tv_usec = SEND_WAIT_US };
 	int error;
 
 	socket->fd = anyv_fd_keep((int)syscall(SYS_socket, AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0));
 	error = socket->fd < 0 ? -errno : bind_socket(socket, 0);
-	if (!error && (anyv_socket_set(socket->fd, SOL_PACKET, PACKET_VNET_HDR, 1) ||
-		       setsockopt(socket->fd, SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof(wait))))
-		error = -errno;
+	if (!error)
+		error = anyv_socket_set(socket->fd, SOL_PACKET, PACKET_VNET_HDR, 1);
 	if (error || !is_ethernet(socket->fd))
 		anyv_fd_drop(&socket->fd);
 	return error ? explain(error) : 0;
@@ -238,25 +237,47 @@ bool anyv_ethernet_frame(const struct anyv_qp *qp, const struct anyv_spans *payl
 	return true;
 }
 
-void anyv_ethernet_send(const struct anyv_packet *packet, const void *frame)
+/* ENOBUFS is a full qdisc, but also a frame that a filter or the far end will never take. So it is
+ * worth waiting while frames of ours are queued, and for a short time after. */
+static bool may_get_room(const struct anyv_watch *socket, int error, uint64_t *refused_since)
+{
+	int queued = 0;
+
+	if (error != ENOBUFS)
+		return error == EAGAIN;
+	syscall(SYS_ioctl, socket->fd, SIOCOUTQ, &queued);
+	if (queued || !*refused_since)
+		*refused_since = anyv_now();
+	return anyv_now() - *refused_since < QUEUE_PATIENCE;
+}
+
+static bool send_on(const struct anyv_watch *socket, const void *frame, uint32_t length)
 {
 	struct iovec pieces[] = { { &(struct virtio_net_hdr){ 0 }, sizeof(struct virtio_net_hdr) },
-				  { (void *)frame, packet->length } };
+				  { (void *)frame, length } };
 	const struct msghdr message = { .msg_iov = pieces, .msg_iovlen = ANYV_COUNT(pieces) };
+	uint64_t *refused_since = &ethernet()->refused_since[socket - ethernet()->sockets];
 	int saved_errno = errno;
+	int error = syscall(SYS_sendmsg, socket->fd, &message, MSG_DONTWAIT) < 0 ? errno : 0;
+	bool waits = may_get_room(socket, error, refused_since);
 
-	if (!packet->ifindex || (packet->flags & ANYV_CORRUPT))
-		return;
-	for (const struct anyv_watch *socket = ethernet()->sockets;
-	     socket < ethernet()->sockets + ANYV_MAX_NETS; socket++) {
-		if (ifindex_of(socket) != packet->ifindex)
-			continue;
-		if (TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, socket->fd, &message, 0)) < 0)
-			anyv_detail("a frame of %u bytes is lost: %s", packet->length,
-				    strerror(errno));
-		break;
-	}
+	if (!error)
+		*refused_since = 0;
+	else if (!waits)
+		anyv_explain("a frame of %u bytes is lost, since its interface refuses it: %s",
+			     length, strerror(error));
 	errno = saved_errno;
+	return !waits;
+}
+
+bool anyv_ethernet_send(const struct anyv_packet *packet, const void *frame)
+{
+	if (!packet->ifindex || (packet->flags & ANYV_CORRUPT))
+		return true;
+	for (unsigned net = 0; net < ANYV_MAX_NETS; net++)
+		if (ifindex_of(&ethernet()->sockets[net]) == packet->ifindex)
+			return send_on(&ethernet()->sockets[net], frame, packet->length);
+	return true;
 }
 
 /* From one interface to another, it is the network's to deliver. */

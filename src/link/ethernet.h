@@ -17,8 +17,9 @@ int anyv_ethernet_listen(const struct anyv_phys_port *port);
 bool anyv_ethernet_frame(const struct anyv_qp *qp, const struct anyv_spans *payload,
 			 uint8_t frame[ANYV_MAX_FRAME], struct anyv_packet *packet);
 
-/* Onto the interface, if there is one. What cannot be sent is lost. */
-void anyv_ethernet_send(const struct anyv_packet *packet, const void *frame);
+/* Onto the interface, if there is one. False if its queue is full; what it will never take is lost.
+ */
+bool anyv_ethernet_send(const struct anyv_packet *packet, const void *frame);
 
 /* Takes a frame to the rules of each port that is up. */
 void anyv_ethernet_receive(anyv_member from, const struct anyv_packet *packet, const void *frame);

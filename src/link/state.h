@@ -82,6 +82,7 @@ struct anyv_link_state {
 	struct anyv_ethernet {
 		unsigned qps;
 		struct anyv_watch sockets[ANYV_MAX_NETS]; /* with no `ready` before a flow rule */
+		uint64_t refused_since[ANYV_MAX_NETS];
 	} ethernet;
 
 	struct anyv_list hosts[ANYV_HOST_BUCKETS];

@@ -32,6 +32,7 @@ struct held {
 	struct passage passage;
 	uint64_t due;
 	bool until_overtaken;
+	bool awaits_interface; /* a frame that has gone everywhere else */
 	char payload[];
 };
 
@@ -110,8 +111,9 @@ static void put_in_ring(anyv_member member, const struct passage *passage)
 			     ANYV_SPANS_OF(passage->payload, passage->packet.length), NULL);
 }
 
-/* It is recorded first, or its answer could precede it in the file. */
-static void emit(const struct passage *passage)
+/* It is recorded first, or its answer could precede it in the file. False for a frame that has gone
+ * everywhere but onto its interface. */
+static bool emit(const struct passage *passage)
 {
 	const struct anyv_packet *packet = &passage->packet;
 	union ibv_gid group = anyv_group_canonical(&passage->path.dgid);
@@ -124,18 +126,17 @@ static void emit(const struct passage *passage)
 					      passage->payload);
 		else
 			put_in_ring(passage->route.member, passage);
-		return;
+		return true;
 	}
 	if (passage->route.kind == ANYV_ROUTE_GROUP)
 		for (anyv_member member = 0; (member = anyv_group_next(&group, member));)
 			put_in_ring(member, passage);
-	if (packet->opcode == ANYV_OPCODE_FRAME) {
-		anyv_ethernet_send(packet, passage->payload);
-		return;
-	}
+	if (packet->opcode == ANYV_OPCODE_FRAME)
+		return anyv_ethernet_send(packet, passage->payload);
 	anyv_wire_send(&passage->path, packet,
 		       &(struct iovec){ (void *)passage->payload, packet->length }, 1);
 	anyv_wire_flush();
+	return true;
 }
 
 static void admit(const struct passage *passage)
@@ -200,8 +201,9 @@ static unsigned judge(struct passage *passage, const anyv_rule_digests met)
 }
 
 /* False if it has to wait for room. */
-static bool release(const struct passage *passage)
+static bool release(struct held *held)
 {
+	const struct passage *passage = &held->passage;
 	anyv_member member = passage->route.member;
 	bool gone = member && !anyv_member_alive(member);
 
@@ -212,17 +214,19 @@ static bool release(const struct passage *passage)
 		admit(passage);
 		return true;
 	}
+	if (held->awaits_interface)
+		return anyv_ethernet_send(&passage->packet, passage->payload);
 	if (!has_room(passage))
 		return false;
-	emit(passage);
-	return true;
+	held->awaits_interface = !emit(passage);
+	return !held->awaits_interface;
 }
 
 /* Only this takes packets off the list. */
 static void release_due(struct anyv_timer *timer)
 {
 	uint64_t now = anyv_now(), next = UINT64_MAX;
-	anyv_member full = 0;
+	const struct anyv_route *full = NULL;
 
 	(void)timer;
 	anyv_list_for_each (node, &tap()->held) {
@@ -231,9 +235,9 @@ static void release_due(struct anyv_timer *timer)
 
 		if (tap()->exiting ? passage->inbound : held->due > now) {
 			next = ANYV_MIN(next, held->due);
-		} else if ((full && !passage->inbound && passage->route.member == full) ||
-			   !release(passage)) {
-			full = passage->route.member;
+		} else if ((full && !passage->inbound && passage->route.member == full->member) ||
+			   !release(held)) {
+			full = &passage->route;
 			next = ANYV_MIN(next, now + FULL_RING_PAUSE);
 		} else {
 			anyv_list_remove(&tap()->held, node);
@@ -285,7 +289,8 @@ static bool rejects(const struct passage *request, const anyv_rule_digests met,
 bool anyv_tap_send(struct anyv_route route, const struct anyv_path *path,
 		   const struct anyv_packet *packet, const struct anyv_spans *payload)
 {
-	uint8_t bytes[ANYV_MAX_FRAME], mad[ANYV_MAD_SIZE];
+	static uint8_t bytes[ANYV_MAX_FRAME]; /* under the loop lock */
+	uint8_t mad[ANYV_MAD_SIZE];
 	struct passage passage = { .route = route,
 				   .path = *path,
 				   .packet = *packet,
@@ -303,7 +308,7 @@ bool anyv_tap_send(struct anyv_route route, const struct anyv_path *path,
 	else
 		for (unsigned copies = taken ? judge(&passage, NULL) : 0;
 		     copies && has_room(&passage); copies--)
-			emit(&passage);
+			taken &= emit(&passage);
 	return taken;
 }
 

@@ -34,7 +34,8 @@ static inline bool anyv_is_tapped_with(anyv_member member, unsigned flags)
 }
 
 /* Takes a packet that leaves by a local, group or wire route. The payload may be NULL. False if the
- * ring of a local route is not ready or has no room. */
+ * ring of a local route is not ready or has no room, or if a frame has gone everywhere but onto its
+ * interface. */
 bool anyv_tap_send(struct anyv_route route, const struct anyv_path *path,
 		   const struct anyv_packet *packet, const struct anyv_spans *payload);
 
