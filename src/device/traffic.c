@@ -12,7 +12,7 @@ static unsigned far_end_of(const struct anyv_qp *qp, const struct anyv_path *pat
 	uint32_t ports;
 
 	if (anyv_qp_is_unconnected(qp))
-		return ANYV_END_DATAGRAMS;
+		return anyv_qp_is_raw(qp) ? ANYV_END_FRAMES : ANYV_END_DATAGRAMS;
 	if (path->slid)
 		return (path->dlid - 1U) % ANYV_PORT_INDEXES;
 	ports = member ? anyv_member_ports_with(member, &path->dgid) : 0;

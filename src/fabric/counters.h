@@ -42,7 +42,7 @@ enum anyv_request_kind {
 enum anyv_incident { ANYV_INCIDENTS(ANYV_INCIDENT_ID) ANYV_INCIDENT_COUNT };
 
 /* What a QP's far end is, if not a port of this fabric, which goes by its index. */
-enum { ANYV_END_WIRE = 32, ANYV_END_DATAGRAMS, ANYV_ENDS_COUNT };
+enum { ANYV_END_WIRE = 32, ANYV_END_DATAGRAMS, ANYV_END_FRAMES, ANYV_ENDS_COUNT };
 
 /* Of requests that have succeeded. Each has one packet, and the longer ones more. */
 struct anyv_requests {

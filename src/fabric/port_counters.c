@@ -38,6 +38,9 @@ static void add_served(struct anyv_port_counters *sum, const struct anyv_request
 static void add_block(struct anyv_port_counters *sum, unsigned port,
 		      const struct anyv_counts *block)
 {
+	bool is_raw = block->far_end == ANYV_END_FRAMES;
+	struct anyv_direction *received = is_raw ? &sum->frames_received : &sum->received;
+
 	if (block->far_end == port)
 		add_served(sum, block->posted);
 	/* Where a datagram went is not kept. */
@@ -45,12 +48,12 @@ static void add_block(struct anyv_port_counters *sum, unsigned port,
 		sum->incidents[ANYV_INCIDENT_NO_RECEIVE] += value_of(&block->dropped_at_peer);
 	if (block->port != port)
 		return;
-	add_requests(block->posted, &sum->sent, &sum->received);
+	add_requests(block->posted, is_raw ? &sum->frames_sent : &sum->sent, received);
 	if (block->far_end == ANYV_END_WIRE)
 		add_served(sum, block->served);
-	if (block->far_end == ANYV_END_DATAGRAMS) {
-		sum->received.packets += value_of(&block->receives);
-		sum->received.bytes += value_of(&block->receive_bytes);
+	if (block->far_end == ANYV_END_DATAGRAMS || is_raw) {
+		received->packets += value_of(&block->receives);
+		received->bytes += value_of(&block->receive_bytes);
 	}
 	sum->outages += value_of(&block->outages);
 	for (unsigned i = 0; i < ANYV_INCIDENT_COUNT; i++)

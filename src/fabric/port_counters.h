@@ -10,9 +10,9 @@
 
 struct anyv_port_counters {
 	struct anyv_direction {
-		uint64_t packets, bytes; /* of payload */
-	} sent, received;
-	uint64_t served[ANYV_REQUEST_LOCAL]; /* requests, by kind */
+		uint64_t packets, bytes;		/* of payload */
+	} sent, received, frames_sent, frames_received; /* a raw frame is all payload */
+	uint64_t served[ANYV_REQUEST_LOCAL];		/* requests, by kind */
 	uint64_t incidents[ANYV_INCIDENT_COUNT], outages;
 };
 

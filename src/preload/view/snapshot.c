@@ -85,10 +85,13 @@ static int read_totals(const struct anyv_onlooker *fabric, const struct anyv_por
 	struct anyv_port_counters sum;
 	int error = anyv_port_counters_read(fabric->members_fd, port->identity.index, &sum);
 
-	counters[ANYV_XMIT_DATA] = (sum.sent.bytes + sum.sent.packets * overhead) / 4;
-	counters[ANYV_RCV_DATA] = (sum.received.bytes + sum.received.packets * overhead) / 4;
-	counters[ANYV_XMIT_PACKETS] = sum.sent.packets;
-	counters[ANYV_RCV_PACKETS] = sum.received.packets;
+	counters[ANYV_XMIT_DATA] =
+		(sum.sent.bytes + sum.sent.packets * overhead + sum.frames_sent.bytes) / 4;
+	counters[ANYV_RCV_DATA] =
+		(sum.received.bytes + sum.received.packets * overhead + sum.frames_received.bytes) /
+		4;
+	counters[ANYV_XMIT_PACKETS] = sum.sent.packets + sum.frames_sent.packets;
+	counters[ANYV_RCV_PACKETS] = sum.received.packets + sum.frames_received.packets;
 	counters[ANYV_LINK_DOWNED] = sum.outages;
 	*hw_counters++ = sum.served[ANYV_REQUEST_WRITE];
 	*hw_counters++ = sum.served[ANYV_REQUEST_READ];
