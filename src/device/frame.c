@@ -135,6 +135,12 @@ static size_t checksum_offset(const struct anyv_frame_headers *headers)
 					   : offsetof(struct udphdr, check));
 }
 
+static bool has_checksum(const uint8_t *frame, const struct anyv_frame_headers *headers)
+{
+	return headers->fields.protocol != IPPROTO_UDP ||
+	       memcmp(frame + checksum_offset(headers), "\0", sizeof(uint16_t)) != 0;
+}
+
 static uint16_t sum_segment(const uint8_t *frame, const struct anyv_frame_headers *headers)
 {
 	const struct anyv_frame_fields *fields = &headers->fields;
@@ -174,57 +180,54 @@ bool anyv_frame_checksums_are_right(const uint8_t *frame, const struct anyv_fram
 	if (headers->fields.ip_version != 4 || !headers->is_whole ||
 	    anyv_checksum(frame + headers->ip, ipv4_header_size(frame, headers)))
 		return false;
-	return (headers->fields.protocol == IPPROTO_UDP &&
-		!memcmp(frame + checksum_offset(headers), "\0", sizeof(uint16_t))) ||
-	       !sum_segment(frame, headers);
+	return !has_checksum(frame, headers) || !sum_segment(frame, headers);
 }
 
-static void add_to_field(uint8_t *field, size_t size, size_t amount)
+/* The packet whose TCP or UDP header is at `segment`: the frame's own, or one in a tunnel. Gives
+ * its offset, or 0. */
+static size_t find_ip(const uint8_t *frame, size_t size, size_t from, size_t segment)
 {
-	for (; size--; amount >>= 8) {
-		amount += field[size];
-		field[size] = (uint8_t)amount;
+	for (size_t ip = from; ip < segment; ip++) {
+		struct anyv_frame_headers inner = { .ip = ip };
+
+		parse_ipv4(frame, size, &inner);
+		parse_ipv6(frame, size, &inner);
+		if (inner.segment == segment && segment + inner.length == size)
+			return ip;
 	}
+	return 0;
 }
 
-size_t anyv_frame_cut(const uint8_t *whole, size_t size, size_t segment_size, unsigned index,
-		      uint8_t frame[ANYV_MAX_FRAME])
+size_t anyv_frame_cut(struct virtio_net_hdr offload, const uint8_t *whole, size_t size,
+		      unsigned index, uint8_t frame[ANYV_MAX_FRAME])
 {
-	enum { TCP_FLAGS = offsetof(struct tcphdr, th_flags), TCP_CWR = 0x80 };
-	size_t done = index * segment_size, start, end, length;
-	struct anyv_frame_headers headers;
-	uint8_t *ip, *segment;
-	bool is_tcp;
+	/* The cutter needs the sum of a pseudo-header, which LRO does not leave. */
+	bool sums_anew = !(offload.flags & VIRTIO_NET_HDR_F_NEEDS_CSUM);
+	struct anyv_frame_headers outer;
+	struct anyv_cutter cutter;
+	size_t segment, ip, length;
+	struct iovec rest;
 
-	anyv_frame_parse(whole, size, &headers);
-	if (!headers.is_whole || !segment_size)
+	anyv_frame_parse(whole, size, &outer);
+	segment = sums_anew ? outer.segment : offload.csum_start;
+	ip = outer.fields.ip_version ? find_ip(whole, size, outer.ip, segment) : 0;
+	offload.flags = VIRTIO_NET_HDR_F_NEEDS_CSUM;
+	offload.csum_start = (uint16_t)(segment - ip);
+	if (!ip || !anyv_cutter_start(&cutter, &offload, whole + ip, (uint32_t)(size - ip)) ||
+	    ip + cutter.payload + cutter.segment_size > ANYV_MAX_FRAME ||
+	    (cutter.next += index * cutter.segment_size) >= cutter.length)
 		return 0;
-	is_tcp = headers.fields.protocol == IPPROTO_TCP;
-	start = headers.segment +
-		(is_tcp ? ANYV_MAX(4U * (whole[headers.segment + TCP_FLAGS - 1] >> 4),
-				   sizeof(struct tcphdr))
-			: sizeof(struct udphdr));
-	end = headers.segment + headers.length;
-	if (start + done >= end || start + segment_size > ANYV_MAX_FRAME)
-		return 0;
-	length = ANYV_MIN(start + segment_size, end - done);
-	memcpy(mempcpy(frame, whole, start), whole + start + done, length - start);
-	ip = frame + headers.ip;
-	segment = frame + headers.segment;
-	if (headers.fields.ip_version == 4) {
-		add_to_field(ip + offsetof(struct iphdr, tot_len), 2, length - end);
-		add_to_field(ip + offsetof(struct iphdr, id), 2, index);
-	} else {
-		add_to_field(ip + offsetof(struct ip6_hdr, ip6_plen), 2, length - end);
+	rest = anyv_cut(&cutter, mempcpy(frame, whole, ip));
+	memcpy(frame + ip + cutter.payload, rest.iov_base, rest.iov_len);
+	length = ip + cutter.payload + rest.iov_len;
+	if (ip != outer.ip)
+		anyv_cut_ip_header(frame + outer.ip, (uint32_t)(length - outer.ip), index);
+	if (ip != outer.ip && outer.segment && outer.fields.protocol == IPPROTO_UDP) {
+		memcpy(frame + outer.segment + offsetof(struct udphdr, len),
+		       &(__be16){ htons((uint16_t)(length - outer.segment)) }, sizeof(__be16));
+		sums_anew = has_checksum(whole, &outer);
 	}
-	if (is_tcp) {
-		add_to_field(segment + offsetof(struct tcphdr, seq), 4, done);
-		segment[TCP_FLAGS] &= (uint8_t) ~((index ? TCP_CWR : 0) |
-						  (length + done < end ? TH_FIN | TH_PUSH : 0));
-	} else {
-		memcpy(segment + offsetof(struct udphdr, len),
-		       &(__be16){ htons((uint16_t)(length - headers.segment)) }, 2);
-	}
-	anyv_frame_set_checksums(frame, length);
+	if (sums_anew)
+		anyv_frame_set_checksums(frame, length);
 	return length;
 }

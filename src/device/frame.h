@@ -2,6 +2,8 @@
  */
 #pragma once
 
+#include "base/offload.h"
+
 #include <infiniband/verbs.h>
 #include <net/ethernet.h>
 #include <stdbool.h>
@@ -45,7 +47,7 @@ uint32_t anyv_frame_hash(const struct anyv_frame_headers *headers, uint64_t fiel
 void anyv_frame_set_checksums(uint8_t *frame, size_t size);
 bool anyv_frame_checksums_are_right(const uint8_t *frame, const struct anyv_frame_headers *headers);
 
-/* Writes frame `index` of those that a long TCP or UDP packet stands for, each with `segment_size`
- * bytes of payload. Returns its length, or 0 if there is none. */
-size_t anyv_frame_cut(const uint8_t *whole, size_t size, size_t segment_size, unsigned index,
-		      uint8_t frame[ANYV_MAX_FRAME]);
+/* Writes frame `index` of those that a long TCP or UDP packet stands for, which may be in a tunnel.
+ * Returns its length, or 0 if there is none. */
+size_t anyv_frame_cut(struct virtio_net_hdr offload, const uint8_t *whole, size_t size,
+		      unsigned index, uint8_t frame[ANYV_MAX_FRAME]);

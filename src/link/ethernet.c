@@ -52,13 +52,15 @@ static struct anyv_packet packet_of(uint32_t length, const struct anyv_watch *so
 }
 
 /* The kernel has taken the VLAN tag out. There is room before the frame. */
-static uint8_t *restore(uint8_t *frame, size_t *size, const struct tpacket_auxdata *notes)
+static uint8_t *restore(uint8_t *frame, size_t *size, const struct tpacket_auxdata *notes,
+			struct virtio_net_hdr *offload)
 {
 	const __be16 tag[] = { htons(notes->tp_vlan_tpid), htons(notes->tp_vlan_tci) };
 
 	if (!(notes->tp_status & TP_STATUS_VLAN_VALID))
 		return frame;
 	*size += sizeof(tag);
+	offload->csum_start += sizeof(tag);
 	frame = memmove(frame - sizeof(tag), frame, offsetof(struct ether_header, ether_type));
 	memcpy(frame + offsetof(struct ether_header, ether_type), tag, sizeof(tag));
 	return frame;
@@ -74,12 +76,12 @@ static void arrive(const struct anyv_watch *socket, const uint8_t *frame, size_t
 
 /* GRO has joined the frames of a stream, or a local sender has left the cutting to the hardware. */
 static void arrive_cut(const struct anyv_watch *socket, const uint8_t *whole, size_t size,
-		       size_t segment_size)
+		       struct virtio_net_hdr offload)
 {
-	uint8_t frame[ANYV_MAX_FRAME];
+	static uint8_t frame[ANYV_MAX_FRAME]; /* under the loop lock */
 	size_t length;
 
-	for (unsigned i = 0; (length = anyv_frame_cut(whole, size, segment_size, i, frame)); i++)
+	for (unsigned i = 0; (length = anyv_frame_cut(offload, whole, size, i, frame)); i++)
 		arrive(socket, frame, length);
 }
 
@@ -106,13 +108,12 @@ static bool take_frame(const struct anyv_watch *socket)
 	if (received < (ssize_t)sizeof(offload) + ETH_HLEN || (message.msg_flags & MSG_TRUNC))
 		return received >= 0;
 	memcpy(&notes, CMSG_DATA(&control.header), sizeof(notes));
-	frame = restore(frame, &size, &notes);
+	frame = restore(frame, &size, &notes, &offload);
 	if (offload.gso_type) {
-		arrive_cut(socket, frame, size, offload.gso_size);
+		arrive_cut(socket, frame, size, offload);
 	} else if (size <= ANYV_MAX_FRAME) {
 		/* The sender is local, and has left the checksums to the hardware. */
-		if (notes.tp_status & TP_STATUS_CSUMNOTREADY)
-			anyv_frame_set_checksums(frame, size);
+		anyv_complete_checksum(&offload, frame, (uint32_t)size);
 		arrive(socket, frame, size);
 	}
 	return true;

@@ -62,7 +62,7 @@ static bool bring_up(uint32_t mtu)
 	link->ifi_flags = link->ifi_change = IFF_UP | IFF_MULTICAST;
 	mnl_attr_put_u32(message, IFLA_MTU, mtu);
 	mnl_attr_put_u32(message, IFLA_TXQLEN, QUEUE_LENGTH);
-	mnl_attr_put_u32(message, IFLA_GSO_MAX_SEGS, ANYV_IPOIB_MOST_SEGMENTS);
+	mnl_attr_put_u32(message, IFLA_GSO_MAX_SEGS, ANYV_MOST_JOINED);
 	return ask(message);
 }
 

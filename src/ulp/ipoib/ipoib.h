@@ -3,8 +3,8 @@
  * after each batch of sends. While the ring of sends is nearly full, the interface is not read. */
 #pragma once
 
+#include "base/offload.h"
 #include "observe/meters.h"
-#include "ulp/ipoib/offload.h"
 #include "ulp/ipoib/wire.h"
 #include "ulp/reactor/buffers.h"
 #include "ulp/tool/tool.h"

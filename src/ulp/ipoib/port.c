@@ -10,7 +10,7 @@ enum { READ_BUDGET = 64, MOST_HELD = 64, MODERATION_COUNT = 16, MODERATION_MICRO
 /* What the interface may not take from the ring: for ARP, and for frames that were held. */
 enum { RESERVE = MOST_HELD + 16 };
 /* A read needs that, and room for its segments. */
-enum { LOW_WATER = RESERVE + ANYV_IPOIB_MOST_SEGMENTS };
+enum { LOW_WATER = RESERVE + ANYV_MOST_JOINED };
 
 struct held_frame {
 	struct anyv_node node;
@@ -28,7 +28,7 @@ static struct cut {
 static struct anyv_queue *datagrams;
 static struct anyv_buffers sends, receives;
 static struct anyv_source interface;
-static struct anyv_ipoib_train train;
+static struct anyv_joiner joiner;
 static struct anyv_list aboard; /* the receives that it points into */
 
 struct ibv_qp *anyv_ipoib_qp(void)
@@ -207,10 +207,11 @@ void anyv_ipoib_release(struct anyv_ipoib_backlog *backlog, struct anyv_ipoib_pe
 static void send_segments(const struct in6_addr *destination, const struct virtio_net_hdr *offload,
 			  struct anyv_buffer *whole)
 {
-	struct anyv_ipoib_cutter cutter;
+	struct anyv_cutter cutter;
 
-	if (!anyv_ipoib_cutter_start(&cutter, offload, whole->data + ANYV_IPOIB_HEADER,
-				     whole->length - ANYV_IPOIB_HEADER)) {
+	if (!anyv_cutter_start(&cutter, offload, whole->data + ANYV_IPOIB_HEADER,
+			       whole->length - ANYV_IPOIB_HEADER) ||
+	    cutter.length - cutter.payload > cutter.segment_size * ANYV_MOST_JOINED) {
 		anyv_ipoib_drop(whole);
 		return;
 	}
@@ -218,7 +219,7 @@ static void send_segments(const struct in6_addr *destination, const struct virti
 	cut_of(whole)->segments = 1;
 	for (struct anyv_buffer *frame;
 	     cutter.next < cutter.length && (frame = anyv_buffer_take(&sends));) {
-		struct iovec rest = anyv_ipoib_cut(&cutter, frame->data + ANYV_IPOIB_HEADER);
+		struct iovec rest = anyv_cut(&cutter, frame->data + ANYV_IPOIB_HEADER);
 
 		memcpy(frame->data, whole->data, ANYV_IPOIB_HEADER);
 		frame->length = ANYV_IPOIB_HEADER + cutter.payload + (uint32_t)rest.iov_len;
@@ -251,7 +252,7 @@ static uint32_t read_packet(void)
 	length = (uint32_t)((size_t)got - sizeof(offload));
 	frame->length = ANYV_IPOIB_HEADER + length;
 	if (length > pieces[1].iov_len || !anyv_ipoib_wrap(frame->data, frame->length, &packet) ||
-	    (!offload.gso_type && !anyv_ipoib_complete_checksum(&offload, bytes, length)))
+	    (!offload.gso_type && !anyv_complete_checksum(&offload, bytes, length)))
 		anyv_ipoib_drop(frame);
 	else if (offload.gso_type)
 		send_segments(&packet.destination, &offload, frame);
@@ -290,10 +291,10 @@ static void post_again(struct anyv_buffer *buffer)
 
 static void deliver(struct anyv_task *task)
 {
-	unsigned packets = train.count;
+	unsigned packets = joiner.count;
 
 	(void)task;
-	if (packets && writev(interface.fd, train.pieces, anyv_ipoib_train_finish(&train)) < 0)
+	if (packets && writev(interface.fd, joiner.pieces, anyv_joiner_finish(&joiner)) < 0)
 		anyv_meter_add(&anyv_ipoib.counters[ANYV_IPOIB_DROPPED], packets);
 	while (aboard.first)
 		post_again(ANYV_CONTAINER(anyv_list_pop(&aboard), struct anyv_buffer, node));
@@ -304,11 +305,11 @@ static void board(struct anyv_buffer *buffer)
 {
 	static struct anyv_task delivery = { .run = deliver };
 
-	while (!anyv_ipoib_train_add(&train, buffer->data + buffer->offset + ANYV_IPOIB_HEADER,
-				     buffer->length - ANYV_IPOIB_HEADER))
+	while (!anyv_joiner_add(&joiner, buffer->data + buffer->offset + ANYV_IPOIB_HEADER,
+				buffer->length - ANYV_IPOIB_HEADER))
 		deliver(NULL);
 	anyv_list_append(&aboard, &buffer->node);
-	if (train.open)
+	if (joiner.open)
 		anyv_task_defer(anyv_ipoib.reactor, &delivery);
 	else
 		deliver(NULL);

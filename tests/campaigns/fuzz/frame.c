@@ -24,15 +24,22 @@ static void try_rule(const uint8_t *data, size_t size, const struct anyv_frame_f
 	memset(&rule, 0, size);
 }
 
-static void cut(const uint8_t *whole, size_t size, size_t segment_size)
+/* The input is a virtio header and a frame. */
+static void cut(const uint8_t *data, size_t size)
 {
-	uint8_t frame[ANYV_MAX_FRAME];
+	const uint8_t *whole = data + sizeof(struct virtio_net_hdr);
 	struct anyv_frame_headers headers;
+	struct virtio_net_hdr offload;
+	uint8_t frame[ANYV_MAX_FRAME];
 	size_t length;
 
-	for (unsigned i = 0; (length = anyv_frame_cut(whole, size, segment_size, i, frame)); i++) {
+	memcpy(&offload, data, sizeof(offload));
+	size -= sizeof(offload);
+	for (unsigned i = 0; (length = anyv_frame_cut(offload, whole, size, i, frame)); i++) {
 		anyv_frame_parse(frame, length, &headers);
-		if (!headers.is_whole || headers.segment + headers.length != length)
+		if (length > size ||
+		    (headers.segment &&
+		     (!headers.is_whole || headers.segment + headers.length != length)))
 			abort();
 	}
 }
@@ -53,7 +60,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (anyv_frame_checksums_are_right(frame, &headers) !=
 	    (headers.is_whole && headers.fields.ip_version == 4))
 		abort();
-	cut(data, size, size ? data[0] : 0);
+	if (size > sizeof(struct virtio_net_hdr))
+		cut(data, size);
 	try_rule(data, size, &headers.fields);
 	free(frame);
 	return 0;

@@ -1,6 +1,6 @@
 /* IPoIB's frames, in both directions, and the offloads. */
 /* Links: anyv_ipoib_wire */
-#include "ulp/ipoib/offload.h"
+#include "base/offload.h"
 #include "ulp/ipoib/wire.h"
 
 #include <stdlib.h>
@@ -17,34 +17,33 @@ static void survives_encoding(const struct anyv_ipoib_frame *frame)
 		abort();
 }
 
-/* The input is a virtio header and a packet. Its segments go on a train, each in memory of its own
+/* The input is a virtio header and a packet. Its segments are joined, each in memory of its own
  * size. */
 static void cut_and_join(const uint8_t *data, uint32_t size)
 {
-	uint8_t *segments[ANYV_IPOIB_MOST_SEGMENTS], *packet = malloc(size);
-	struct anyv_ipoib_train train = { 0 };
-	struct anyv_ipoib_cutter cutter;
+	uint8_t *segments[ANYV_MOST_JOINED], *packet = malloc(size);
+	struct anyv_joiner joiner = { 0 };
+	struct anyv_cutter cutter;
 	struct virtio_net_hdr offload;
 	unsigned count = 0;
 
 	memcpy(&offload, data - sizeof(offload), sizeof(offload));
 	memcpy(packet, data, size);
-	if (anyv_ipoib_cutter_start(&cutter, &offload, packet, size))
-		for (; cutter.next < size; count++) {
+	if (anyv_cutter_start(&cutter, &offload, packet, size))
+		for (; cutter.next < size && count < ANYV_MOST_JOINED; count++) {
 			uint32_t left = size - cutter.next;
 			uint32_t length = cutter.payload +
 					  (left < offload.gso_size ? left : offload.gso_size);
-			struct iovec rest =
-				anyv_ipoib_cut(&cutter, segments[count] = malloc(length));
+			struct iovec rest = anyv_cut(&cutter, segments[count] = malloc(length));
 
 			memcpy(segments[count] + cutter.payload, rest.iov_base, rest.iov_len);
-			while (!anyv_ipoib_train_add(&train, segments[count], length))
-				anyv_ipoib_train_finish(&train);
+			while (!anyv_joiner_add(&joiner, segments[count], length))
+				anyv_joiner_finish(&joiner);
 		}
-	anyv_ipoib_complete_checksum(&offload, packet, size);
-	while (!anyv_ipoib_train_add(&train, packet, size))
-		anyv_ipoib_train_finish(&train);
-	anyv_ipoib_train_finish(&train);
+	anyv_complete_checksum(&offload, packet, size);
+	while (!anyv_joiner_add(&joiner, packet, size))
+		anyv_joiner_finish(&joiner);
+	anyv_joiner_finish(&joiner);
 	while (count)
 		free(segments[--count]);
 	free(packet);

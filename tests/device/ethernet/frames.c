@@ -1,4 +1,5 @@
 /* Raw Ethernet QPs, with flow steering and RSS. */
+#include "base/checksum.h"
 #include "harness/endpoint.h"
 
 #include <arpa/inet.h>
@@ -8,8 +9,10 @@
 #include <netinet/ip.h>
 #include <netinet/tcp.h>
 #include <netinet/udp.h>
+#include <stdio.h>
+#include <stdlib.h>
 
-enum { SLOT = 10 * KIB, SLOTS = 16, FIRST_PORT = 5000 };
+enum { SLOT = 10 * KIB, SLOTS = 16, DEPTH = 256, FIRST_PORT = 5000 };
 
 struct __attribute__((packed)) datagram {
 	struct ether_header ethernet;
@@ -28,8 +31,8 @@ static const uint8_t group_mac[ETH_ALEN] = { 0x01, 0x00, 0x5e, 1, 2, 3 };
 
 static struct endpoint *raw_endpoint(struct ibv_cq *recv_cq)
 {
-	struct endpoint *ep = ENDPOINT(.type = IBV_QPT_RAW_PACKET, .size = (SLOTS + 1) * SLOT,
-				       .recv_cq = recv_cq);
+	struct endpoint *ep = ENDPOINT(.type = IBV_QPT_RAW_PACKET, .depth = DEPTH,
+				       .size = (SLOTS + 1) * SLOT, .recv_cq = recv_cq);
 
 	OK(try_move(ep, IBV_QPS_INIT, IBV_QP_PORT));
 	move(ep, IBV_QPS_RTR);
@@ -362,21 +365,80 @@ static void rss_follows_toeplitz(void)
 	OK(ibv_destroy_wq(queues[0]) || ibv_destroy_wq(queues[1]));
 }
 
-/* The kernel hands a veth all of a write as one packet, as GRO does on the way in. */
+static long counter(const char *name)
+{
+	char text[80];
+	FILE *file;
+
+	snprintf(text, sizeof(text), "/sys/class/infiniband/anyv0/ports/1/counters/%s", name);
+	CHECK((file = fopen(text, "r")) && fgets(text, sizeof(text), file));
+	OK(fclose(file));
+	return strtol(text, NULL, 10);
+}
+
+/* A frame is one packet, and has its headers in it. */
+static void frames_are_counted(void)
+{
+	const long length = mtu_bytes() == 4096 ? 9000 : 1500;
+	long words = counter("port_xmit_data"), packets = counter("port_xmit_packets");
+	long words_in = counter("port_rcv_data");
+	struct endpoint *ep = raw_endpoint(NULL);
+
+	add_rule(ep->qp, rule_for(FIRST_PORT));
+	meet();
+	if (side.active) {
+		send_frame(ep, FIRST_PORT, length);
+		CHECK_EQ(counter("port_xmit_data") - words, length / 4);
+		CHECK_EQ(counter("port_xmit_packets") - packets, 1);
+	} else {
+		expect_frame(ep, FIRST_PORT, length);
+		CHECK_EQ(counter("port_rcv_data") - words_in, length / 4);
+	}
+	remove_rules();
+}
+
+static void shell(const char *command)
+{
+	pid_t child = fork();
+
+	if (!child)
+		_exit(execlp("sh", "sh", "-ec", command, NULL));
+	await_child(child);
+}
+
+static bool tcp_checksum_is_right(const struct datagram *frame)
+{
+	uint16_t length = ntohs(frame->ip.tot_len) - sizeof(frame->ip);
+	const uint8_t *addresses = (const uint8_t *)frame + offsetof(struct datagram, ip.saddr);
+
+	return !anyv_checksum_finish(
+		anyv_checksum_add(htons(IPPROTO_TCP) + htons(length), addresses, 8 + length));
+}
+
+/* The kernel hands a veth all of a write as one packet, as GRO does on the way in. The variant is
+ * the size of a VXLAN tunnel's headers, or 0. */
 static void a_stream_comes_in_frames(void)
 {
 	enum { LENGTH = 5001, MSS = 1000 };
+	const uint16_t port = side.variant ? 4789 : FIRST_PORT;
 	struct sockaddr_in far = { .sin_family = AF_INET,
-				   .sin_port = htons(FIRST_PORT),
-				   .sin_addr.s_addr = inet_addr("192.0.2.2") };
+				   .sin_port = htons(FIRST_PORT + !!side.variant),
+				   .sin_addr.s_addr =
+					   inet_addr(side.variant ? "198.51.100.2" : "192.0.2.2") };
 	struct endpoint *ep = raw_endpoint(NULL);
-	struct rule rule = rule_for(FIRST_PORT);
+	struct rule rule = rule_for(port);
 	int fd = socket(AF_INET, SOCK_STREAM, 0);
 	uint8_t bytes[LENGTH];
 	uint32_t first = 0;
 
+	if (side.variant) {
+		OK(setenv("ME", side.active ? "1" : "2", true));
+		shell("ip link add tunnel type vxlan id 1 dstport 4789 remote 192.0.2.$((3 - ME));"
+		      "ip link set tunnel addrgenmode none; ip link set tunnel up;"
+		      "ip address add 198.51.100.$ME/24 dev tunnel");
+	}
 	fill(bytes, LENGTH, 1);
-	rule.udp.type = IBV_FLOW_SPEC_TCP;
+	rule.udp.type = side.variant ? IBV_FLOW_SPEC_UDP : IBV_FLOW_SPEC_TCP;
 	add_rule(ep->qp, rule);
 	OK(setsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, &(int){ MSS }, sizeof(int)));
 	if (!side.active)
@@ -389,15 +451,22 @@ static void a_stream_comes_in_frames(void)
 	for (size_t done = 0; !side.active && done < LENGTH;) {
 		struct ibv_wc wc = next_completion(ep->recv_cq);
 		const uint8_t *frame = ep->buffer + wc.wr_id;
-		size_t start = offsetof(struct datagram, udp), size;
+		const struct datagram *outer = (void *)frame,
+				      *inner = (void *)(frame + side.variant);
+		size_t start = side.variant + offsetof(struct datagram, udp), size;
 		struct tcphdr tcp;
 
+		if (inner->ethernet.ether_type == htons(ETHERTYPE_ARP))
+			continue;
 		memcpy(&tcp, frame + start, sizeof(tcp));
 		start += (size_t)tcp.doff * 4;
 		size = wc.byte_len - start;
 		CHECK(wc.wc_flags & IBV_WC_IP_CSUM_OK);
-		CHECK_EQ(ntohs(((const struct datagram *)frame)->ip.tot_len) + ETH_HLEN,
-			 wc.byte_len);
+		CHECK_EQ(ntohs(outer->ip.tot_len) + ETH_HLEN, wc.byte_len);
+		CHECK_EQ(ntohs(inner->ip.tot_len) + ETH_HLEN + side.variant, wc.byte_len);
+		CHECK(!side.variant ||
+		      ntohs(outer->udp.len) + offsetof(struct datagram, udp) == wc.byte_len);
+		CHECK(tcp_checksum_is_right(inner));
 		if (tcp.syn)
 			first = ntohl(tcp.seq) + 1;
 		if (ntohl(tcp.seq) - first != done)
@@ -406,6 +475,36 @@ static void a_stream_comes_in_frames(void)
 		done += size;
 	}
 	meet();
+	OK(close(fd));
+	remove_rules();
+}
+
+static void datagrams_come_in_frames(void)
+{
+	enum { LENGTH = 2500, SIZE = 1000 };
+	const struct sockaddr_in far = { .sin_family = AF_INET,
+					 .sin_port = htons(FIRST_PORT),
+					 .sin_addr.s_addr = inet_addr("192.0.2.2") };
+	struct endpoint *ep = raw_endpoint(NULL);
+	int fd = socket(AF_INET, SOCK_DGRAM, 0);
+	uint8_t bytes[LENGTH];
+
+	fill(bytes, LENGTH, 1);
+	add_rule(ep->qp, rule_for(FIRST_PORT));
+	OK(setsockopt(fd, SOL_UDP, UDP_SEGMENT, &(int){ SIZE }, sizeof(int)));
+	meet();
+	if (side.active)
+		CHECK_EQ(sendto(fd, bytes, LENGTH, 0, (const void *)&far, sizeof(far)), LENGTH);
+	for (size_t done = 0; !side.active && done < LENGTH; done += SIZE) {
+		struct ibv_wc wc = next_completion(ep->recv_cq);
+		const struct datagram *frame = (void *)(ep->buffer + wc.wr_id);
+		size_t size = LENGTH - done < SIZE ? LENGTH - done : SIZE;
+
+		CHECK(wc.wc_flags & IBV_WC_IP_CSUM_OK);
+		CHECK_EQ(wc.byte_len, sizeof(*frame) + size);
+		CHECK_EQ(ntohs(frame->udp.len), sizeof(frame->udp) + size);
+		CHECK(!memcmp(frame + 1, bytes + done, size));
+	}
 	OK(close(fd));
 	remove_rules();
 }
@@ -423,23 +522,62 @@ static unsigned frames_sent(void)
 	return sent;
 }
 
+#define SHAPE(how) shell("tc qdisc replace dev near0 root tbf " how)
+
+/* With the variant, the qdisc fills before the socket's buffer does. */
 static void the_link_paces_a_sender(void)
 {
 	enum { FRAMES = 1000 };
 	struct endpoint *ep = raw_endpoint(NULL);
 	unsigned before = frames_sent();
-	pid_t tc;
 
 	if (!side.active)
 		return;
-	tc = fork();
-	if (!tc)
-		_exit(execlp("tc", "tc", "qdisc", "add", "dev", "near0", "root", "tbf", "rate",
-			     "100mbit", "burst", "20k", "limit", "10m", NULL));
-	await_child(tc);
+	if (side.variant)
+		SHAPE("rate 100mbit burst 20k limit 20k");
+	else
+		SHAPE("rate 100mbit burst 20k limit 10m");
 	for (unsigned i = 0; i < FRAMES; i++)
 		send_frame(ep, FIRST_PORT, 1514);
 	WAIT_UNTIL(frames_sent() - before >= FRAMES);
+}
+
+/* The frames wait in the send queue, and go though the program does not poll. */
+static void a_full_link_holds_no_call_up(void)
+{
+	struct endpoint *ep = raw_endpoint(NULL);
+	unsigned before = frames_sent();
+	struct ibv_wc wc[DEPTH];
+	int done;
+
+	if (!side.active)
+		return;
+	SHAPE("rate 100kbit burst 20k limit 20k");
+	make_frame(ep->buffer, FIRST_PORT, 1514);
+	for (unsigned i = 0; i < DEPTH; i++)
+		post(ep, request(ep, IBV_WR_SEND, 0, 1514));
+	CHECK((done = ibv_poll_cq(ep->send_cq, DEPTH, wc)) < DEPTH);
+	SHAPE("rate 100mbit burst 20k limit 20k");
+	WAIT_UNTIL(frames_sent() - before >= DEPTH);
+	while (done < DEPTH)
+		expect(ep->send_cq, ++done, IBV_WC_SUCCESS);
+}
+
+/* The kernel's error is that of a full queue. */
+static void a_frame_that_never_fits_is_lost(void)
+{
+	struct endpoint *ep = raw_endpoint(NULL);
+
+	add_rule(ep->qp, rule_for(FIRST_PORT));
+	meet();
+	if (side.active) {
+		SHAPE("rate 100mbit burst 1k limit 20k");
+		send_frame(ep, FIRST_PORT, 1514);
+		send_frame(ep, FIRST_PORT, 100);
+	} else {
+		expect_frame(ep, FIRST_PORT, 100);
+	}
+	remove_rules();
 }
 
 /* The variant is the errno. */
@@ -464,10 +602,16 @@ CASES({ "frames.cross", PAIR, frames_cross, 0 },
       { "frames.untagged", SOLO, a_message_has_no_tag, 0 },
       { "frames.checksums", PAIR, checksums_are_offloaded, 0 },
       { "frames.lengths", PAIR, lengths_are_held, 0 },
+      { "frames.counted", PAIR, frames_are_counted, 0 },
       { "frames.bad_rules", SOLO, bad_rules_are_refused, 0 },
       { "frames.rss.addresses", PAIR, rss_follows_toeplitz, 0 },
       { "frames.rss.ports", PAIR, rss_follows_toeplitz, 1 },
       { "wire.stream", PAIR, a_stream_comes_in_frames, 0 },
+      { "wire.tunnel", PAIR, a_stream_comes_in_frames, 50 },
+      { "wire.datagrams", PAIR, datagrams_come_in_frames, 0 },
       { "wire.paced", PAIR, the_link_paces_a_sender, 0 },
+      { "wire.paced.short_queue", PAIR, the_link_paces_a_sender, 1 },
+      { "wire.paced.full", PAIR, a_full_link_holds_no_call_up, 0 },
+      { "wire.never_fits", PAIR, a_frame_that_never_fits_is_lost, 0 },
       { "refused.unprivileged", SOLO, it_is_refused, EPERM },
       { "refused.lacking", SOLO, it_is_refused, EOPNOTSUPP })

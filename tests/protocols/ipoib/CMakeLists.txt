@@ -12,7 +12,7 @@ foreach(case mixed wire offloads groups routes restarts pauses refuses)
 endforeach()
 
 add_executable(ipoib_offload offload.c)
-target_link_libraries(ipoib_offload anyv_ipoib_wire check)
+target_link_libraries(ipoib_offload anyv_core check)
 add_test(NAME ipoib.segments COMMAND ipoib_offload)
 
 quick("segments|datagram")

@@ -1,5 +1,5 @@
 /* Cutting and joining, against a checksum that is computed the slow way. */
-#include "ulp/ipoib/offload.h"
+#include "base/offload.h"
 
 #include "base/checksum.h"
 
@@ -70,12 +70,12 @@ static void make_packet(int version, uint32_t size, uint8_t filler)
 
 static void make_segments(int version)
 {
-	struct anyv_ipoib_cutter cutter;
+	struct anyv_cutter cutter;
 
 	make_packet(version, SEGMENTS * MSS - 100, 0);
-	CHECK(anyv_ipoib_cutter_start(&cutter, &offload, whole, whole_length));
+	CHECK(anyv_cutter_start(&cutter, &offload, whole, whole_length));
 	for (int i = 0; i < SEGMENTS; i++) {
-		struct iovec rest = anyv_ipoib_cut(&cutter, segments[i]);
+		struct iovec rest = anyv_cut(&cutter, segments[i]);
 
 		memcpy(segments[i] + cutter.payload, rest.iov_base, rest.iov_len);
 		lengths[i] = cutter.payload + (uint32_t)rest.iov_len;
@@ -85,12 +85,12 @@ static void make_segments(int version)
 	CHECK_EQ(cutter.next, whole_length);
 }
 
-/* Returns how many the train takes. */
-static int board(struct anyv_ipoib_train *train)
+/* Returns how many the joiner takes. */
+static int join(struct anyv_joiner *joiner)
 {
 	int count = 0;
 
-	while (count < SEGMENTS && anyv_ipoib_train_add(train, segments[count], lengths[count]))
+	while (count < SEGMENTS && anyv_joiner_add(joiner, segments[count], lengths[count]))
 		count++;
 	return count;
 }
@@ -99,30 +99,30 @@ static void checksums_are_completed_at_every_length(void)
 {
 	for (uint32_t size = 0; size < 200; size++) {
 		make_packet(size % 2 ? 4 : 6, size, 0);
-		CHECK(anyv_ipoib_complete_checksum(&offload, whole, whole_length));
+		CHECK(anyv_complete_checksum(&offload, whole, whole_length));
 		CHECK(is_intact(whole, whole_length));
 	}
 	make_packet(4, UINT16_MAX - 20 - TCP_HEADER, 0xff);
-	CHECK(anyv_ipoib_complete_checksum(&offload, whole, whole_length));
+	CHECK(anyv_complete_checksum(&offload, whole, whole_length));
 	CHECK(is_intact(whole, whole_length));
-	CHECK_NOT(anyv_ipoib_complete_checksum(&offload, whole, tcp + CHECKSUM + 1));
+	CHECK_NOT(anyv_complete_checksum(&offload, whole, tcp + CHECKSUM + 1));
 }
 
 static void joining_undoes_cutting(void)
 {
 	for (int version = 4; version <= 6; version += 2) {
-		struct anyv_ipoib_train train = { 0 };
+		struct anyv_joiner joiner = { 0 };
 		uint8_t *end = joined;
 
 		make_segments(version);
-		CHECK_EQ(board(&train), SEGMENTS);
-		CHECK_NOT(train.open);
-		CHECK_EQ(anyv_ipoib_train_finish(&train), 1 + SEGMENTS);
+		CHECK_EQ(join(&joiner), SEGMENTS);
+		CHECK_NOT(joiner.open);
+		CHECK_EQ(anyv_joiner_finish(&joiner), 1 + SEGMENTS);
 		for (int i = 1; i <= SEGMENTS; i++)
-			end = mempcpy(end, train.pieces[i].iov_base, train.pieces[i].iov_len);
+			end = mempcpy(end, joiner.pieces[i].iov_base, joiner.pieces[i].iov_len);
 		CHECK_EQ(end - joined, whole_length);
 		CHECK_BYTES(joined, whole, whole_length);
-		CHECK_BYTES(&train.offload, &offload, sizeof(offload));
+		CHECK_BYTES(&joiner.offload, &offload, sizeof(offload));
 	}
 }
 
@@ -131,7 +131,7 @@ static void a_changed_segment_is_not_joined(void)
 {
 	for (int version = 4; version <= 6; version += 2)
 		for (uint32_t at = 0; at < 2 * (40 + TCP_HEADER); at++) {
-			struct anyv_ipoib_train train = { 0 };
+			struct anyv_joiner joiner = { 0 };
 			uint8_t *segment = segments[2];
 			uint32_t place = at / 2;
 
@@ -147,22 +147,22 @@ static void a_changed_segment_is_not_joined(void)
 				put(segment + tcp + CHECKSUM,
 				    (uint16_t)~anyv_checksum_finish(
 					    pseudo_header(segment, lengths[2])));
-				CHECK(anyv_ipoib_complete_checksum(&offload, segment, lengths[2]));
+				CHECK(anyv_complete_checksum(&offload, segment, lengths[2]));
 			}
-			CHECK_EQ(board(&train), 2);
+			CHECK_EQ(join(&joiner), 2);
 		}
 }
 
 static void a_damaged_first_segment_goes_alone_and_unvouched(void)
 {
-	struct anyv_ipoib_train train = { 0 };
+	struct anyv_joiner joiner = { 0 };
 
 	make_segments(4);
 	segments[0][500] ^= 1;
-	CHECK_EQ(board(&train), 1);
-	CHECK_EQ(anyv_ipoib_train_finish(&train), 2);
-	CHECK_EQ(train.offload.flags, 0);
-	CHECK_EQ(train.offload.gso_type, VIRTIO_NET_HDR_GSO_NONE);
+	CHECK_EQ(join(&joiner), 1);
+	CHECK_EQ(anyv_joiner_finish(&joiner), 2);
+	CHECK_EQ(joiner.offload.flags, 0);
+	CHECK_EQ(joiner.offload.gso_type, VIRTIO_NET_HDR_GSO_NONE);
 }
 
 int main(void)

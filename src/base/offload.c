@@ -1,4 +1,4 @@
-#include "ulp/ipoib/offload.h"
+#include "base/offload.h"
 
 #include "base/checksum.h"
 #include "base/util.h"
@@ -6,10 +6,13 @@
 #include <netinet/ip.h>
 #include <netinet/ip6.h>
 #include <netinet/tcp.h>
+#include <netinet/udp.h>
 
 #define IP(field) offsetof(struct ip, field)
 #define IP6(field) offsetof(struct ip6_hdr, field)
 #define TCP(field) offsetof(struct tcphdr, field)
+#define UDP(field) offsetof(struct udphdr, field)
+#define TH_CWR 0x80
 
 static uint16_t get16(const uint8_t *at)
 {
@@ -73,8 +76,7 @@ static uint64_t add(uint64_t sum, const uint8_t *bytes, size_t length)
 	return add_vectors(sum, bytes, length);
 }
 
-bool anyv_ipoib_complete_checksum(const struct virtio_net_hdr *offload, uint8_t *packet,
-				  uint32_t length)
+bool anyv_complete_checksum(const struct virtio_net_hdr *offload, uint8_t *packet, uint32_t length)
 {
 	uint32_t start = offload->csum_start, field = start + offload->csum_offset;
 	uint16_t checksum;
@@ -122,44 +124,64 @@ static void set_ip_length(uint8_t *packet, uint32_t length)
 		     anyv_checksum_finish(add(0, packet, ip_header_size(packet))));
 }
 
-bool anyv_ipoib_cutter_start(struct anyv_ipoib_cutter *cutter, const struct virtio_net_hdr *offload,
-			     const uint8_t *packet, uint32_t length)
+void anyv_cut_ip_header(uint8_t *packet, uint32_t length, uint32_t index)
 {
-	uint32_t tcp = offload->csum_start, payload = find_payload(packet, length, tcp);
-
-	*cutter = (struct anyv_ipoib_cutter){ packet, length,  offload->gso_size,
-					      tcp,    payload, payload };
-	return payload && length <= UINT16_MAX && offload->flags & VIRTIO_NET_HDR_F_NEEDS_CSUM &&
-	       offload->gso_type ==
-		       (is_ipv4(packet) ? VIRTIO_NET_HDR_GSO_TCPV4 : VIRTIO_NET_HDR_GSO_TCPV6) &&
-	       tcp >= ANYV_MAX(ip_header_size(packet), sizeof(struct ip)) &&
-	       length - payload <= cutter->segment_size * ANYV_IPOIB_MOST_SEGMENTS;
+	if (is_ipv4(packet))
+		put16(packet + IP(ip_id), get16(packet + IP(ip_id)) + index);
+	set_ip_length(packet, length);
 }
 
-struct iovec anyv_ipoib_cut(struct anyv_ipoib_cutter *cutter, uint8_t *segment)
+bool anyv_cutter_start(struct anyv_cutter *cutter, const struct virtio_net_hdr *offload,
+		       const uint8_t *packet, uint32_t length)
+{
+	uint32_t transport = offload->csum_start,
+		 type = offload->gso_type & ~(uint32_t)VIRTIO_NET_HDR_GSO_ECN;
+	bool is_udp = type == VIRTIO_NET_HDR_GSO_UDP_L4;
+	uint32_t payload = is_udp ? transport + (uint32_t)sizeof(struct udphdr)
+				  : find_payload(packet, length, transport);
+
+	*cutter = (struct anyv_cutter){ packet,	 length, offload->gso_size, transport, payload,
+					payload, is_udp };
+	return payload && payload < length && length <= UINT16_MAX && offload->gso_size &&
+	       offload->flags & VIRTIO_NET_HDR_F_NEEDS_CSUM &&
+	       (is_udp ||
+		type == (is_ipv4(packet) ? VIRTIO_NET_HDR_GSO_TCPV4 : VIRTIO_NET_HDR_GSO_TCPV6)) &&
+	       transport >= ANYV_MAX(ip_header_size(packet), sizeof(struct ip));
+}
+
+static void cut_tcp_header(uint8_t *tcp, uint32_t done, bool is_last)
+{
+	uint32_t sequence = get32(tcp + TCP(th_seq)) + done;
+
+	put16(tcp + TCP(th_seq), sequence >> 16);
+	put16(tcp + TCP(th_seq) + 2, sequence);
+	tcp[TCP(th_flags)] &= (uint8_t) ~((done ? TH_CWR : 0) | (is_last ? 0 : TH_FIN | TH_PUSH));
+}
+
+struct iovec anyv_cut(struct anyv_cutter *cutter, uint8_t *segment)
 {
 	uint32_t done = cutter->next - cutter->payload;
 	uint32_t size = ANYV_MIN(cutter->segment_size, cutter->length - cutter->next);
-	uint32_t length = cutter->payload + size, sequence;
+	uint32_t length = cutter->payload + size;
 	const uint8_t *payload = cutter->packet + cutter->next;
-	uint8_t *tcp = segment + cutter->tcp;
+	uint8_t *header = segment + cutter->transport;
 	/* The checksum field has the sum of the pseudo-header, with the whole packet's length. */
 	uint64_t sum = htons((uint16_t) ~(cutter->length - length));
+	uint16_t checksum;
 
 	memcpy(segment, cutter->packet, cutter->payload);
 	sum = add(sum, payload, size);
 	cutter->next += size;
-	if (is_ipv4(segment))
-		put16(segment + IP(ip_id),
-		      get16(segment + IP(ip_id)) + done / cutter->segment_size);
-	set_ip_length(segment, length);
-	sequence = get32(tcp + TCP(th_seq)) + done;
-	put16(tcp + TCP(th_seq), sequence >> 16);
-	put16(tcp + TCP(th_seq) + 2, sequence);
-	if (cutter->next < cutter->length)
-		tcp[TCP(th_flags)] &= (uint8_t) ~(TH_FIN | TH_PUSH);
-	put_checksum(tcp + TCP(th_sum),
-		     anyv_checksum_finish(add(sum, tcp, cutter->payload - cutter->tcp)));
+	anyv_cut_ip_header(segment, length, done / cutter->segment_size);
+	if (cutter->is_udp)
+		put16(header + UDP(uh_ulen), length - cutter->transport);
+	else
+		cut_tcp_header(header, done, cutter->next == cutter->length);
+	checksum = anyv_checksum_finish(add(sum, header, cutter->payload - cutter->transport));
+	if (cutter->is_udp)
+		put_checksum(header + UDP(uh_sum), checksum ? checksum : UINT16_MAX);
+	else
+		put_checksum(header + TCP(th_sum), checksum);
 	return (struct iovec){ (void *)payload, size };
 }
 
@@ -201,89 +223,89 @@ static bool is_same(const uint8_t *a, const uint8_t *b, size_t from, size_t to)
 	return !memcmp(a + from, b + from, to - from);
 }
 
-/* Whether cutting the train would give these headers next. */
-static bool follows(const struct anyv_ipoib_train *train, const uint8_t *packet)
+/* Whether cutting the joined packet would give these headers next. */
+static bool follows(const struct anyv_joiner *joiner, const uint8_t *packet)
 {
-	const uint8_t *first = train->pieces[1].iov_base;
-	const uint8_t *first_tcp = first + train->tcp, *tcp = packet + train->tcp;
+	const uint8_t *first = joiner->pieces[1].iov_base;
+	const uint8_t *first_tcp = first + joiner->tcp, *tcp = packet + joiner->tcp;
 	bool same_ip =
 		is_ipv4(first)
 			? is_same(first, packet, 0, IP(ip_len)) &&
 				  get16(packet + IP(ip_id)) ==
-					  (uint16_t)(get16(first + IP(ip_id)) + train->count) &&
+					  (uint16_t)(get16(first + IP(ip_id)) + joiner->count) &&
 				  is_same(first, packet, IP(ip_off), IP(ip_sum)) &&
-				  is_same(first, packet, IP(ip_src), train->tcp)
+				  is_same(first, packet, IP(ip_src), joiner->tcp)
 			: is_same(first, packet, 0, IP6(ip6_plen)) &&
-				  is_same(first, packet, IP6(ip6_nxt), train->tcp);
+				  is_same(first, packet, IP6(ip6_nxt), joiner->tcp);
 
 	return same_ip && is_same(first_tcp, tcp, 0, TCP(th_seq)) &&
 	       get32(tcp + TCP(th_seq)) ==
-		       get32(first_tcp + TCP(th_seq)) + train->length - train->payload &&
+		       get32(first_tcp + TCP(th_seq)) + joiner->length - joiner->payload &&
 	       is_same(first_tcp, tcp, TCP(th_ack), TCP(th_flags)) &&
 	       (tcp[TCP(th_flags)] & ~TH_PUSH) == TH_ACK &&
 	       is_same(first_tcp, tcp, TCP(th_win), TCP(th_sum)) &&
-	       is_same(first_tcp, tcp, TCP(th_urp), train->payload - train->tcp);
+	       is_same(first_tcp, tcp, TCP(th_urp), joiner->payload - joiner->tcp);
 }
 
-static void start_train(struct anyv_ipoib_train *train, uint8_t *packet, uint32_t length)
+static void begin_with(struct anyv_joiner *joiner, uint8_t *packet, uint32_t length)
 {
-	train->pieces[1] = (struct iovec){ packet, length };
-	train->length = length;
-	train->tcp = find_tcp(packet, length);
-	train->payload = train->tcp ? find_payload(packet, length, train->tcp) : 0;
-	train->segment_size = length - train->payload;
-	train->open = train->payload && packet[train->tcp + TCP(th_flags)] == TH_ACK;
+	joiner->pieces[1] = (struct iovec){ packet, length };
+	joiner->length = length;
+	joiner->tcp = find_tcp(packet, length);
+	joiner->payload = joiner->tcp ? find_payload(packet, length, joiner->tcp) : 0;
+	joiner->segment_size = length - joiner->payload;
+	joiner->open = joiner->payload && packet[joiner->tcp + TCP(th_flags)] == TH_ACK;
 }
 
-static bool extend_train(struct anyv_ipoib_train *train, uint8_t *packet, uint32_t length)
+static bool extend(struct anyv_joiner *joiner, uint8_t *packet, uint32_t length)
 {
-	uint8_t *first = train->pieces[1].iov_base;
-	uint32_t size = length - train->payload, flags = train->tcp + (uint32_t)TCP(th_flags);
+	uint8_t *first = joiner->pieces[1].iov_base;
+	uint32_t size = length - joiner->payload, flags = joiner->tcp + (uint32_t)TCP(th_flags);
 
-	if (!train->open || length <= train->payload || size > train->segment_size ||
-	    train->length + size > UINT16_MAX || find_tcp(packet, length) != train->tcp ||
-	    !follows(train, packet) || !is_intact(packet, length, train->tcp) ||
-	    (train->count == 1 && !is_intact(first, train->length, train->tcp)))
+	if (!joiner->open || length <= joiner->payload || size > joiner->segment_size ||
+	    joiner->length + size > UINT16_MAX || find_tcp(packet, length) != joiner->tcp ||
+	    !follows(joiner, packet) || !is_intact(packet, length, joiner->tcp) ||
+	    (joiner->count == 1 && !is_intact(first, joiner->length, joiner->tcp)))
 		return false;
-	train->pieces[1 + train->count] = (struct iovec){ packet + train->payload, size };
-	train->length += size;
+	joiner->pieces[1 + joiner->count] = (struct iovec){ packet + joiner->payload, size };
+	joiner->length += size;
 	first[flags] = packet[flags];
-	train->open = size == train->segment_size && packet[flags] == TH_ACK;
+	joiner->open = size == joiner->segment_size && packet[flags] == TH_ACK;
 	return true;
 }
 
-bool anyv_ipoib_train_add(struct anyv_ipoib_train *train, uint8_t *packet, uint32_t length)
+bool anyv_joiner_add(struct anyv_joiner *joiner, uint8_t *packet, uint32_t length)
 {
-	if (!train->count)
-		start_train(train, packet, length);
-	else if (!extend_train(train, packet, length))
+	if (!joiner->count)
+		begin_with(joiner, packet, length);
+	else if (!extend(joiner, packet, length))
 		return false;
-	train->open &= ++train->count < ANYV_IPOIB_MOST_SEGMENTS &&
-		       train->length + train->segment_size / 2 <= UINT16_MAX;
+	joiner->open &= ++joiner->count < ANYV_MOST_JOINED &&
+			joiner->length + joiner->segment_size / 2 <= UINT16_MAX;
 	return true;
 }
 
-int anyv_ipoib_train_finish(struct anyv_ipoib_train *train)
+int anyv_joiner_finish(struct anyv_joiner *joiner)
 {
-	uint8_t *first = train->pieces[1].iov_base;
-	int count = (int)train->count;
+	uint8_t *first = joiner->pieces[1].iov_base;
+	int count = (int)joiner->count;
 
 	/* The kernel puts the rest in pages, which are easier to find than one long buffer. */
-	train->offload = (struct virtio_net_hdr){ .hdr_len = (uint16_t)train->payload };
-	train->pieces[0] = (struct iovec){ &train->offload, sizeof(train->offload) };
-	train->count = 0;
-	train->open = false;
+	joiner->offload = (struct virtio_net_hdr){ .hdr_len = (uint16_t)joiner->payload };
+	joiner->pieces[0] = (struct iovec){ &joiner->offload, sizeof(joiner->offload) };
+	joiner->count = 0;
+	joiner->open = false;
 	if (count < 2)
 		return 1 + count;
-	train->offload.flags = VIRTIO_NET_HDR_F_NEEDS_CSUM;
-	train->offload.gso_type =
+	joiner->offload.flags = VIRTIO_NET_HDR_F_NEEDS_CSUM;
+	joiner->offload.gso_type =
 		is_ipv4(first) ? VIRTIO_NET_HDR_GSO_TCPV4 : VIRTIO_NET_HDR_GSO_TCPV6;
-	train->offload.gso_size = (uint16_t)train->segment_size;
-	train->offload.csum_start = (uint16_t)train->tcp;
-	train->offload.csum_offset = TCP(th_sum);
-	set_ip_length(first, train->length);
-	put_checksum(first + train->tcp + TCP(th_sum),
+	joiner->offload.gso_size = (uint16_t)joiner->segment_size;
+	joiner->offload.csum_start = (uint16_t)joiner->tcp;
+	joiner->offload.csum_offset = TCP(th_sum);
+	set_ip_length(first, joiner->length);
+	put_checksum(first + joiner->tcp + TCP(th_sum),
 		     (uint16_t)~anyv_checksum_finish(
-			     sum_pseudo_header(first, train->length, train->tcp)));
+			     sum_pseudo_header(first, joiner->length, joiner->tcp)));
 	return 1 + count;
 }
