@@ -40,19 +40,24 @@ bool anyv_is_switch_value(const char *text)
 	return !parse_switch(text, &(bool){ false });
 }
 
-static const char *parse_path(const char *text, char path[PATH_MAX])
+int anyv_expand_home(char *path, size_t size, const char *text)
 {
 	const char *home = getenv("HOME");
-	int length;
+	bool expands = !strncmp(text, "~/", 2) && home && home[0] == '/';
 
-	if (!text[0] || text[0] == '/')
-		length = snprintf(path, PATH_MAX, "%s", text);
-	else if (strncmp(text, "~/", 2) == 0 && home && home[0] == '/')
-		length = snprintf(path, PATH_MAX, "%s%s", home, text + 1);
-	else if (getcwd(path, PATH_MAX) && (length = (int)strlen(path)))
+	return snprintf(path, size, "%s%s", expands ? home : "", text + expands);
+}
+
+static const char *parse_path(const char *text, char path[PATH_MAX])
+{
+	int length = anyv_expand_home(path, PATH_MAX, text);
+
+	if (path[0] && path[0] != '/') {
+		if (!getcwd(path, PATH_MAX))
+			return "the path is relative, and the working directory is gone";
+		length = (int)strlen(path);
 		length += snprintf(path + length, PATH_MAX - (size_t)length, "/%s", text);
-	else
-		return "the path is relative, and the working directory is gone";
+	}
 	return length < PATH_MAX ? NULL : "the path is too long";
 }
 

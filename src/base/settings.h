@@ -73,6 +73,9 @@ extern const struct anyv_setting anyv_setting_table[ANYV_SETTING_COUNT];
 
 bool anyv_is_switch_value(const char *text);
 
+/* A shell leaves the tilde in --flag=~/FILE. Returns what snprintf() does. */
+int anyv_expand_home(char *path, size_t size, const char *text);
+
 struct anyv_setting_input {
 	const char *text; /* NULL if unset */
 	bool from_flag;	  /* an error then names the flag, not the variable */

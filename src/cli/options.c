@@ -24,21 +24,13 @@ struct anyv_setting_input *anyv_options_input(struct anyv_options *options, cons
 	return &options->inputs[anyv_setting_named(flag) - anyv_setting_table];
 }
 
-const char *anyv_expand_home(const char *path)
-{
-	static char expanded[2 * PATH_MAX]; /* one that is cut is still too long to open */
-	const char *home = getenv("HOME");
-
-	if (strncmp(path, "~/", 2) != 0 || !home)
-		return path;
-	snprintf(expanded, sizeof(expanded), "%s%s", home, path + 1);
-	return expanded;
-}
-
 static void take_rules(const char *flag, const char *text, const char *source)
 {
+	char path[PATH_MAX + 1]; /* one that is cut is still too long to open */
+
+	anyv_expand_home(path, sizeof(path), text);
 	if ((!strcmp(flag, "fault") && !anyv_rule_list_parse(&rules, text)) ||
-	    (!strcmp(flag, "faults") && !anyv_rule_list_read(&rules, anyv_expand_home(text))))
+	    (!strcmp(flag, "faults") && !anyv_rule_list_read(&rules, path)))
 		anyv_cli_fail("%s%s", source, rules.error);
 }
 

@@ -18,9 +18,6 @@ void anyv_options_parse(struct anyv_options *options, const struct anyv_command 
 
 struct anyv_setting_input *anyv_options_input(struct anyv_options *options, const char *flag);
 
-/* A shell leaves the tilde in --flag=~/FILE. The result lasts until the next call. */
-const char *anyv_expand_home(const char *path);
-
 /* Before the file of `flag` is emptied: if its name was left out, the flag has taken the program's.
  */
 void anyv_refuse_program(const char *flag, const char *path);

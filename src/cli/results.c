@@ -82,13 +82,16 @@ static noreturn void refuse_junit(void)
 void anyv_results_begin(const struct anyv_command *command, const struct anyv_options *options,
 			char **arguments)
 {
+	static char path[PATH_MAX + 1]; /* one that is cut is still too long to open */
+
 	results.command = command;
 	results.options = options;
 	results.arguments = arguments;
 	results.runs = json_array();
 	if (!results.junit_path)
 		return;
-	results.junit_path = anyv_expand_home(results.junit_path);
+	anyv_expand_home(path, sizeof(path), results.junit_path);
+	results.junit_path = path;
 	anyv_refuse_program("junit", results.junit_path);
 	results.junit = fopen(results.junit_path, "we");
 	if (!results.junit)
