@@ -9,7 +9,8 @@ find_package(Threads REQUIRED)
 if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ AND NOT CMAKE_BUILD_TYPE STREQUAL Debug)
 	set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
-add_link_options(LINKER:--as-needed)
+# Binding a symbol at its first call would take 3 KiB of the caller's stack.
+add_link_options(LINKER:--as-needed LINKER:-z,now)
 
 # Everything below the ABI. It is static so that each user takes only the files that it calls.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
@@ -34,3 +35,10 @@ endif()
 foreach(part abi/verbs ulp abi/rdmacm preload cli)
 	add_subdirectory(${part})
 endforeach()
+
+# These run on the program's threads, whose stacks may be of 16 KiB. A frame has room for one path.
+if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ)
+	set_property(TARGET anyv_core anyv_verbs anyv_rdmacm anyv_view anyverbs-view anyverbs-sockets
+		anyv_ulp anyv_socket anyv_stream anyv_rsocket anyv_sdp anyv_rds
+		APPEND PROPERTY COMPILE_OPTIONS -Wframe-larger-than=5120)
+endif()

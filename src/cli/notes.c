@@ -42,17 +42,21 @@ void anyv_note_listener_close(struct anyv_note_listener *listener)
 int anyv_note_listener_take(struct anyv_note_listener *listener, struct anyv_note *note,
 			    pid_t *sender)
 {
+	static char text[ANYV_NOTE_TEXT_SIZE];
+	struct iovec pieces[] = { { note, offsetof(struct anyv_note, text) },
+				  { text, sizeof(text) - 1 } };
+	struct msghdr message = { .msg_iov = pieces, .msg_iovlen = 2 };
+
 	for (int fd; (fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC)) >= 0; close(fd)) {
 		struct ucred peer;
 
-		memset(note, 0, sizeof(*note));
+		memset(text, 0, sizeof(text));
 		poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, SENDER_PATIENCE_MS);
-		if (recv(fd, note, sizeof(*note), MSG_DONTWAIT) <=
-			    (ssize_t)offsetof(struct anyv_note, text) ||
+		if (recvmsg(fd, &message, MSG_DONTWAIT) <= (ssize_t)pieces[0].iov_len ||
 		    note->call >= ANYV_FALLIBLE_CALL_COUNT ||
 		    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }))
 			continue;
-		note->text[sizeof(note->text) - 1] = '\0';
+		note->text = text;
 		*sender = peer.pid;
 		return fd;
 	}

@@ -28,7 +28,7 @@ struct findings {
 
 static void take_reports(struct findings *findings)
 {
-	static struct anyv_note note;
+	struct anyv_note note;
 	pid_t sender;
 
 	for (int fd; (fd = anyv_note_listener_take(&findings->listener, &note, &sender)) >= 0;) {

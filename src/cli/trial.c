@@ -147,7 +147,7 @@ static void record_report(struct anyv_trial *trial, struct anyv_note *note)
 
 static bool take_note(struct anyv_trial *trial)
 {
-	static struct anyv_note note;
+	struct anyv_note note;
 	pid_t pid;
 	int fd = anyv_note_listener_take(&keeper.listener, &note, &pid);
 

@@ -163,21 +163,25 @@ static int attach_from_inside(void *argument)
 }
 
 /* There is no connectat(). A helper that shares all but our working directory stands in for it. */
-static ANYV_OUT_OF_LINE int attach_by_helper(struct attachment *attachment)
+static int attach_by_helper(struct attachment *attachment)
 {
-	_Alignas(16) char stack[16384];
+	enum { STACK_SIZE = 16384 };
+	char *stack = malloc(STACK_SIZE);
 	sigset_t all, saved;
 	int helper;
 
+	if (!stack)
+		return -ENOMEM;
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	helper = clone(attach_from_inside, stack + sizeof(stack),
-		       CLONE_VM | CLONE_FILES | CLONE_VFORK, attachment);
+	helper = clone(attach_from_inside, stack + STACK_SIZE, CLONE_VM | CLONE_FILES | CLONE_VFORK,
+		       attachment);
 	if (helper < 0)
 		attachment->error = -errno;
 	else
 		waitpid(helper, NULL, (int)__WCLONE);
 	pthread_sigmask(SIG_SETMASK, &saved, NULL);
+	free(stack);
 	return attachment->error;
 }
 

@@ -64,7 +64,7 @@ static bool send_to_member(struct anyv_qp *qp, anyv_member member, const struct 
 static ANYV_COLD void send_copy(const struct anyv_path *path, const struct anyv_packet *packet,
 				const struct anyv_spans *payload)
 {
-	char bytes[ANYV_MAX_PAYLOAD];
+	static char bytes[ANYV_MAX_PAYLOAD]; /* under the loop lock */
 
 	anyv_spans_gather(payload, bytes);
 	anyv_wire_send(path, packet, &(struct iovec){ bytes, packet->length }, 1);

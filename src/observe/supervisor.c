@@ -32,7 +32,10 @@ __attribute__((constructor)) static void find_supervisors(void)
 
 static bool tell(const struct sockaddr_un *address, const struct anyv_note *note, bool wait)
 {
-	size_t size = offsetof(struct anyv_note, text) + strlen(note->text) + 1;
+	char *text = note->text ? note->text : "";
+	struct iovec pieces[] = { { (void *)note, offsetof(struct anyv_note, text) },
+				  { text, strlen(text) + 1 } };
+	const struct msghdr message = { .msg_iov = pieces, .msg_iovlen = 2 };
 	int fd, cancel_state;
 	bool told;
 
@@ -42,7 +45,7 @@ static bool tell(const struct sockaddr_un *address, const struct anyv_note *note
 	fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
 	told = fd >= 0 &&
 	       !TEMP_FAILURE_RETRY(connect(fd, (const void *)address, sizeof(*address))) &&
-	       TEMP_FAILURE_RETRY(send(fd, note, size, MSG_NOSIGNAL)) > 0;
+	       TEMP_FAILURE_RETRY(sendmsg(fd, &message, MSG_NOSIGNAL)) > 0;
 	if (told && wait)
 		TEMP_FAILURE_RETRY(recv(fd, &(char){ 0 }, 1, 0));
 	if (fd >= 0)

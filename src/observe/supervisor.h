@@ -36,13 +36,17 @@ extern const char *const anyv_object_names[ANYV_OBJECT_KIND_COUNT];
 
 enum anyv_note_kind { ANYV_NOTE_WARNING, ANYV_NOTE_ERROR, ANYV_NOTE_CALL, ANYV_NOTE_LEAKS };
 
+#define ANYV_NOTE_TEXT_SIZE 16384
+
 struct anyv_note {
 	enum anyv_note_kind kind;
 	uint32_t process;
 	uint32_t call, nth; /* a set-up call, before it is made */
 	bool failed;	    /* by a rule */
 	uint32_t leaks[ANYV_OBJECT_KIND_COUNT];
-	char text[16384]; /* of a report. A frame is a line "    #N MODULE+0xOFFSET". */
+	/* Of a report, or NULL; it follows the rest on the socket. A frame is a line "    #N
+	 * MODULE+0xOFFSET". */
+	char *text;
 };
 
 bool anyv_is_swept(void);

@@ -17,23 +17,23 @@ static int fold(char c)
 static unsigned distance(const char *text, const char *word)
 {
 	size_t typed = strnlen(text, LONGEST), length = strnlen(word, LONGEST);
-	unsigned cost[LONGEST + 1][LONGEST + 1];
+	uint8_t cost[LONGEST + 1][LONGEST + 1];
 
 	for (unsigned i = 0; i <= typed; i++) {
 		for (unsigned j = 0; j <= length; j++) {
 			unsigned best = 2 * i + j;
 
 			if (i && j) {
-				best = ANYV_MIN(cost[i - 1][j] + 2, cost[i][j - 1] + 1);
+				best = ANYV_MIN(cost[i - 1][j] + 2U, cost[i][j - 1] + 1U);
 				best = ANYV_MIN(
 					best,
 					cost[i - 1][j - 1] +
-						(fold(text[i - 1]) == fold(word[j - 1]) ? 0 : 2));
+						(fold(text[i - 1]) == fold(word[j - 1]) ? 0U : 2U));
 			}
 			if (i > 1 && j > 1 && fold(text[i - 1]) == fold(word[j - 2]) &&
 			    fold(text[i - 2]) == fold(word[j - 1]))
-				best = ANYV_MIN(best, cost[i - 2][j - 2] + 2);
-			cost[i][j] = best;
+				best = ANYV_MIN(best, cost[i - 2][j - 2] + 2U);
+			cost[i][j] = (uint8_t)best;
 		}
 	}
 	return typed && typed < length && !cost[typed][typed] ? 1 : cost[typed][length];

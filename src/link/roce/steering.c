@@ -129,7 +129,7 @@ static void take_position_of(struct anyv_steering_record *record, unsigned slot)
 
 static void install_filter(const struct anyv_steering_record *record, int fd)
 {
-	struct sock_filter code[2 * ANYV_SLOTS + 16];
+	static struct sock_filter code[2 * ANYV_SLOTS + 16]; /* under the loop lock */
 	struct sock_filter *next = code;
 	unsigned count = record->count;
 

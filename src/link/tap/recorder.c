@@ -24,7 +24,7 @@ static struct anyv_recorder *recorder(void)
 
 int anyv_recorder_open(void)
 {
-	char why[PATH_MAX + 128] = "no descriptor is free for the capture";
+	static char why[PATH_MAX + 128] = "no descriptor is free for the capture";
 	struct stat status = { 0 };
 
 	if (!anyv_settings()->pcap[0])
@@ -143,7 +143,8 @@ static void append(const void *frame, size_t size)
 static void record_packet(const struct anyv_path *path, const struct anyv_packet *packet,
 			  const void *payload)
 {
-	uint8_t frame[ETH_HLEN + sizeof(struct ip6_hdr) + sizeof(struct udphdr) + ANYV_MAX_PACKET];
+	static uint8_t
+		frame[ETH_HLEN + sizeof(struct ip6_hdr) + sizeof(struct udphdr) + ANYV_MAX_PACKET];
 	struct anyv_envelope envelope = { address_of(path, &path->sgid, path->slid),
 					  address_of(path, &path->dgid, path->dlid), ANYV_ROCE_PORT,
 					  0 };

@@ -10,7 +10,7 @@ int anyv_recorder_open(void);
 /* Tells the file from others on this machine; 0 without one. */
 uint64_t anyv_recorder_file(void);
 
-/* Any thread. */
+/* Hold the loop lock. */
 void anyv_record(const struct anyv_path *path, const struct anyv_packet *packet,
 		 const void *payload);
 

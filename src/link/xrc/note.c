@@ -11,7 +11,7 @@ int anyv_note_send(anyv_member to, const struct anyv_xrc_note *note, const void 
 	struct anyv_packet packet = { .opcode = ANYV_UD | ANYV_SEND_ONLY,
 				      .dest_qpn = ANYV_NOTE_QPN,
 				      .length = (uint32_t)sizeof(*note) + length };
-	char bytes[sizeof(*note) + ANYV_MAX_PAYLOAD];
+	static char bytes[sizeof(*note) + ANYV_MAX_PAYLOAD]; /* under the loop lock */
 
 	if (length > ANYV_MAX_PAYLOAD)
 		return -EMSGSIZE;

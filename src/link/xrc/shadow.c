@@ -100,7 +100,7 @@ bool anyv_shadow_send(struct anyv_qp *qp, const struct anyv_packet *packet,
 				      .qpn = qp->verbs.qp_num,
 				      .epoch = find(owner, qp->verbs.qp_num)->epoch,
 				      .request.packet = *packet };
-	char bytes[ANYV_MAX_PAYLOAD];
+	static char bytes[ANYV_MAX_PAYLOAD]; /* under the loop lock */
 
 	if (anyv_relay_backlog(owner) >= MAX_BACKLOG)
 		return false;

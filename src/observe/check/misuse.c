@@ -40,10 +40,10 @@ static const struct {
 /* A sweep looks for crashes and hangs, and this would have been one. */
 static ANYV_COLD void tell_sweep(const char *name, const char *text)
 {
-	struct anyv_note note = { .kind = ANYV_NOTE_ERROR };
+	char line[512];
 
-	(void)snprintf(note.text, sizeof(note.text), "anyverbs: error: %s: %s", name, text);
-	anyv_tell_sweep(&note);
+	(void)snprintf(line, sizeof(line), "anyverbs: error: %s: %s", name, text);
+	anyv_tell_sweep(&(struct anyv_note){ .kind = ANYV_NOTE_ERROR, .text = line });
 }
 
 void anyv_misuse(enum anyv_misuse_kind kind, const char *format, ...)

@@ -86,11 +86,11 @@ struct anyv_place anyv_place_of(const void *frame)
 
 static void print_stack(FILE *out, const struct anyv_stack *stack)
 {
-	char program[PATH_MAX] = "";
+	static char program[PATH_MAX]; /* under the checker's lock */
 	bool seen_ours = false;
 	int number = 0;
 
-	if (readlink("/proc/self/exe", program, sizeof(program) - 1) < 0)
+	if (!program[0] && readlink("/proc/self/exe", program, sizeof(program) - 1) < 0)
 		program[0] = '?';
 	for (int i = 0; i < stack->depth; i++) {
 		struct anyv_place place = anyv_place_of(stack->frames[i]);
@@ -125,7 +125,8 @@ static bool is_new(const struct anyv_finding *finding)
 
 void anyv_report(const struct anyv_finding *finding, const char *format, ...)
 {
-	static struct anyv_note note;
+	static char text[ANYV_NOTE_TEXT_SIZE]; /* under the checker's lock */
+	struct anyv_note note = { .text = text };
 	va_list arguments;
 	bool is_error;
 	FILE *out;
@@ -137,8 +138,8 @@ void anyv_report(const struct anyv_finding *finding, const char *format, ...)
 		finding->is_error || anyv_finding_is_listed(finding, anyv_settings()->check_error);
 	if (!is_error && anyv_settings()->verbosity == ANYV_QUIET)
 		return;
-	note = (struct anyv_note){ .kind = is_error ? ANYV_NOTE_ERROR : ANYV_NOTE_WARNING };
-	out = fmemopen(note.text, sizeof(note.text) - 1, "w");
+	note.kind = is_error ? ANYV_NOTE_ERROR : ANYV_NOTE_WARNING;
+	out = fmemopen(memset(text, 0, sizeof(text)), sizeof(text) - 1, "w");
 	if (out) {
 		fprintf(out, "anyverbs[%d]: %s: %s: ", getpid(), is_error ? "error" : "warning",
 			finding->name);

@@ -1,6 +1,7 @@
 #include "preload/view/listing.h"
 
 #include "base/lock.h"
+#include "preload/view/path.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -173,7 +174,9 @@ int anyv_listing_glob(anyv_globber *next, const char *pattern, int flags, void *
 	paths->gl_closedir = close_stream;
 	paths->gl_stat = stat;
 	paths->gl_lstat = lstat;
+	anyv_view_hold(pattern);
 	result = next(pattern, flags | GLOB_ALTDIRFUNC, on_error, paths);
+	anyv_view_hold(NULL);
 	paths->gl_flags &= ~GLOB_ALTDIRFUNC;
 	return result;
 }

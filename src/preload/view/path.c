@@ -18,6 +18,8 @@ static const char *const roots[] = { "/sys/class/infiniband", "/sys/class/infini
  * stay inside. */
 static atomic_bool came_by_view;
 
+static ANYV_THREAD_LOCAL char *held_tree;
+
 void anyv_free_text(char **text)
 {
 	if (*text)
@@ -105,18 +107,40 @@ static bool follow(char *place, const char *path)
 	return met;
 }
 
-static char *put_tree_in_front(const char *path)
+static char *find_tree(void)
 {
 	/* A fabric inside the view would bring our own calls back here. */
 	struct anyv_snapshot *snapshot =
 		past_root(anyv_settings()->fabric)
 			? NULL
 			: anyv_snapshot_take(anyv_acquire(&anyverbs_interposed), false);
-	ANYV_FREED char *tree = snapshot ? anyv_tree_find(snapshot) : NULL;
-	char *stand_in;
+	char *tree = snapshot ? anyv_tree_find(snapshot) : NULL;
 
 	anyv_snapshot_free(snapshot);
-	return tree && asprintf(&stand_in, "%s%s", tree, path) >= 0 ? stand_in : NULL;
+	return tree;
+}
+
+void anyv_view_hold(const char *pattern)
+{
+	int saved_errno = errno;
+
+	anyv_free_text(&held_tree);
+	held_tree = NULL;
+	if (pattern && may_enter(pattern))
+		held_tree = find_tree();
+	errno = saved_errno;
+}
+
+/* Not by asprintf(), which takes much stack. */
+static char *put_tree_in_front(const char *path)
+{
+	ANYV_FREED char *found = held_tree ? NULL : find_tree();
+	const char *tree = held_tree ? held_tree : found;
+	char *stand_in = tree ? malloc(strlen(tree) + strlen(path) + 1) : NULL;
+
+	if (stand_in)
+		stpcpy(stpcpy(stand_in, tree), path);
+	return stand_in;
 }
 
 /* From `place` in a tree, which is the end of `buffer`. True if the path leads out of the view. */
@@ -135,7 +159,7 @@ static bool leave(char *buffer, const char *place, const char *path)
 static ANYV_OUT_OF_LINE char *resolve(int at, const char *path)
 {
 	bool is_relative = *path != '/';
-	char buffer[PATH_MAX];
+	char buffer[is_relative ? PATH_MAX : strnlen(path, PATH_MAX) + sizeof("/")];
 	const char *place;
 
 	*buffer = '\0';

@@ -13,6 +13,11 @@ void anyv_free_text(char **text);
  * reason that libibverbs will give. Keeps errno. */
 char *anyv_view_redirect(int at, const char *path);
 
+/* If the pattern names the view, finds its stand-in now for all of this thread's paths, until the
+ * next call. glob() leaves too little of a small stack to do that from inside. NULL only lets go.
+ */
+void anyv_view_hold(const char *pattern);
+
 /* Sees the argument of chdir(), and gives it back. */
 const char *anyv_view_enter(const char *path, bool was_redirected);
 

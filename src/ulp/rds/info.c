@@ -135,7 +135,7 @@ static int put_question(int option, int directory, anyv_rds_member member, int f
 static int copy_answer(struct anyv_rds_socket *asker, FILE *rows, int file)
 {
 	uint64_t deadline = anyv_now() + PATIENCE;
-	char bytes[BUFSIZ];
+	char bytes[1024];
 	long end = 0;
 	ssize_t got;
 

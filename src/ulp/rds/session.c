@@ -247,20 +247,20 @@ bool anyv_rds_session_congested(struct anyv_rds_session *session, uint16_t port)
 
 void anyv_rds_session_map(struct anyv_rds_session *session, const _Atomic uint8_t *map)
 {
-	uint64_t words[ANYV_RDS_MAP_SIZE / sizeof(uint64_t)] = { 0 }, cleared = 0, any = 0;
-	const uint8_t *seen = (const uint8_t *)session->seen;
+	uint8_t *seen = (uint8_t *)session->seen;
+	uint64_t cleared = 0, any = 0;
 
 	/* A change during this copy is announced after it. */
-	if (map)
-		memcpy(words, (const void *)map, sizeof(words));
-	for (size_t i = 0; i < ANYV_COUNT(words); i++) {
-		uint64_t before;
+	for (size_t at = 0; at < ANYV_RDS_MAP_SIZE; at += sizeof(uint64_t)) {
+		uint64_t before, now = 0;
 
-		memcpy(&before, seen + i * sizeof(before), sizeof(before));
-		cleared |= before & ~words[i];
-		any |= words[i];
+		if (map)
+			memcpy(&now, (const void *)(map + at), sizeof(now));
+		memcpy(&before, seen + at, sizeof(before));
+		memcpy(seen + at, &now, sizeof(now));
+		cleared |= before & ~now;
+		any |= now;
 	}
-	memcpy((void *)session->seen, words, sizeof(words));
 	session->watching = any;
 	if (session->route == ANYV_RDS_WIRE)
 		anyv_rds_relays_share_map(session);

@@ -6,8 +6,13 @@ add_test(NAME launcher.view.calls COMMAND anyverbs run --private -- $<TARGET_FIL
 if(NOT ANYV_SANITIZE)
 	add_executable(small_stack small_stack.c)
 	target_link_libraries(small_stack check -libverbs -lrdmacm -pthread)
-	add_test(NAME launcher.view.small_stack.roce
-		COMMAND anyverbs run --private -- $<TARGET_FILE:small_stack>)
+	function(small_stack name)
+		add_test(NAME launcher.view.small_stack.${name} COMMAND unshare --map-root-user
+			$<TARGET_FILE:anyverbs> run --private ${ARGN} -- $<TARGET_FILE:small_stack> frame)
+	endfunction()
+	small_stack(roce)
+	small_stack(checked --check --trace --verbose)
+	small_stack(tapped --pcap small_stack.pcap --fault packet=duplicate --fault call=ibv_create_srq)
 	add_test(NAME launcher.view.small_stack.ib
 		COMMAND anyverbs run --private --link-layer ib -- $<TARGET_FILE:small_stack> umad)
 endif()

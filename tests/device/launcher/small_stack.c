@@ -5,6 +5,7 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <glob.h>
 #include <limits.h>
 #include <linux/netlink.h>
 #include <pthread.h>
@@ -76,6 +77,15 @@ static void walk(void)
 	CHECK_EQ(ftw(DEVICE "/ports/1", read_state, 4), 1);
 }
 
+static void pattern(void)
+{
+	glob_t found;
+
+	OK(glob("/sys/class/infiniband/*/ports/*", 0, NULL, &found));
+	CHECK_TEXT(found.gl_pathv[0], DEVICE "/ports/1");
+	globfree(&found);
+}
+
 static void netlink(void)
 {
 	int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
@@ -110,6 +120,43 @@ static void refusal(void)
 	REFUSED(ibv_create_cq(context, -1, NULL, NULL, 0), EINVAL);
 	OK(ibv_close_device(context));
 	ibv_free_device_list(devices);
+}
+
+/* A sniffer hears its own QP. It leaks, so that --check has something to report. */
+static void frame(void)
+{
+	static char bytes[2][1500] = { "hello" };
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	struct ibv_qp_init_attr init = { .cap = { 1, 1, 1, 1, 0 }, .qp_type = IBV_QPT_RAW_PACKET };
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_INIT, .port_num = 1 };
+	struct ibv_sge from = { (uintptr_t)bytes[0], sizeof(*bytes), 0 },
+		       to = { (uintptr_t)bytes[1], sizeof(*bytes), 0 };
+	struct ibv_send_wr send = { .sg_list = &from, .num_sge = 1, .opcode = IBV_WR_SEND },
+			   *bad_send;
+	struct ibv_recv_wr receive = { .sg_list = &to, .num_sge = 1 }, *bad_receive;
+	struct ibv_context *context;
+	struct ibv_pd *pd;
+	struct ibv_mr *mr;
+	struct ibv_qp *qp;
+	struct ibv_wc wc;
+
+	CHECK(devices && (context = ibv_open_device(*devices)) && (pd = ibv_alloc_pd(context)));
+	CHECK((mr = ibv_reg_mr(pd, bytes, sizeof(bytes), IBV_ACCESS_LOCAL_WRITE)));
+	from.lkey = to.lkey = mr->lkey;
+	CHECK((init.send_cq = init.recv_cq = ibv_create_cq(context, 2, NULL, NULL, 0)));
+	CHECK((qp = ibv_create_qp(pd, &init)));
+	OK(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PORT));
+	for (attr.qp_state = IBV_QPS_RTR; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
+		OK(ibv_modify_qp(qp, &attr, IBV_QP_STATE));
+	CHECK(ibv_create_flow(qp,
+			      &(struct ibv_flow_attr){ .type = IBV_FLOW_ATTR_SNIFFER, .port = 1 }));
+	OK(ibv_post_recv(qp, &receive, &bad_receive));
+	OK(ibv_post_send(qp, &send, &bad_send));
+	while (!ibv_poll_cq(init.recv_cq, 1, &wc))
+		continue;
+	CHECK_EQ(wc.status, IBV_WC_SUCCESS);
+	CHECK_TEXT(bytes[1], "hello");
+	OK(ibv_close_device(context));
 }
 
 static struct rdma_cm_id *await(struct rdma_event_channel *channel, enum rdma_cm_event_type type)
@@ -212,11 +259,11 @@ int main(int argc, char **argv)
 {
 	const struct test tests[] = {
 		TEST(live_file), TEST(stream),	TEST(relative_path), TEST(walk),
-		TEST(netlink),	 TEST(refusal), TEST(connection),
+		TEST(pattern),	 TEST(netlink), TEST(refusal),	     TEST(connection),
 	};
 
-	if (argc > 1 && !strcmp(argv[1], "umad"))
-		run_in_child(&TEST(umad));
+	if (argc > 1)
+		run_in_child(!strcmp(argv[1], "umad") ? &TEST(umad) : &TEST(frame));
 	for (size_t i = 0; i < sizeof(tests) / sizeof(*tests); i++)
 		run_in_child(&tests[i]);
 	return 0;
