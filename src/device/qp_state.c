@@ -11,15 +11,22 @@
 /* How often the library thread looks whether peers have left a QP that has failed. */
 #define SETTLING_INTERVAL (100 * ANYV_US)
 
-void anyv_qp_enter_error(struct anyv_qp *qp)
+/* False if it had failed already. */
+static bool become_failed(struct anyv_qp *qp)
 {
 	if (qp->sq.queued)
 		anyv_up.abandon(qp);
 	if (anyv_qp_state(qp) == IBV_QPS_ERR)
-		return;
+		return false;
 	anyv_store(&qp->state, IBV_QPS_ERR);
 	anyv_store(&qp->shared->open, 0);
-	anyv_timer_start(&qp->settle_timer, anyv_now());
+	return true;
+}
+
+void anyv_qp_enter_error(struct anyv_qp *qp)
+{
+	if (become_failed(qp))
+		anyv_timer_start(&qp->settle_timer, anyv_now());
 }
 
 void anyv_qp_open_to_peers(struct anyv_qp *qp)
@@ -109,6 +116,17 @@ static void send_queued(struct anyv_qp *qp)
 	if (qp->sq.queued)
 		anyv_up.hasten(qp);
 	anyv_unlock(&qp->lock);
+}
+
+/* With no timer, which would wake the library thread for nothing. */
+static void fail_now(struct anyv_qp *qp)
+{
+	send_queued(qp);
+	anyv_lock(&qp->lock);
+	become_failed(qp);
+	anyv_sq_flush(qp);
+	anyv_unlock(&qp->lock);
+	anyv_qp_settle(qp);
 }
 
 void anyv_qp_reset(struct anyv_qp *qp)
@@ -252,9 +270,7 @@ int anyv_qp_modify(struct anyv_qp *qp, const struct ibv_qp_attr *attr, int mask)
 	if (to == IBV_QPS_RESET) {
 		anyv_qp_reset(qp);
 	} else if (to == IBV_QPS_ERR) {
-		send_queued(qp);
-		anyv_qp_fail(qp);
-		anyv_qp_settle(qp);
+		fail_now(qp);
 	} else if ((mask & IBV_QP_ACCESS_FLAGS) && qp->was_open) {
 		anyv_await_peers();
 	}
