@@ -183,6 +183,10 @@ int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, bool *may_s
 	survey.refuses_files = writes && pinning()->refuses_files;
 	accessible = is_accessible(start, length, &survey);
 	*may_shrink = survey.may_shrink;
+	/* For where process_vm_readv is not allowed. */
+	if (survey.may_shrink && anyv_load(&pinning()->memory_fd) <= 0)
+		anyv_release(&pinning()->memory_fd,
+			     anyv_fd_keep(anyv_proc_open("thread-self/mem", O_RDWR)));
 	if (survey.found_file)
 		return anyv_fail(
 			EFAULT,

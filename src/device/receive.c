@@ -177,10 +177,8 @@ enum anyv_cause anyv_receive_fill(struct anyv_qp *qp, struct anyv_receive *recei
 	struct anyv_spans spans;
 	enum anyv_cause cause = resolve(qp, receive, offset, length, &spans);
 
-	if (anyv_unlikely(cause))
+	if (anyv_unlikely(cause || (cause = anyv_spans_scatter(&spans, data, false))))
 		fail_receive(qp, receive, cause, (uint64_t)offset + length, kind);
-	else
-		anyv_spans_scatter(&spans, data, false);
 	return cause;
 }
 

@@ -1,7 +1,9 @@
 #include "device/spans.h"
 
 #include "base/settings.h"
+#include "device/frame.h"
 #include "device/stale.h"
+#include "device/upcalls.h"
 #include "observe/check/check.h"
 
 #include <inttypes.h>
@@ -82,45 +84,63 @@ void anyv_copy_ordered(void *to, const void *from, size_t length)
 		*(volatile char *)(target + length - 1) = source[length - 1];
 }
 
-/* The pages were there a moment ago. If they have gone since, the bytes are dropped. `ring` is for
- * sandboxes that kill a process for this call. The program's memory is the call's remote side,
- * where Valgrind neither objects to the checker's poison nor lifts it. */
-static ANYV_COLD void copy_by_kernel(void *to, const void *from, size_t length, bool fills)
+/* The pages were there a moment ago; false if some have gone since. `ring` is for sandboxes that
+ * kill a process for the first call. The program's memory is the calls' remote side, where Valgrind
+ * neither objects to the checker's poison nor lifts it. */
+static ANYV_COLD bool copy_by_kernel(void *to, const void *from, size_t length, bool fills)
 {
 	struct iovec target = { to, length }, source = { (void *)from, length };
+	const struct iovec *here = fills ? &source : &target, *there = fills ? &target : &source;
+	long memory_fd = anyv_acquire(&anyv_devices()->own.pinning.memory_fd), copied = -1;
 	int saved_errno = errno;
 
+	errno = EPERM;
 	VALGRIND_DISABLE_ERROR_REPORTING;
-	if (anyv_settings()->memory == ANYV_MEMORY_RING ||
-	    (syscall(fills ? SYS_process_vm_writev : SYS_process_vm_readv, (long)gettid(),
-		     fills ? &source : &target, 1UL, fills ? &target : &source, 1UL, 0UL) < 0 &&
-	     errno != EFAULT))
+	if (anyv_settings()->memory != ANYV_MEMORY_RING)
+		copied = syscall(fills ? SYS_process_vm_writev : SYS_process_vm_readv,
+				 (long)gettid(), here, 1UL, there, 1UL, 0UL);
+	if (copied < 0 && errno != EFAULT && memory_fd > 0)
+		copied = syscall(fills ? SYS_pwrite64 : SYS_pread64, memory_fd, here->iov_base,
+				 length, there->iov_base);
+	if (copied < 0 && errno != EFAULT && errno != EIO) {
 		anyv_copy_ordered(to, from, length);
+		copied = (long)length;
+	}
 	VALGRIND_ENABLE_ERROR_REPORTING;
 	if (fills)
 		VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(to, length);
 	errno = saved_errno;
+	return copied == (long)length;
 }
 
-static ANYV_COLD void fill_guarded(const struct anyv_span *span, const char *from, bool ends)
+static ANYV_COLD enum anyv_cause blame_loss(const struct anyv_span *span)
+{
+	return anyv_because(ANYV_CAUSE_UNMAPPED,
+			    "of the %u bytes at %#" PRIx64 ", some went while they were copied",
+			    span->length, span->address);
+}
+
+static ANYV_COLD bool fill_guarded(const struct anyv_span *span, const char *from, bool ends)
 {
 	uint32_t body = ends && span->length > sizeof(uint64_t)
 				? span->length - (uint32_t)sizeof(uint64_t)
 				: 0;
 
-	if (body)
-		copy_by_kernel(anyv_pointer(span->address), from, body, true);
-	copy_by_kernel(anyv_pointer(span->address + body), from + body, span->length - body, true);
+	return (!body || copy_by_kernel(anyv_pointer(span->address), from, body, true)) &&
+	       copy_by_kernel(anyv_pointer(span->address + body), from + body, span->length - body,
+			      true);
 }
 
 /* Word after word, each aligned. The kernel too takes its pieces in order. */
-static ANYV_COLD void fill_in_order(const struct anyv_span *span, const char *from)
+static ANYV_COLD bool fill_in_order(const struct anyv_span *span, const char *from)
 {
-	bool by_kernel = span->guarded && anyv_settings()->memory != ANYV_MEMORY_RING;
+	bool at_once = span->guarded && anyv_settings()->memory != ANYV_MEMORY_RING, filled = true;
 	int saved_errno = errno;
 
-	for (uint64_t address = span->address, end = address + span->length; address < end;) {
+	for (uint64_t address = span->address, end = address + span->length;
+	     filled && address < end;) {
 		struct iovec words[128], source = { (void *)(from + (address - span->address)), 0 };
+		const char *next = source.iov_base;
 		unsigned long count = 0;
 
 		for (size_t length; count < ANYV_COUNT(words) && address < end; address += length) {
@@ -129,36 +149,45 @@ static ANYV_COLD void fill_in_order(const struct anyv_span *span, const char *fr
 			words[count++] = (struct iovec){ anyv_pointer(address), length };
 			source.iov_len += length;
 		}
-		if (by_kernel && (syscall(SYS_process_vm_writev, (long)gettid(), &source, 1UL,
-					  words, count, 0UL) >= 0 ||
-				  errno == EFAULT))
+		if (at_once && syscall(SYS_process_vm_writev, (long)gettid(), &source, 1UL, words,
+				       count, 0UL) == (long)source.iov_len)
 			continue;
-		for (size_t i = 0, done = 0; i < count; done += words[i++].iov_len)
-			anyv_copy_ordered(words[i].iov_base, (char *)source.iov_base + done,
-					  words[i].iov_len);
+		for (size_t i = 0; filled && i < count; next += words[i++].iov_len) {
+			if (span->guarded)
+				filled = copy_by_kernel(words[i].iov_base, next, words[i].iov_len,
+							true);
+			else
+				anyv_copy_ordered(words[i].iov_base, next, words[i].iov_len);
+		}
 	}
 	VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(span->address, span->length);
 	errno = saved_errno;
+	return filled;
 }
 
-void anyv_spans_scatter(const struct anyv_spans *spans, const void *from, bool ends_message)
+enum anyv_cause anyv_spans_scatter(const struct anyv_spans *spans, const void *from,
+				   bool ends_message)
 {
 	const char *next = from;
 
 	for (unsigned i = 0; i < spans->count; next += spans->at[i++].length) {
 		const struct anyv_span *span = &spans->at[i];
+		bool filled = true;
 
 		if (!span->address)
 			continue;
 		if (anyv_unlikely(anyv_load(&anyv_devices()->own.places_in_order)))
-			fill_in_order(span, next);
+			filled = fill_in_order(span, next);
 		else if (anyv_unlikely(span->guarded))
-			fill_guarded(span, next, ends_message && i + 1 == spans->count);
+			filled = fill_guarded(span, next, ends_message && i + 1 == spans->count);
 		else if (ends_message && i + 1 == spans->count)
 			anyv_copy_ordered(anyv_pointer(span->address), next, span->length);
 		else
 			anyv_copy_bytes(anyv_pointer(span->address), next, span->length);
+		if (anyv_unlikely(!filled))
+			return blame_loss(span);
 	}
+	return ANYV_FINE;
 }
 
 static bool is_plain(const struct anyv_span *span)
@@ -166,34 +195,45 @@ static bool is_plain(const struct anyv_span *span)
 	return anyv_likely(span->address && !span->guarded);
 }
 
-static ANYV_OUT_OF_LINE void gather_each(const struct anyv_spans *spans, char *to)
+static ANYV_OUT_OF_LINE enum anyv_cause gather_each(const struct anyv_spans *spans, char *to)
 {
 	for (const struct anyv_span *span = spans->at; span < spans->at + spans->count;
 	     to += span++->length) {
 		if (is_plain(span))
 			memcpy(to, anyv_pointer(span->address), span->length);
-		else
+		else if (!span->address)
 			memset(to, 0, span->length);
-		if (span->guarded)
-			copy_by_kernel(to, anyv_pointer(span->address), span->length, false);
+		else if (!copy_by_kernel(to, anyv_pointer(span->address), span->length, false))
+			return blame_loss(span);
 	}
+	return ANYV_FINE;
 }
 
-void anyv_spans_gather(const struct anyv_spans *spans, void *to)
+enum anyv_cause anyv_spans_gather(const struct anyv_spans *spans, void *to)
 {
-	if (anyv_likely(spans->count == 1) && is_plain(spans->at))
-		anyv_copy_bytes(to, anyv_pointer(spans->at[0].address), spans->at[0].length);
-	else
-		gather_each(spans, to);
+	if (anyv_unlikely(spans->count != 1) || !is_plain(spans->at))
+		return gather_each(spans, to);
+	anyv_copy_bytes(to, anyv_pointer(spans->at[0].address), spans->at[0].length);
+	return ANYV_FINE;
 }
 
-bool anyv_spans_to_iovecs(const struct anyv_spans *spans, struct iovec iovecs[ANYV_MAX_SGE])
+static ANYV_COLD enum anyv_cause replace_by_copy(struct anyv_spans *payload, uint32_t length)
 {
-	for (unsigned i = 0; i < spans->count; i++) {
-		if (!is_plain(&spans->at[i]))
-			return false;
-		iovecs[i] =
-			(struct iovec){ anyv_pointer(spans->at[i].address), spans->at[i].length };
-	}
-	return true;
+	static char bytes[ANYV_MAX_FRAME]; /* under the loop lock */
+	enum anyv_cause cause;
+
+	/* The link may still be borrowing the last one. */
+	anyv_up.flush();
+	cause = gather_each(payload, bytes);
+	payload->count = 1;
+	payload->at[0] = anyv_span_of((uintptr_t)bytes, length);
+	return cause;
+}
+
+enum anyv_cause anyv_spans_make_plain(struct anyv_spans *payload, uint32_t length)
+{
+	for (unsigned i = 0; i < payload->count; i++)
+		if (!is_plain(&payload->at[i]))
+			return replace_by_copy(payload, length);
+	return ANYV_FINE;
 }

@@ -97,12 +97,15 @@ anyv_spans_resolve(struct anyv_spans *spans, const struct anyv_access *access,
  * This stores the last word once, and after the rest. */
 void anyv_copy_ordered(void *to, const void *from, size_t length);
 
-/* Fills spans of this process. With `ends_message`, the last word lands last. */
-void anyv_spans_scatter(const struct anyv_spans *spans, const void *from, bool ends_message);
-void anyv_spans_gather(const struct anyv_spans *spans, void *to);
+/* For spans of this process. They fail only if guarded pages have gone since they were resolved.
+ * With `ends_message`, the last word lands last. */
+enum anyv_cause anyv_spans_scatter(const struct anyv_spans *spans, const void *from,
+				   bool ends_message);
+enum anyv_cause anyv_spans_gather(const struct anyv_spans *spans, void *to);
 
-/* False if any of them cannot simply be read where it is. */
-bool anyv_spans_to_iovecs(const struct anyv_spans *spans, struct iovec iovecs[ANYV_MAX_SGE]);
+/* For a packet's payload. If it cannot simply be read where it is, it becomes a copy, which lasts
+ * until the next call. Hold the loop lock. */
+enum anyv_cause anyv_spans_make_plain(struct anyv_spans *payload, uint32_t length);
 
 /* Makes the pages present, as a fault would. False if they are unmapped or forbid the access. */
 bool anyv_memory_touch(uint64_t address, uint64_t length, bool for_writing);

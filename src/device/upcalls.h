@@ -83,8 +83,9 @@ extern const struct anyv_upcalls {
 	/* Whether the request is worth holding back for a direct try, while packets are in flight.
 	 */
 	bool (*prefers_direct)(const struct anyv_qp *qp, const struct anyv_send *send);
-	/* `path` is a datagram's, or NULL. The payload is borrowed until the flush. False means no
-	 * room; for a request the QP is then parked. A packet that cannot arrive counts as sent. */
+	/* `path` is a datagram's, or NULL. The payload is plain memory, borrowed until the flush.
+	 * False means no room; for a request the QP is then parked. A packet that cannot arrive
+	 * counts as sent. */
 	bool (*send)(struct anyv_qp *qp, const struct anyv_path *path,
 		     const struct anyv_packet *packet, const struct anyv_spans *payload);
 	void (*flush)(void);

@@ -61,28 +61,21 @@ static bool send_to_member(struct anyv_qp *qp, anyv_member member, const struct 
 	return !endpoint->awaits_room;
 }
 
-static ANYV_COLD void send_copy(const struct anyv_path *path, const struct anyv_packet *packet,
-				const struct anyv_spans *payload)
-{
-	static char bytes[ANYV_MAX_PAYLOAD]; /* under the loop lock */
-
-	anyv_spans_gather(payload, bytes);
-	anyv_wire_send(path, packet, &(struct iovec){ bytes, packet->length }, 1);
-	anyv_wire_flush();
-}
-
 static void send_on_wire(const struct anyv_path *path, const struct anyv_packet *packet,
 			 const struct anyv_spans *payload)
 {
+	unsigned count = payload ? payload->count : 0;
 	struct iovec iovecs[ANYV_MAX_SGE];
 
-	if (anyv_is_tapped(ANYV_TAP_PACKETS))
+	if (anyv_is_tapped(ANYV_TAP_PACKETS)) {
 		anyv_tap_send((struct anyv_route){ ANYV_ROUTE_WIRE, ANYV_WIRE }, path, packet,
 			      payload);
-	else if (!payload || anyv_spans_to_iovecs(payload, iovecs))
-		anyv_wire_send(path, packet, iovecs, payload ? payload->count : 0);
-	else
-		send_copy(path, packet, payload);
+		return;
+	}
+	for (unsigned i = 0; i < count; i++)
+		iovecs[i] = (struct iovec){ anyv_pointer(payload->at[i].address),
+					    payload->at[i].length };
+	anyv_wire_send(path, packet, iovecs, count);
 }
 
 /* A packet waits until all can take it, so that none gets it twice. */

@@ -130,13 +130,13 @@ static void take_data(struct anyv_qp *qp, const struct anyv_packet *packet, cons
 		return;
 	}
 	cause = anyv_send_resolve(qp, send, offset, length, &spans);
+	if (!cause && fills)
+		cause = anyv_spans_scatter(&spans, atomic ? &packet->operand : payload,
+					   index + 1 == send->packets);
 	if (cause) {
 		anyv_sq_fail(qp, IBV_WC_LOC_PROT_ERR, cause);
 		return;
 	}
-	if (fills)
-		anyv_spans_scatter(&spans, atomic ? &packet->operand : payload,
-				   index + 1 == send->packets);
 	if (requester->reads &&
 	    (index + 1 == send->packets || (index + 1) % requester->read_chunk == 0))
 		requester->reads--;

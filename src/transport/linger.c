@@ -107,9 +107,7 @@ static enum anyv_cause place(struct anyv_qp *qp, const struct anyv_withheld *wri
 	/* The first bytes go last. */
 	if (!cause && !from)
 		anyv_responder_put_by(qp, ANYV_ACKNOWLEDGE, write->last.psn);
-	if (!cause)
-		anyv_spans_scatter(&target, write->bytes + from, true);
-	return cause;
+	return cause ? cause : anyv_spans_scatter(&target, write->bytes + from, true);
 }
 
 bool anyv_linger_write(struct anyv_qp *qp, const struct anyv_packet *packet, const void *payload)

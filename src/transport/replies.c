@@ -105,6 +105,8 @@ static bool resolve_next(struct anyv_qp *qp, struct anyv_resource *resource, uin
 	struct ibv_sge range = { resource->address, length, resource->rkey };
 	enum anyv_cause cause = anyv_spans_resolve(source, &access, &range, 1, 0, length);
 
+	if (!cause)
+		cause = anyv_spans_make_plain(source, length);
 	/* A duplicate may be stale, and the program entitled to have dropped the key. */
 	if (cause && !resource->repeated)
 		anyv_responder_refuse(qp, resource->psn, ANYV_NAK_ACCESS, cause);

@@ -187,7 +187,7 @@ static bool transmit(struct anyv_qp *qp)
 	if (anyv_expects_data(send) && requester->reads)
 		packet.reads_ahead = anyv_sq_count_reads(&qp->sq, position - qp->sq.done);
 	cause = anyv_send_resolve(qp, send, offset, packet.length, &payload);
-	if (cause) {
+	if (cause || (cause = anyv_spans_make_plain(&payload, packet.length))) {
 		anyv_up.flush();
 		if (position == qp->sq.done)
 			anyv_sq_fail(qp, IBV_WC_LOC_PROT_ERR, cause);

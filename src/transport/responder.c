@@ -230,6 +230,7 @@ static bool serve_write(const struct request *request)
 	struct anyv_responder *responder = request->responder;
 	bool ends = request->traits & ANYV_ENDS;
 	struct anyv_spans target;
+	enum anyv_cause cause;
 	struct ibv_sge piece;
 	uint32_t left;
 
@@ -252,7 +253,9 @@ static bool serve_write(const struct request *request)
 	    !anyv_linger_write(request->qp, packet, request->payload)) {
 		if (ends)
 			anyv_responder_put_by(request->qp, ANYV_ACKNOWLEDGE, packet->psn);
-		anyv_spans_scatter(&target, request->payload, ends);
+		cause = anyv_spans_scatter(&target, request->payload, ends);
+		if (anyv_unlikely(cause))
+			return deny(request, cause);
 	}
 	if (!(request->traits & ANYV_HAS_IMM))
 		return true;

@@ -191,25 +191,33 @@ static ANYV_ALWAYS_INLINE unsigned message_flags(const struct anyv_send *send)
 	       (send->flags & IBV_SEND_SOLICITED ? ANYV_ENTRY_SOLICITED : 0U);
 }
 
-/* Gives the entry, and in `payload` the room for that. */
-static ANYV_ALWAYS_INLINE struct anyv_entry *
-begin_message(const struct anyv_qp *qp, const struct anyv_target *target,
-	      const struct anyv_send *send, unsigned flags, uint32_t lines, char **payload)
+/* Where the next message's payload goes. There is room for it. */
+static ANYV_ALWAYS_INLINE char *next_payload(const struct anyv_producer *producer, unsigned flags,
+					     uint32_t lines)
+{
+	if (!lines)
+		return anyv_ring_entry(producer->ring, producer->produced)->message.payload;
+	return producer->ring->lines[anyv_producer_place(producer, lines) % ANYV_RING_LINES] +
+	       (flags & ANYV_ENTRY_PREFACE ? sizeof(struct anyv_preface) : 0);
+}
+
+static ANYV_ALWAYS_INLINE struct anyv_entry *begin_message(const struct anyv_qp *qp,
+							   const struct anyv_target *target,
+							   const struct anyv_send *send,
+							   unsigned flags, uint32_t lines)
 {
 	struct anyv_producer *producer = target->producer;
 	struct anyv_entry *entry;
 
 	atomic_fetch_add_explicit(&target->cq->reserved, 1, memory_order_relaxed);
 	entry = anyv_producer_begin(producer, ANYV_ENTRY_MESSAGE, flags, lines);
-	*payload = lines ? anyv_ring_lines(producer->ring, entry) : entry->message.payload;
 	if (flags & ANYV_ENTRY_PREFACE) {
-		struct anyv_preface *preface = (void *)*payload;
+		struct anyv_preface *preface = (void *)anyv_ring_lines(producer->ring, entry);
 
 		if (flags & ANYV_ENTRY_DATAGRAM)
 			preface->path = send->datagram.path;
 		preface->src_qpn = qp->verbs.qp_num;
 		preface->timestamp = target->cq->timestamps ? anyv_now() : 0;
-		*payload += sizeof(*preface);
 	}
 	entry->message.qpn = target->qpn;
 	entry->message.epoch = target->epoch;
@@ -237,7 +245,7 @@ enum anyv_step anyv_direct_announce_copy(struct anyv_qp *qp, const struct anyv_s
 	if (!anyv_producer_has_room(target->producer, lines))
 		return ANYV_STEP_WAIT;
 	anyv_direct_advance(qp, send);
-	entry = begin_message(qp, target, send, flags, lines, &(char *){ NULL });
+	entry = begin_message(qp, target, send, flags, lines);
 	entry->message.place = 0;
 	publish_message(target, entry, flags);
 	return ANYV_STEP_DONE;
@@ -279,6 +287,9 @@ send_message(struct anyv_qp *qp, const struct anyv_target *target, const struct 
 		return ANYV_STEP_PACKETS;
 	if (anyv_unlikely(!anyv_producer_has_room(producer, lines)))
 		return ANYV_STEP_WAIT;
+	/* This can fail, so it comes before the claim. */
+	if (!bytes && anyv_spans_gather(spans, next_payload(producer, flags, lines)))
+		return ANYV_STEP_PACKETS;
 	/* The peer is likely to be spinning on this line. Asking for it now lets the last checks
 	 * run while it comes; any earlier, and the peer would have taken it back. */
 	if (length <= LONGEST_QUICK_COPY)
@@ -294,12 +305,11 @@ send_message(struct anyv_qp *qp, const struct anyv_target *target, const struct 
 		anyv_producer_note_undelivered(producer, address, length);
 	if (!datagram)
 		anyv_store(&producer->undelivered_until, producer->produced + 1);
-	entry = begin_message(qp, target, send, flags, lines, &payload);
+	payload = next_payload(producer, flags, lines);
+	entry = begin_message(qp, target, send, flags, lines);
 	entry->message.place = anyv_message_place(address, claim.index);
 	if (bytes)
 		anyv_copy_bytes(payload, bytes, length);
-	else
-		anyv_spans_gather(spans, payload);
 	publish_message(target, entry, flags);
 	prefetch(target, &claim, lines);
 	return ANYV_STEP_DONE;

@@ -68,7 +68,11 @@ bool anyv_queue_request(struct anyv_qp *qp, struct anyv_send *send, const struct
 	entry->rma.address = send->remote.address;
 	entry->rma.immediate = send->immediate;
 	if (!(anyv_send_traits(send) & ANYV_FILLS_BUFFER)) {
-		anyv_spans_gather(local, anyv_rma_payload(producer->ring, entry));
+		if (anyv_unlikely(
+			    anyv_spans_gather(local, anyv_rma_payload(producer->ring, entry)))) {
+			producer->produced_line = entry->line;
+			return false;
+		}
 	} else if (anyv_send_traits(send) & ANYV_ATOMIC) {
 		entry->rma.operands[0] = anyv_send_operand(send);
 		entry->rma.operands[1] = send->remote.compare_add;
@@ -120,9 +124,10 @@ static enum anyv_cause complete_done(struct anyv_qp *qp, bool target_ended)
 			    !anyv_loop_held())
 				break;
 			cause = anyv_send_resolve(qp, send, 0, (uint32_t)send->length, &local);
-			if (cause)
+			if (cause ||
+			    (cause = anyv_spans_scatter(
+				     &local, anyv_rma_payload(producer->ring, entry), true)))
 				return cause;
-			anyv_spans_scatter(&local, anyv_rma_payload(producer->ring, entry), true);
 		}
 		qp->transport->requester.next_psn += send->packets;
 		direct->waiting_since = direct->looks = 0;

@@ -91,8 +91,8 @@ static enum anyv_step apply_scattered_atomic(const struct anyv_producer *produce
 {
 	uint64_t value;
 
-	if (send->opcode == IBV_WR_ATOMIC_WRITE)
-		anyv_spans_gather(local, &value);
+	if (send->opcode == IBV_WR_ATOMIC_WRITE && anyv_spans_gather(local, &value))
+		return ANYV_STEP_PACKETS;
 	if (!apply_atomic(producer, send, word, &value))
 		return ANYV_STEP_WAIT;
 	if (send->opcode != IBV_WR_ATOMIC_WRITE)

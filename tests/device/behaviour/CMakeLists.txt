@@ -88,6 +88,8 @@ behaviour_test(unseen.confined $<TARGET_FILE:confined> ${run} --quiet -- $<TARGE
 	unseen.overlay_file)
 set(copies $<TARGET_FILE:behaviour_copies>)
 behaviour_test(copies ${run} --quiet -- ${copies} --except held)
+behaviour_test(cut.ring ${run} --quiet --memory ring -- ${copies} cut)
+behaviour_test(cut.confined $<TARGET_FILE:confined> ${run} --quiet -- ${copies} cut)
 behaviour_test(held ${CMAKE_COMMAND} -E env ANYVERBS_TEST_WAY=queue ${run} --quiet -- ${copies} held)
 foreach(name unchecked checked strict promised)
 	add_test(NAME behaviour.orderings.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/orderings/run

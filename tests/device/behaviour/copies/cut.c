@@ -1,0 +1,83 @@
+/* A file is cut between the check of its pages and the copy. The process lives, and the request
+ * fails: it does not report bytes that never moved. */
+#include "probe.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#define SIZE (64 * KIB)
+
+static atomic_int checks_left;
+static char path[32];
+
+/* The library does not see O_TRUNC, as it would not see another process. */
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+int madvise(void *address, size_t length, int advice)
+{
+	int result = (int)syscall(SYS_madvise, address, length, (long)advice);
+
+	if ((advice == MADV_POPULATE_READ || advice == MADV_POPULATE_WRITE) && checks_left &&
+	    !--checks_left)
+		OK(close(open(path, O_RDWR | O_TRUNC)));
+	return result;
+}
+
+/* False if the request made fewer checks. */
+static bool cut_after(int checks, enum ibv_wr_opcode opcode, bool at_requester, size_t length)
+{
+	struct endpoint *ep = CONNECTED(RC, .size = SIZE);
+	bool has_file = side.active == at_requester, was_cut;
+	bool is_source = side.active != (opcode == IBV_WR_RDMA_READ);
+	enum ibv_wc_status status = IBV_WC_SUCCESS;
+
+	note("opcode %d of %zu bytes, cut at the %s after %d checks", opcode, length,
+	     at_requester ? "requester" : "target", checks);
+	check_connection(ep);
+	if (has_file) {
+		int file = memfd_create("cut", MFD_CLOEXEC);
+
+		OK(ftruncate(file, SIZE));
+		snprintf(path, sizeof(path), "/proc/self/fd/%d", file);
+		use_memory(ep, mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), SIZE,
+			   FULL_ACCESS);
+		checks_left = checks;
+	}
+	if (is_source)
+		fill(ep->buffer, length, 2);
+	post_receive(ep, 0, SIZE);
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	if (side.active) {
+		post(ep, request(ep, opcode, 0, length));
+		status = next_completion(ep->send_cq).status;
+	}
+	meet();
+	was_cut = has_file && !atomic_exchange(&checks_left, 0);
+	was_cut |= trade_number(was_cut);
+	if (side.active)
+		CHECK_EQ(status, !was_cut	   ? IBV_WC_SUCCESS
+				 : at_requester	   ? IBV_WC_LOC_PROT_ERR
+				 : is_send(opcode) ? IBV_WC_REM_OP_ERR
+						   : IBV_WC_REM_ACCESS_ERR);
+	else if (!was_cut && is_send(opcode))
+		expect(ep->recv_cq, 0, IBV_WC_SUCCESS);
+	if (!was_cut)
+		CHECK_FILLED(ep->buffer, length, 2);
+	RELEASE(ep->qp);
+	return was_cut;
+}
+
+static void cut_at_each_check(void)
+{
+	enum ibv_wr_opcode opcode = (enum ibv_wr_opcode)side.variant;
+
+	for (int i = 0; i < 4; i++)
+		for (int checks = 1; cut_after(checks, opcode, i % 2, i / 2 ? 5 * KIB : 8);
+		     checks++)
+			continue;
+}
+
+CASES({ "cut.send", PAIR, cut_at_each_check, IBV_WR_SEND },
+      { "cut.write", PAIR, cut_at_each_check, IBV_WR_RDMA_WRITE },
+      { "cut.read", PAIR, cut_at_each_check, IBV_WR_RDMA_READ })
