@@ -148,7 +148,7 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 		region->pinned_pages = (uint32_t)pages_to_pin(wanted);
 		anyv_devices()->own.pinned_pages += region->pinned_pages;
 		anyv_region_watch(region);
-		anyv_unseen_watch_stack(entry->address);
+		anyv_unseen_watch_stack(entry->address, entry->length);
 	}
 }
 

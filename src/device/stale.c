@@ -236,6 +236,20 @@ static bool make_stale(struct anyv_region *region, struct range overlap,
 	return false;
 }
 
+static bool mark(struct anyv_region *region, struct range overlap, enum anyv_memory_change change)
+{
+	(void)overlap, (void)change;
+	/* An on-demand region pins none. */
+	if (region->pinned_pages && !region->is_marked)
+		anyv_unseen_mark(region);
+	return false;
+}
+
+void anyv_regions_mark(uintptr_t start, size_t length)
+{
+	visit_overlapping(range_of(start, length), mark, ANYV_MEMORY_UNMAPPED);
+}
+
 static bool make_stale_if_marked(struct anyv_region *region, struct range overlap,
 				 enum anyv_memory_change change)
 {

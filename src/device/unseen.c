@@ -34,19 +34,28 @@ static int find_go_note(struct dl_phdr_info *object, size_t size, void *unused)
 	return 0;
 }
 
+/* glibc discards all but the top of a stack of its own, which has a guard. It keeps that for the
+ * next thread, and programs cache registrations across threads; but it may unmap it at any time. */
 static void lose_stack(void *unused)
 {
+	uintptr_t kept = (uintptr_t)__builtin_frame_address(0) - (size_t)PTHREAD_STACK_MIN;
+	size_t length = 0, guard = 0;
 	pthread_attr_t attributes;
-	size_t length = 0;
-	void *start = NULL;
+	void *stack = NULL;
+	uintptr_t start;
 
 	(void)unused;
 	if (pthread_getattr_np(pthread_self(), &attributes))
 		return;
-	pthread_attr_getstack(&attributes, &start, &length);
+	pthread_attr_getstack(&attributes, &stack, &length);
+	pthread_attr_getguardsize(&attributes, &guard);
 	pthread_attr_destroy(&attributes);
-	if (anyv_memory_will_change((uintptr_t)start, length, ANYV_MEMORY_UNMAPPED))
-		anyv_memory_has_changed((uintptr_t)start, length, "pthread_exit");
+	start = (uintptr_t)stack;
+	if (!anyv_memory_will_change(start, length, ANYV_MEMORY_UNMAPPED))
+		return;
+	anyv_regions_mark(start, length);
+	kept -= kept % (size_t)getpagesize();
+	anyv_memory_has_changed(start, guard && kept > start ? kept - start : 0, "pthread_exit");
 }
 
 void anyv_unseen_prepare(bool has_preload)
@@ -58,10 +67,11 @@ void anyv_unseen_prepare(bool has_preload)
 }
 
 /* glibc keeps a thread's descriptor at the top of its stack. The main thread's lies below. */
-void anyv_unseen_watch_stack(uintptr_t address)
+void anyv_unseen_watch_stack(uintptr_t start, size_t length)
 {
-	if (anyv_devices()->has_stack_key && address >= (uintptr_t)__builtin_frame_address(0) &&
-	    address < (uintptr_t)pthread_self())
+	if (anyv_devices()->has_stack_key &&
+	    ANYV_MAX(start, (uintptr_t)__builtin_frame_address(0)) <
+		    ANYV_MIN(start + length, (uintptr_t)pthread_self()))
 		pthread_setspecific(anyv_devices()->stack_key, anyv_devices());
 }
 
@@ -75,7 +85,7 @@ static bool is_marked(uint64_t start, uint64_t end)
 }
 
 /* Whole, so that no mapping is split. */
-static bool mark_mapping(const struct anyv_mapping *mapping, void *region)
+static bool mark_mapping(const struct anyv_mapping *mapping, void *marked)
 {
 	struct uffdio_register whole = { .range = { mapping->start, anyv_mapping_length(mapping) },
 					 .mode = UFFDIO_REGISTER_MODE_WP };
@@ -84,8 +94,7 @@ static bool mark_mapping(const struct anyv_mapping *mapping, void *region)
 		return true;
 	/* Older regions at these addresses would take the new mark for their own. */
 	anyv_regions_lose_mark(mapping->start, anyv_mapping_length(mapping));
-	return ((struct anyv_region *)region)->is_marked =
-		       !ioctl(unseen()->fd, UFFDIO_REGISTER, &whole);
+	return *(bool *)marked = !ioctl(unseen()->fd, UFFDIO_REGISTER, &whole);
 }
 
 static void open_faults(void)
@@ -121,13 +130,14 @@ static bool hash_files(const struct anyv_mapping *mapping, void *common)
 void anyv_unseen_mark(struct anyv_region *region)
 {
 	uint64_t start = region->entry->address;
+	bool marked = true;
 
 	if (!unseen()->is_open)
 		open_faults();
-	region->is_marked = unseen()->fd >= 0;
-	if (region->is_marked &&
-	    anyv_maps_each(start, start + region->entry->length, mark_mapping, region))
-		region->is_marked = false;
+	region->is_marked =
+		unseen()->fd >= 0 &&
+		!anyv_maps_each(start, start + region->entry->length, mark_mapping, &marked) &&
+		marked;
 	if (!region->is_marked) {
 		uint32_t hash = NO_HASH_YET;
 

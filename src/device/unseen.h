@@ -11,10 +11,11 @@
 
 void anyv_unseen_prepare(bool has_preload);
 
-/* If the address is on the calling thread's stack, all of that goes stale when the thread ends. */
-void anyv_unseen_watch_stack(uintptr_t address);
+/* If the range reaches into the calling thread's stack, the regions there become such regions when
+ * the thread ends. */
+void anyv_unseen_watch_stack(uintptr_t start, size_t length);
 
-/* Before the region is watched. Hold the loop lock. */
+/* For a region that is guarded, and has no mark yet. Hold the loop lock. */
 void anyv_unseen_mark(struct anyv_region *region);
 
 /* Whether some of those bytes of the region are no longer in the mappings that it had. */

@@ -23,6 +23,7 @@ enum deed { UNMAP, REPLACE, OVERLAY, MOVE, PROTECT, DETACH, DISCARD, FREE, REALL
 /* clang-format on */
 /* With the second, the call passes no interposer, and the new mapping may be registered too. */
 enum { DEEDS = 31, BY_NUMBER = 32, UNSEEN = 64, REGISTERS = 128 };
+enum stack_fate { KEPT, DISCARDED, REUSED /* for another mapping */ };
 enum place { TARGET, SOURCE_OR_SINK };
 
 static const size_t lengths[] = { 8, 4 * KIB, 100 * KIB };
@@ -249,27 +250,50 @@ static void truncated_in_use(void)
 	meet();
 }
 
-/* A sanitizer may keep an array elsewhere, but never what alloca() gives. */
-static void *register_own_stack(void *ep)
+/* A sanitizer may keep an array elsewhere, but never what alloca() gives. Caches of registrations
+ * take whole pages, so the region starts below the library's frames. */
+static void *register_own_stack(void *argument)
 {
-	use_memory(ep, __builtin_alloca(KIB), KIB, FULL_ACCESS);
+	struct endpoint *ep = argument;
+	uint8_t *buffer = __builtin_alloca(side.variant == DISCARDED ? 256 * KIB : KIB);
+
+	use_memory(ep, buffer - 8 * KIB, 9 * KIB, FULL_ACCESS);
+	ep->buffer = buffer;
+	ep->iova = (uintptr_t)buffer;
 	return NULL;
 }
 
-/* glibc unmaps it, or gives it to the next thread. */
+/* glibc keeps it for the next thread, all but its top discarded, or unmaps it if it is large. A
+ * cache of registrations outlives the thread, and meets the same buffer again. */
 static void stack_of_ended_thread(void)
 {
 	struct endpoint *ep = CONNECTED(RC);
+	pthread_attr_t attributes;
 	pthread_t thread;
 
 	if (!side.active) {
-		OK(pthread_create(&thread, NULL, register_own_stack, ep));
+		OK(pthread_attr_init(&attributes));
+		OK(pthread_attr_setstacksize(&attributes,
+					     side.variant == REUSED ? 64 * MIB : 2 * MIB));
+		OK(pthread_create(&thread, &attributes, register_own_stack, ep));
 		OK(pthread_join(thread, NULL));
+	}
+	if (!side.active && side.variant == REUSED) {
+		uint8_t *page = ep->buffer - ep->iova % (size_t)getpagesize();
+
+		CHECK(mmap(page, (size_t)getpagesize(), PROT_READ | PROT_WRITE,
+			   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == page);
 	}
 	trade_target(ep, ep->iova, ep->mr->rkey);
 	if (side.active)
+		fill(ep->buffer, 8, MARK);
+	if (side.active && side.variant == KEPT)
+		perform(ep, IBV_WR_RDMA_WRITE, 0, 8);
+	else if (side.active)
 		expect_failure(ep, request(ep, IBV_WR_RDMA_WRITE, 0, 8), IBV_WC_REM_ACCESS_ERR);
 	meet();
+	if (side.variant == KEPT)
+		CHECK_FILLED(ep->buffer, 8, MARK);
 }
 
 /* The buffer's second half is past the pages of the library's file. */
@@ -392,7 +416,9 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unmapped.file.in_use", PAIR, truncated_in_use, 0 },
       { "unmapped.file.in_use_by_another", PAIR, truncated_in_use, 1 },
       { "unmapped.file.reopen", PAIR, taken_away, REOPEN },
-      { "unmapped.thread_stack", PAIR, stack_of_ended_thread, 0 },
+      { "unmapped.thread_stack.kept", PAIR, stack_of_ended_thread, KEPT },
+      { "unmapped.thread_stack.discarded", PAIR, stack_of_ended_thread, DISCARDED },
+      { "unmapped.thread_stack.reused", PAIR, stack_of_ended_thread, REUSED },
       { "unmapped.library", PAIR, buffer_of_unloaded_library, 0 },
       { "unmapped.syscall.ftruncate", PAIR, taken_away, TRUNCATE | BY_NUMBER },
       { "unmapped.syscall.attach_over", PAIR, taken_away, ATTACH_OVER | BY_NUMBER },
