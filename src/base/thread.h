@@ -4,6 +4,10 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <unistd.h>
+
+/* Replaces an id in the preloaded library's list of our threads, where 0 is a free place. */
+void anyverbs_note_thread(pid_t old, pid_t new) __attribute__((weak));
 
 struct anyv_thread_launch {
 	void *(*run)(void *);
@@ -15,10 +19,15 @@ static inline void *anyv_thread_enter(void *pointer)
 {
 	struct anyv_thread_launch *launch = pointer;
 	void *(*run)(void *) = launch->run;
-	void *argument = launch->argument;
+	void *argument = launch->argument, *result;
 
+	if (anyverbs_note_thread)
+		anyverbs_note_thread(0, gettid());
 	sem_post(&launch->running);
-	return run(argument);
+	result = run(argument);
+	if (anyverbs_note_thread)
+		anyverbs_note_thread(gettid(), 0);
+	return result;
 }
 
 /* The thread blocks every signal, since those are for the program's threads. 0 or -errno.

@@ -1,9 +1,11 @@
 #include "cli/survey.h"
 
+#include "base/proc.h"
 #include "base/timer.h"
 #include "cli/environment.h"
 #include "cli/flags.h"
 #include "link/question.h"
+#include "observe/meters_tcp.h"
 
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -146,11 +148,68 @@ static json_t *add_up_meters(const json_t *triples)
 	return groups;
 }
 
+/* Finds it among the members, or else lists it with nothing in its queues. `seen_as` is its pid in
+ * our namespace. */
+static json_t *process_of(json_t *processes, const struct anyv_tcp_meters *meters, pid_t seen_as)
+{
+	json_t *name = text_of(meters->name), *process;
+	size_t i;
+
+	json_array_foreach (processes, i, process) {
+		json_int_t pid = json_integer_value(json_object_get(process, "pid"));
+
+		if (pid > meters->pid)
+			break;
+		if (pid == meters->pid && json_equal(name, json_object_get(process, "name"))) {
+			json_decref(name);
+			return process;
+		}
+	}
+	process = json_pack(
+		"{sI so ss ss sI si si si si si si si s[]}", "pid", (json_int_t)meters->pid, "name",
+		name, "state",
+		anyv_proc_thread_state(-1, seen_as) == ANYV_THREAD_STOPPED ? "stopped" : "running",
+		"port", "active", "time_ns", (json_int_t)anyv_now(), "sends", 0, "send_bytes", 0,
+		"rnrs", 0, "retransmits", 0, "errors", 0, "recvs", 0, "recv_bytes", 0, "meters");
+	json_array_insert_new(processes, i, process);
+	return process;
+}
+
+static void add_moved_tcp(json_t *processes)
+{
+	char path[PATH_MAX + sizeof(ANYV_TCP_METERS_FILE) + 1];
+	struct anyv_tcp_meters meters;
+	int fd;
+
+	snprintf(path, sizeof(path), "%s/" ANYV_TCP_METERS_FILE, anyv_settings()->fabric);
+	if ((fd = open(path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC)) < 0)
+		return;
+	for (off_t offset = 0; read(fd, &meters, sizeof(meters)) == sizeof(meters);
+	     offset += (off_t)sizeof(meters)) {
+		struct flock lock = anyv_tcp_meters_lock(offset);
+		json_t *triples;
+
+		if (!meters.connections || fcntl(fd, F_GETLK, &lock) || lock.l_type == F_UNLCK)
+			continue;
+		meters.name[sizeof(meters.name) - 1] = '\0';
+		triples = json_pack("[[ssI] [ssI] [ssI]]", "sdp", "connections",
+				    (json_int_t)meters.connections, "sdp", "bytes_sent",
+				    (json_int_t)meters.bytes_sent, "sdp", "bytes_received",
+				    (json_int_t)meters.bytes_received);
+		json_array_extend(
+			json_object_get(process_of(processes, &meters, lock.l_pid), "meters"),
+			triples);
+		json_decref(triples);
+	}
+	close(fd);
+}
+
 json_t *anyv_survey_report(uint64_t patience)
 {
 	json_t *processes = anyv_survey(ANYV_REPORT, NULL, patience), *process;
 	size_t i;
 
+	add_moved_tcp(processes);
 	json_array_foreach (processes, i, process) {
 		json_object_set_new(process, "meters",
 				    add_up_meters(json_object_get(process, "meters")));

@@ -39,6 +39,9 @@ __attribute__((no_sanitize_address)) long syscall(long number, ...)
 	case SYS_close:
 	case SYS_close_range:
 		return anyv_descriptor_syscall(number, words);
+	case SYS_capset:
+	case SYS_prctl:
+		return anyv_capability_syscall(number, words);
 	default:
 		return anyv_next_syscall(number, words);
 	}

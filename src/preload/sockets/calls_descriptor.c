@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -89,9 +90,19 @@ static void note_system_call(long number, const long *arguments)
 	case SYS_close:
 		anyv_tcp_will_close((unsigned)arguments[0], (unsigned)arguments[0]);
 		break;
-	case SYS_capset:
-		anyv_tcp_stop_if_running();
+	case SYS_prctl:
+		if ((int)arguments[0] == PR_SET_SECCOMP)
+			anyv_will_be_confined();
 		break;
+#ifdef SYS_landlock_restrict_self
+	case SYS_landlock_restrict_self:
+#endif
+	case SYS_seccomp:
+		anyv_will_be_confined();
+		break;
+	case SYS_setresuid: /* made this way, these three would leave the TCP thread as root */
+	case SYS_setreuid:
+	case SYS_setuid:
 	case SYS_io_setup:
 	case SYS_io_uring_setup:
 	case SYS_setns:

@@ -1,4 +1,5 @@
-/* Interposers that wait. */
+/* Interposers that wait. Each reaches the kernel by the call that the program has made, since its
+ * seccomp filter may allow no other. */
 #include "preload/sockets/interpose.h"
 
 /* libc declares that poll() only writes its array. */
@@ -43,19 +44,15 @@ static bool waits_at_all(const struct timespec *time)
 	return !time || time->tv_sec || time->tv_nsec;
 }
 
-static const struct timespec *as_timespec(int ms, struct timespec *time)
-{
-	*time = (struct timespec){ ms / 1000, ms % 1000 * (long)ANYV_MS };
-	return ms < 0 ? NULL : time;
-}
-
 struct poll_call {
 	struct pollfd *fds;
 	nfds_t count;
 	const struct timespec *timeout;
 	const sigset_t *mask;
+	const int *ms; /* for poll() */
 };
 
+DECLARE_NEXT(poll)
 DECLARE_NEXT(ppoll)
 static int ask_poll(void *pointer, bool waits)
 {
@@ -65,12 +62,13 @@ static int ask_poll(void *pointer, bool waits)
 	if (is_valid(timeout) && polls_ours(call->fds, call->count))
 		return (int)anyv_fd_result(
 			anyv_fd_poll(call->fds, call->count, from_timespec(timeout), call->mask));
-	return NEXT(ppoll)(call->fds, call->count, timeout, call->mask);
+	return call->ms ? NEXT(poll)(call->fds, call->count, waits ? *call->ms : 0)
+			: NEXT(ppoll)(call->fds, call->count, timeout, call->mask);
 }
 
 int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout, const sigset_t *mask)
 {
-	struct poll_call call = { fds, count, timeout, mask };
+	struct poll_call call = { fds, count, timeout, mask, NULL };
 
 	return is_valid(timeout) ? anyv_tcp_poll(fds, count, waits_at_all(timeout), ask_poll, &call)
 				 : ask_poll(&call, true);
@@ -78,7 +76,10 @@ int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout, cons
 
 int poll(struct pollfd *fds, nfds_t count, int timeout)
 {
-	return ppoll(fds, count, as_timespec(timeout, &(struct timespec){ 0 }), NULL);
+	struct timespec time = { timeout / 1000, timeout % 1000 * (long)ANYV_MS };
+	struct poll_call call = { fds, count, timeout < 0 ? NULL : &time, NULL, &timeout };
+
+	return anyv_tcp_poll(fds, count, timeout, ask_poll, &call);
 }
 
 int __poll_chk(struct pollfd *fds, nfds_t count, int timeout, size_t room)
@@ -170,6 +171,7 @@ INTERPOSE(int, epoll_ctl, (int epoll, int operation, int fd, struct epoll_event 
 }
 
 struct epoll_call {
+	__typeof__(epoll_pwait) *kernel_wait;
 	int epoll;
 	struct epoll_event *events;
 	int most;
@@ -177,12 +179,11 @@ struct epoll_call {
 	const sigset_t *mask;
 };
 
-DECLARE_NEXT(epoll_pwait)
 static int ask_epoll(void *pointer, bool waits)
 {
 	const struct epoll_call *call = pointer;
 
-	return (int)anyv_fd_result(anyv_epoll_wait_with(NEXT(epoll_pwait), call->epoll,
+	return (int)anyv_fd_result(anyv_epoll_wait_with(call->kernel_wait, call->epoll,
 							call->events, call->most,
 							waits ? call->timeout_ns : 0, call->mask));
 }
@@ -193,16 +194,29 @@ static int wait_for_events(struct epoll_call call)
 				   &call);
 }
 
-int epoll_pwait(int epoll, struct epoll_event *events, int most, int timeout, const sigset_t *mask)
+INTERPOSE(int, epoll_pwait,
+	  (int epoll, struct epoll_event *events, int most, int timeout, const sigset_t *mask))
 {
 	if (anyv_caller.inside)
 		return NEXT(epoll_pwait)(epoll, events, most, timeout, mask);
-	return wait_for_events((struct epoll_call){ epoll, events, most, from_ms(timeout), mask });
+	return wait_for_events((struct epoll_call){ NEXT(epoll_pwait), epoll, events, most,
+						    from_ms(timeout), mask });
+}
+
+DECLARE_NEXT(epoll_wait)
+static int wait_unmasked(int epoll, struct epoll_event *events, int most, int timeout,
+			 const sigset_t *mask)
+{
+	(void)mask;
+	return NEXT(epoll_wait)(epoll, events, most, timeout);
 }
 
 int epoll_wait(int epoll, struct epoll_event *events, int most, int timeout)
 {
-	return epoll_pwait(epoll, events, most, timeout, NULL);
+	if (anyv_caller.inside)
+		return NEXT(epoll_wait)(epoll, events, most, timeout);
+	return wait_for_events(
+		(struct epoll_call){ wait_unmasked, epoll, events, most, from_ms(timeout), NULL });
 }
 
 INTERPOSE(int, epoll_pwait2,
@@ -211,6 +225,6 @@ INTERPOSE(int, epoll_pwait2,
 {
 	if (anyv_caller.inside || !is_valid(timeout))
 		return NEXT(epoll_pwait2)(epoll, events, most, timeout, mask);
-	return wait_for_events(
-		(struct epoll_call){ epoll, events, most, from_timespec(timeout), mask });
+	return wait_for_events((struct epoll_call){ NEXT(epoll_pwait), epoll, events, most,
+						    from_timespec(timeout), mask });
 }

@@ -9,6 +9,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -29,7 +30,7 @@ static void before_fork(void)
 		anyv_relay_start(anyv_socket_of(node));
 }
 
-/* These need a process with one thread, or set what every thread must then have alike. */
+/* These need a process with one thread. */
 
 INTERPOSE(int, unshare, (int flags))
 {
@@ -43,11 +44,26 @@ INTERPOSE(int, setns, (int fd, int type))
 	return NEXT(setns)(fd, type);
 }
 
-int capset(void *header, const void *data);
-INTERPOSE(int, capset, (void *header, const void *data))
+void anyv_will_be_confined(void)
 {
-	anyv_tcp_stop_if_running();
-	return NEXT(capset)(header, data);
+	anyv_tcp_stop_for_good();
+	anyv_proxy_look_once();
+}
+
+/* It passes on four words, however many there are. */
+int prctl(int option, ...) __attribute__((no_sanitize("address")));
+INTERPOSE(int, prctl, (int option, ...))
+{
+	long words[4];
+	va_list rest;
+
+	va_start(rest, option);
+	for (size_t i = 0; i < ANYV_COUNT(words); i++)
+		words[i] = va_arg(rest, long);
+	va_end(rest);
+	if (option == PR_SET_SECCOMP)
+		anyv_will_be_confined();
+	return NEXT(prctl)(option, words[0], words[1], words[2], words[3]);
 }
 
 /* A flush needs one descriptor. */

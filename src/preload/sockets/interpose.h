@@ -21,6 +21,10 @@ static inline bool anyv_tracks(int fd)
 /* Makes a socket work without this library, and in other processes. */
 void anyv_hand_to_kernel(int fd);
 
+/* Before seccomp or Landlock. Either would miss the TCP thread, and may forbid the calls that we
+ * add to the program's. */
+void anyv_will_be_confined(void);
+
 /* For a new copy of a socket. stdio writes a standard stream by calls that we do not see. */
 static inline int anyv_note_copy(int fd)
 {

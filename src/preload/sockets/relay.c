@@ -55,6 +55,7 @@ union rights {
 };
 
 static struct anyv_list relays;
+static atomic_bool has_no_proxy;
 static char buffers[ANYV_SOCKET_SHARDS][128 * 1024];
 
 static bool read_name(int fd, struct proxy_name *name)
@@ -70,7 +71,16 @@ static bool read_name(int fd, struct proxy_name *name)
 
 bool anyv_is_proxy(int fd)
 {
-	return read_name(fd, &(struct proxy_name){ 0 });
+	return !anyv_load(&has_no_proxy) && read_name(fd, &(struct proxy_name){ 0 });
+}
+
+void anyv_proxy_look_once(void)
+{
+	int fd = 0;
+
+	while (fd < FD_SETSIZE && !anyv_is_proxy(fd))
+		fd++;
+	anyv_store(&has_no_proxy, fd == FD_SETSIZE);
 }
 
 int anyv_proxy_name(int fd, bool peer, struct sockaddr *address, socklen_t *length)
@@ -380,6 +390,7 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 	}
 	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", ends[0]);
 	relay->inode = anyv_kept_open(open(path, O_PATH | O_CLOEXEC));
+	anyv_store(&has_no_proxy, false);
 	socket->linger.l_onoff = 0; /* the proxy's counts from now on */
 	socket->references++;
 	anyv_list_append(&socket->observers, &relay->observer.node);

@@ -14,6 +14,8 @@ void anyv_relay_close_proxies(void);
 
 /* These work in any process, since a proxy's name holds its addresses. */
 bool anyv_is_proxy(int fd);
+/* If the process has none now, that call stops asking the kernel until the process makes one. */
+void anyv_proxy_look_once(void);
 /* Tells the relay what a close is to mean. Does nothing for another descriptor. */
 void anyv_proxy_note_linger(int fd, const struct linger *linger);
 /* These have libc's convention. */

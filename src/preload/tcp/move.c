@@ -174,9 +174,6 @@ struct anyv_tcp_move *anyv_move_use(struct anyv_tcp_file *file, bool sends)
 	unsigned calls = anyv_load(&file->calls) + 1, second;
 
 	anyv_store(&file->calls, calls);
-	if (anyv_unlikely(!anyv_load(&anyv_tcp_state->is_shown)) &&
-	    anyv_load(&anyv_tcp_state->meters[ANYV_TCP_CONNECTIONS]) && !may_be_in_handler(sends))
-		anyv_tcp_show_meters();
 	if (anyv_likely(anyv_load(&file->move)))
 		return anyv_move_hold(file);
 	second = (unsigned)time(NULL);

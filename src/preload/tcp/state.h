@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "observe/meters_tcp.h"
 #include "preload/tcp/ring.h"
 #include "preload/tcp/tcp.h"
 
@@ -99,8 +100,6 @@ struct anyv_tcp_move {
 	} kept;
 };
 
-enum { ANYV_TCP_CONNECTIONS, ANYV_TCP_BYTES_SENT, ANYV_TCP_BYTES_RECEIVED, ANYV_TCP_METERS };
-
 struct anyv_tcp_state {
 	struct anyv_tcp_file files[ANYV_TCP_FILES];
 	struct anyv_tcp_move moves[ANYV_TCP_MOVES];
@@ -108,10 +107,10 @@ struct anyv_tcp_state {
 
 	enum anyv_tcp_thread_state { ANYV_UNSTARTED, ANYV_STARTING, ANYV_RUNNING } _Atomic thread;
 	atomic_int thread_id;
-	atomic_bool has_stopped, is_shown;
+	atomic_bool has_stopped;
 	atomic_uint doorbell;
 	uint64_t inbox_name[2], password;
-	_Atomic uint64_t meters[ANYV_TCP_METERS];
+	struct anyv_tcp_meters meters; /* the TCP thread's own */
 };
 
 /* NULL if it could not be mapped. */

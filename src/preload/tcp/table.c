@@ -14,6 +14,7 @@
 
 struct anyv_tcp_state *anyv_tcp_state;
 static pthread_key_t main_thread;
+static atomic_bool is_confined;
 
 /* The connections that a child of this thread's fork may yet move. */
 static _Thread_local struct inheritance {
@@ -24,6 +25,12 @@ static _Thread_local struct inheritance {
 		atomic_uint *holders;
 	} unused[8];
 } inheritance;
+
+static bool may_move(void)
+{
+	return anyv_tcp_state && !anyv_load(&anyv_tcp_state->has_stopped) &&
+	       !anyv_load(&is_confined);
+}
 
 static bool is_socket(enum anyv_tcp_kind kind)
 {
@@ -59,7 +66,7 @@ static void adopt(int fd, enum anyv_tcp_kind kind, bool nonblocking, atomic_uint
 	struct anyv_tcp_file *file = anyv_tcp_slot(fd);
 
 	/* stdio makes calls that we do not see. */
-	if (!file || fd <= STDERR_FILENO || anyv_load(&anyv_tcp_state->has_stopped))
+	if (!file || fd <= STDERR_FILENO || !may_move())
 		return;
 	forget(file, true);	  /* in case it was closed unseen */
 	anyv_tcp_set_leave(file); /* or joined a set just as it was forgotten */
@@ -77,7 +84,7 @@ void anyv_tcp_created(int fd, int flags)
 {
 	int saved_errno = errno;
 
-	if (anyv_tcp_state) {
+	if (may_move()) {
 		anyv_handshake_prepare();
 		adopt(fd, ANYV_TCP_UNCONNECTED, flags & SOCK_NONBLOCK, NULL);
 	}
@@ -105,8 +112,7 @@ void anyv_tcp_connected(int fd, const struct sockaddr *peer, socklen_t length, i
 	enum anyv_tcp_kind unconnected = ANYV_TCP_UNCONNECTED;
 	struct anyv_tcp_file *file;
 
-	if (!peer && anyv_tcp_state &&
-	    anyv_kernel_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP)
+	if (!peer && may_move() && anyv_kernel_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP)
 		anyv_tcp_created(fd, flags);
 	if (!(file = anyv_tcp_find(fd, ANYV_TCP_UNCONNECTED)))
 		return;
@@ -170,10 +176,10 @@ void anyv_tcp_stop(void)
 	anyv_tcp_await_thread_exit();
 }
 
-void anyv_tcp_stop_if_running(void)
+void anyv_tcp_stop_for_good(void)
 {
-	if (anyv_tcp_state && atomic_load(&anyv_tcp_state->thread_id))
-		anyv_tcp_stop();
+	atomic_store(&is_confined, true);
+	anyv_tcp_stop();
 }
 
 /* A server that forks for each connection closes its own copy, and the child's can then move. */

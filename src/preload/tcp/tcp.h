@@ -27,8 +27,8 @@ void anyv_tcp_fall_back_inherited(void);
 void anyv_tcp_fall_back_all(void);
 /* Nothing moves any more, and the TCP thread ends. */
 void anyv_tcp_stop(void);
-/* The same only if there is a TCP thread, since a later one inherits what has changed. */
-void anyv_tcp_stop_if_running(void);
+/* The same in its children too, which inherit what confines it. */
+void anyv_tcp_stop_for_good(void);
 
 /* transfer.c */
 

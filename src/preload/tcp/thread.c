@@ -1,9 +1,9 @@
 #include "preload/tcp/thread.h"
 
+#include "base/directory.h"
 #include "base/settings.h"
 #include "base/thread.h"
 #include "base/timer.h"
-#include "observe/meters.h"
 #include "preload/tcp/flush.h"
 #include "preload/tcp/handshake.h"
 #include "preload/tcp/kernel.h"
@@ -11,10 +11,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <infiniband/verbs.h>
 #include <limits.h>
 #include <linux/close_range.h>
 #include <linux/futex.h>
+#include <stdio.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -48,10 +48,8 @@ static void meter(struct anyv_tcp_move *move)
 {
 	uint64_t sent = anyv_load(&move->sent), received = anyv_load(&move->received);
 
-	anyv_meter_add(&anyv_tcp_state->meters[ANYV_TCP_BYTES_SENT],
-		       sent - move->kept.metered_sent);
-	anyv_meter_add(&anyv_tcp_state->meters[ANYV_TCP_BYTES_RECEIVED],
-		       received - move->kept.metered_received);
+	anyv_tcp_state->meters.bytes_sent += sent - move->kept.metered_sent;
+	anyv_tcp_state->meters.bytes_received += received - move->kept.metered_received;
 	move->kept.metered_sent = sent;
 	move->kept.metered_received = received;
 }
@@ -194,8 +192,7 @@ static bool tick(struct anyv_tcp_move *move, bool link_is_readable, uint64_t now
 	}
 	if (link_is_readable && !anyv_handshake_continue(move))
 		return false;
-	anyv_meter_add(&anyv_tcp_state->meters[ANYV_TCP_CONNECTIONS],
-		       anyv_load(&move->phase) == ANYV_MOVE_DONE);
+	anyv_tcp_state->meters.connections += anyv_load(&move->phase) == ANYV_MOVE_DONE;
 	return true;
 }
 
@@ -205,7 +202,10 @@ static void tick_all(unsigned count, uint64_t now)
 
 	for (unsigned i = 0; i < count; i++)
 		links[i] = (struct pollfd){ anyv_tcp_state->moves[i].kept.link, POLLIN, 0 };
-	ANYV_KERNEL(ppoll, (long)links, count, (long)&(struct timespec){ 0 });
+	/* One call takes no more than RLIMIT_NOFILE. */
+	if (ANYV_KERNEL(ppoll, (long)links, count, (long)&(struct timespec){ 0 }) == -EINVAL)
+		for (unsigned i = 0; i < count; i++)
+			ANYV_KERNEL(ppoll, (long)&links[i], 1, (long)&(struct timespec){ 0 });
 	for (unsigned i = 0; i < count; i++)
 		if (links[i].fd >= 0 && !tick(&anyv_tcp_state->moves[i], links[i].revents, now))
 			atomic_fetch_or(&anyv_tcp_state->moves[i].requests, ANYV_END_MOVE);
@@ -251,9 +251,46 @@ static int open_inbox(void)
 	return ANYV_KERNEL(bind, inbox, (long)&address, length) ? -1 : inbox;
 }
 
+/* Where `anyverbs ps` finds the counters. */
+struct record {
+	int fd;
+	off_t offset;
+	struct anyv_tcp_meters shown;
+};
+
+/* A process that has given up root may no longer reach the fabric, and is then not shown. */
+static void claim_record(struct record *record)
+{
+	struct anyv_tcp_meters *meters = &anyv_tcp_state->meters;
+	int directory = (int)ANYV_KERNEL(openat, AT_FDCWD, (long)anyv_settings()->fabric, O_PATH);
+
+	meters->pid = getpid();
+	(void)snprintf(meters->name, sizeof(meters->name), "%s", program_invocation_short_name);
+	record->fd = (int)ANYV_KERNEL(
+		openat, directory, (long)ANYV_TCP_METERS_FILE, O_RDWR | O_CREAT | O_NOFOLLOW,
+		anyv_settings()->has_group ? ANYV_FABRIC_FILE_MODE : S_IRUSR | S_IWUSR);
+	anyv_kernel_close(&directory);
+	for (;; record->offset += (off_t)sizeof(*meters)) {
+		struct flock lock = anyv_tcp_meters_lock(record->offset);
+
+		if (ANYV_KERNEL(fcntl, record->fd, F_SETLK, (long)&lock) != -EAGAIN)
+			return;
+	}
+}
+
+static void update_record(struct record *record)
+{
+	if (!memcmp(&record->shown, &anyv_tcp_state->meters, sizeof(record->shown)))
+		return;
+	record->shown = anyv_tcp_state->meters;
+	ANYV_KERNEL(pwrite64, record->fd, (long)&record->shown, sizeof(record->shown),
+		    record->offset);
+}
+
 static void *run(void *started)
 {
 	int inbox = open_inbox();
+	struct record record = { 0 };
 	uint64_t next_tick = 0;
 
 	pthread_setname_np(pthread_self(), "anyverbs-tcp");
@@ -263,7 +300,10 @@ static void *run(void *started)
 	if (inbox >= 0)
 		atomic_store(&anyv_tcp_state->thread, ANYV_RUNNING);
 	sem_post(started);
-	while (inbox >= 0) {
+	if (inbox < 0)
+		return NULL;
+	claim_record(&record);
+	for (;;) {
 		unsigned rung = atomic_load(&anyv_tcp_state->doorbell);
 		bool has_stopped = atomic_load(&anyv_tcp_state->has_stopped), is_under_way, taken;
 		uint64_t now = anyv_now();
@@ -275,39 +315,12 @@ static void *run(void *started)
 		}
 		is_under_way = serve_all(&taken);
 		if (has_stopped && !taken)
-			break;
+			return NULL;
+		update_record(&record);
 		ANYV_KERNEL(futex, (long)&anyv_tcp_state->doorbell, FUTEX_WAIT_PRIVATE, rung,
 			    is_under_way ? (long)&(struct timespec){ 0, (long)(next_tick - now) }
 					 : 0);
 	}
-	return NULL;
-}
-
-/* `anyverbs ps` asks the members of the fabric, which a process becomes with its first queue. A
- * process that has given up root may no longer enter. */
-void anyv_tcp_show_meters(void)
-{
-	static const char *const labels[] = { "connections", "bytes_sent", "bytes_received" };
-	static struct anyv_meters meters = { .name = "sdp",
-					     .labels = labels,
-					     .count = ANYV_TCP_METERS };
-	struct ibv_device **devices;
-	struct ibv_context *context;
-	int saved_errno = errno;
-	struct ibv_cq *cq;
-
-	if (!atomic_exchange(&anyv_tcp_state->is_shown, true) &&
-	    !access(anyv_settings()->fabric, W_OK) && (devices = ibv_get_device_list(NULL))) {
-		meters.values = anyv_tcp_state->meters;
-		anyv_meters_publish(&meters);
-		if (*devices && (context = ibv_open_device(*devices))) {
-			if ((cq = ibv_create_cq(context, 1, NULL, NULL, 0)))
-				ibv_destroy_cq(cq);
-			ibv_close_device(context);
-		}
-		ibv_free_device_list(devices);
-	}
-	errno = saved_errno;
 }
 
 /* A move that a jump out of a call has left held keeps the thread, so the wait is bounded. */
@@ -315,10 +328,13 @@ void anyv_tcp_await_thread_exit(void)
 {
 	int thread = atomic_load(&anyv_tcp_state->thread_id);
 
+	if (!thread)
+		return;
 	anyv_tcp_ring_doorbell();
 	for (uint64_t end = anyv_now() + IDLE_TIME;
-	     thread && !ANYV_KERNEL(tgkill, getpid(), thread, 0) && anyv_now() < end;)
+	     !ANYV_KERNEL(tgkill, getpid(), thread, 0) && anyv_now() < end;)
 		sched_yield();
+	atomic_store(&anyv_tcp_state->thread_id, 0);
 }
 
 void anyv_tcp_start_thread(void)

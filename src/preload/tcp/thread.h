@@ -3,10 +3,8 @@
  * move it never wakes. */
 #pragma once
 
-/* Neither is for a signal handler, and each does nothing if it has been tried before. The second
- * makes `anyverbs ps` list the process. */
+/* Not for a signal handler. It does nothing if it has been tried before. */
 void anyv_tcp_start_thread(void);
-void anyv_tcp_show_meters(void);
 
 /* Once all moves have been stopped. */
 void anyv_tcp_await_thread_exit(void);

@@ -5,7 +5,8 @@ add_link_options(-fno-sanitize=all)
 link_libraries(check)
 
 add_executable(socket_twins twins.c pairs.c)
-add_executable(socket_cases cases.c waiting.c processes.c unseen.c handover.c pairs.c)
+add_executable(socket_cases cases.c waiting.c processes.c shared.c unseen.c confined.c
+	handover.c pairs.c)
 add_executable(socket_storm storm.c handover.c pairs.c)
 add_executable(socket_lives lives.c handover.c pairs.c)
 target_link_libraries(socket_cases pthread)
@@ -24,6 +25,9 @@ foreach(name ${names})
 		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/programs.sh ${name})
 	set_tests_properties(sockets.${name} PROPERTIES PROCESSORS 2)
 endforeach()
+
+add_test(NAME sockets.as_root COMMAND anyverbs run --private --sockets -- $<TARGET_FILE:socket_cases> --as-root)
+set_tests_properties(sockets.as_root PROPERTIES SKIP_RETURN_CODE 77)
 
 add_test(NAME sockets.wire COMMAND ${harness}/two-hosts
 	${CMAKE_CURRENT_SOURCE_DIR}/wire.sh ${PROJECT_BINARY_DIR})

@@ -378,14 +378,19 @@ static int lose_the_queue_pair(void)
 int main(int argc, char **argv)
 {
 	const struct test_case *const lists[] = { stream_cases, waiting_cases, process_cases,
-						  unseen_cases };
+						  shared_cases, unseen_cases,  confined_cases };
 	unsigned ran = 0, failed = 0;
 
 	if (argc == 2 && !strcmp(argv[1], "--idle"))
 		idle();
 	if (argc == 2 && !strcmp(argv[1], "--broken"))
 		return lose_the_queue_pair();
-	for (int list = 0; list < 4; list++) {
+	if (argc == 2 && !strcmp(argv[1], "--as-root")) {
+		const struct test_case test = CASE(keep_capabilities);
+
+		return geteuid() ? 77 : !run(&test, MOVED) || !run(&test, NATIVE);
+	}
+	for (size_t list = 0; list < sizeof(lists) / sizeof(*lists); list++) {
 		for (const struct test_case *test = lists[list]; test->name; test++) {
 			bool wanted = argc == 1;
 

@@ -118,12 +118,53 @@ void expect_end(int fd)
 	CHECK(read(fd, &(char){ 0 }, 1) == 0);
 }
 
+void expect_no_move(const int ends[2])
+{
+	uint64_t before = kernel_bytes(ends[1]), sent = 0;
+
+	for (uint64_t end = now_ms() + 100; now_ms() < end || sent < 100; sent++) {
+		put(ends[sent & 1], sent, 1);
+		expect(ends[!(sent & 1)], sent, 1);
+	}
+	CHECK(kernel_bytes(ends[1]) == before + (sent + 1) / 2);
+}
+
 short await_events(int fd, short events)
 {
 	struct pollfd polled = { .fd = fd, .events = events };
 
 	CHECK(poll(&polled, 1, PATIENCE_MS) == 1);
 	return polled.revents;
+}
+
+int with_client(enum kind kind, void (*client)(int fd), pid_t *pid)
+{
+	struct sockaddr_in address;
+	int told[2], listener, fd;
+
+	CHECK(!pipe(told));
+	*pid = fork();
+	if (!*pid) {
+		CHECK(read(told[0], &address, sizeof(address)) == sizeof(address));
+		fd = open_socket(kind);
+		CHECK(!connect(fd, &address, sizeof(address)));
+		client(fd);
+		exit(0);
+	}
+	listener = open_listener(kind, &address);
+	CHECK(write(told[1], &address, sizeof(address)) == sizeof(address));
+	fd = accept_one(kind, listener);
+	CHECK(!close(listener));
+	return fd;
+}
+
+void fork_briefly(void)
+{
+	pid_t child = fork();
+
+	if (!child)
+		_exit(0);
+	await_child(child);
 }
 
 void await_child(pid_t child)

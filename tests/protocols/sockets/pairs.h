@@ -17,6 +17,8 @@
 #define AF_INET_SDP 27
 #define PATIENCE_MS 20000
 
+enum { SOME = 50000 };
+
 enum kind {
 	KERNEL, /* made by raw system calls, which the library does not see */
 	MOVED,	/* TCP */
@@ -33,6 +35,8 @@ void open_pair(enum kind kind, int ends[2]);
 /* Exchanges bytes until neither direction goes through the kernel. */
 void wait_for_sdp(const int ends[2]);
 void open_sdp_pair(enum kind kind, int ends[2]);
+/* Exchanges bytes for long enough for any move. */
+void expect_no_move(const int ends[2]);
 /* What has come through the kernel: 0 on a native socket. */
 uint64_t kernel_bytes(int fd);
 
@@ -43,6 +47,9 @@ void expect(int fd, uint64_t position, size_t length);
 void expect_end(int fd);
 
 short await_events(int fd, short events);
+/* Starts a process that connects and runs `client`. Returns the accepted end. */
+int with_client(enum kind kind, void (*client)(int fd), pid_t *pid);
+void fork_briefly(void);
 void await_child(pid_t child);
 uint64_t now_ms(void);
 
@@ -62,4 +69,7 @@ struct test_case {
 	}
 
 /* Each ends with an empty one. */
-extern const struct test_case waiting_cases[], process_cases[], unseen_cases[];
+extern const struct test_case waiting_cases[], process_cases[], shared_cases[], unseen_cases[],
+	confined_cases[];
+/* A case that needs root. */
+void keep_capabilities(enum kind kind);

@@ -3,38 +3,12 @@
 #include "pairs.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
-
-enum { SOME = 50000 };
-
-/* Starts a process that connects and runs `client`. Returns the accepted end. */
-static int with_client(enum kind kind, void (*client)(int fd), pid_t *pid)
-{
-	struct sockaddr_in address;
-	int told[2], listener, fd;
-
-	CHECK(!pipe(told));
-	*pid = fork();
-	if (!*pid) {
-		CHECK(read(told[0], &address, sizeof(address)) == sizeof(address));
-		fd = open_socket(kind);
-		CHECK(!connect(fd, &address, sizeof(address)));
-		client(fd);
-		exit(0);
-	}
-	listener = open_listener(kind, &address);
-	CHECK(write(told[1], &address, sizeof(address)) == sizeof(address));
-	fd = accept_one(kind, listener);
-	CHECK(!close(listener));
-	return fd;
-}
 
 static void echo_for_a_while(int fd)
 {
@@ -367,15 +341,6 @@ static int with_stopped_client(enum kind kind, pid_t *client)
 	return fd;
 }
 
-static void fork_briefly(void)
-{
-	pid_t child = fork();
-
-	if (!child)
-		_exit(0);
-	await_child(child);
-}
-
 static void fork_needs_nothing_of_a_stopped_peer(enum kind kind)
 {
 	pid_t client;
@@ -388,262 +353,6 @@ static void fork_needs_nothing_of_a_stopped_peer(enum kind kind)
 	CHECK(!shutdown(fd, SHUT_WR));
 	expect_end(fd);
 	await_child(client);
-}
-
-/* More than any buffer holds. */
-static char written[12 << 20], received[sizeof(written)];
-
-static void *write_in_one_call(void *fd)
-{
-	CHECK(write(*(int *)fd, written, sizeof(written)) == sizeof(written));
-	return NULL;
-}
-
-static void *read_in_one_call(void *fd)
-{
-	CHECK(recv(*(int *)fd, received, sizeof(received), MSG_WAITALL) == sizeof(received));
-	return NULL;
-}
-
-static void fork_cuts_no_call_short(enum kind kind)
-{
-	pthread_t writer, reader;
-	int out[2], in[2];
-
-	open_pair(kind, out);
-	open_pair(kind, in);
-	fill(written, 0, sizeof(written));
-	CHECK(!pthread_create(&writer, NULL, write_in_one_call, &out[0]));
-	CHECK(!pthread_create(&reader, NULL, read_in_one_call, &in[1]));
-	put(in[0], 0, 100);
-	await_events(out[1], POLLIN);
-	usleep(10000);
-	fork_briefly();
-	CHECK(write(in[0], written + 100, sizeof(written) - 100) == sizeof(written) - 100);
-	CHECK(!pthread_join(reader, NULL) && !memcmp(received, written, sizeof(written)));
-	memset(received, 0, sizeof(received));
-	read_in_one_call(&out[1]);
-	CHECK(!pthread_join(writer, NULL) && !memcmp(received, written, sizeof(written)));
-}
-
-static void unread_bytes_reset_after_a_fork(enum kind kind)
-{
-	int ends[2];
-
-	open_pair(kind, ends);
-	fork_briefly();
-	put(ends[0], 0, 10);
-	await_events(ends[1], POLLIN);
-	CHECK(!close(ends[1]));
-	FAILS(read(ends[0], &(char){ 0 }, 1), ECONNRESET);
-}
-
-static void set_no_linger(int fd, bool on)
-{
-	CHECK(!setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){ on, 0 },
-			  sizeof(struct linger)));
-}
-
-static void no_linger_resets_after_a_fork(enum kind kind)
-{
-	int before[2], in_child[2], undone[2], shut[2], heir[2];
-	struct sockaddr_in address;
-	int listener = open_listener(kind, &address);
-	pid_t child;
-
-	open_pair(kind, before);
-	open_pair(kind, in_child);
-	open_pair(kind, undone);
-	open_pair(kind, shut);
-	set_no_linger(before[0], true);
-	set_no_linger(undone[0], true);
-	set_no_linger(shut[0], true);
-	set_no_linger(listener, true);
-	if (!(child = fork())) {
-		set_no_linger(in_child[0], true);
-		_exit(0);
-	}
-	await_child(child);
-	heir[1] = open_socket(kind);
-	CHECK(!connect(heir[1], &address, sizeof(address)));
-	heir[0] = accept_one(kind, listener);
-	set_no_linger(undone[0], false);
-	CHECK(!shutdown(shut[0], SHUT_RDWR));
-	CHECK(!close(before[0]) && !close(in_child[0]) && !close(undone[0]) && !close(heir[0]));
-	FAILS(read(before[1], &(char){ 0 }, 1), ECONNRESET);
-	FAILS(read(in_child[1], &(char){ 0 }, 1), ECONNRESET);
-	FAILS(read(heir[1], &(char){ 0 }, 1), ECONNRESET);
-	expect_end(undone[1]);
-	expect_end(shut[1]);
-}
-
-static void addresses_are_ignored_after_a_fork(enum kind kind)
-{
-	struct sockaddr_in address = { .sin_family = AF_INET };
-	struct mmsghdr message = { .msg_hdr = { .msg_name = &address,
-						.msg_namelen = sizeof(address),
-						.msg_iov = &(struct iovec){ "bc", 2 },
-						.msg_iovlen = 1 } };
-	char got[5];
-	int ends[2];
-
-	open_pair(kind, ends);
-	CHECK(!getpeername(ends[0], &address, &(socklen_t){ sizeof(address) }));
-	fork_briefly();
-	CHECK(sendto(ends[0], "a", 1, 0, &address, sizeof(address)) == 1);
-	CHECK(sendmsg(ends[0], &message.msg_hdr, 0) == 2);
-	CHECK(sendmmsg(ends[0], &message, 1, 0) == 1 && message.msg_len == 2);
-	CHECK(recv(ends[1], got, 5, MSG_WAITALL) == 5 && !memcmp(got, "abcbc", 5));
-}
-
-static void waiting_for_all_keeps_a_reset(enum kind kind)
-{
-	struct msghdr message = { .msg_iov = &(struct iovec){ received, 20 }, .msg_iovlen = 1 };
-
-	for (int way = 0; way < 3; way++) {
-		int ends[2];
-
-		open_pair(kind, ends);
-		fork_briefly();
-		put(ends[0], 0, 10);
-		put(ends[1], 0, 10);
-		await_events(ends[0], POLLIN);
-		await_events(ends[1], POLLIN);
-		CHECK(!close(ends[0]));
-		CHECK((way == 0	  ? recv(ends[1], received, 20, MSG_WAITALL)
-		       : way == 1 ? recvfrom(ends[1], received, 20, MSG_WAITALL, NULL, NULL)
-				  : recvmsg(ends[1], &message, MSG_WAITALL)) == 10);
-		FAILS(read(ends[1], received, 1), ECONNRESET);
-		CHECK(recvfrom(ends[1], received, 20, MSG_WAITALL, NULL, NULL) == 0);
-	}
-}
-
-/* Neither end reads, so only a reset can end the second writer's call. */
-static void a_closed_writer_holds_up_no_other(enum kind kind)
-{
-	int ends[2];
-
-	open_pair(kind, ends);
-	fork_briefly();
-	do
-		while (send(ends[0], written, 1 << 16, MSG_DONTWAIT) > 0)
-			continue;
-	while (poll(&(struct pollfd){ ends[0], POLLOUT, 0 }, 1, 30));
-	CHECK(!close(ends[0]));
-	while (send(ends[1], written, 1 << 16, MSG_NOSIGNAL) > 0)
-		continue;
-	CHECK(errno == ECONNRESET || errno == EPIPE);
-}
-
-static void *read_for_ever(void *fd)
-{
-	(void)!read(*(int *)fd, &(char){ 0 }, 1);
-	_exit(1);
-}
-
-static void *poll_for_ever(void *fd)
-{
-	while (poll(&(struct pollfd){ *(int *)fd, POLLIN, 0 }, 1, -1) < 0 && errno == EINTR)
-		continue;
-	_exit(1);
-}
-
-static void exit_beside_readers(int fd)
-{
-	pthread_t thread;
-
-	fork_briefly();
-	CHECK(!pthread_create(&thread, NULL, read_for_ever, &fd));
-	CHECK(!pthread_create(&thread, NULL, poll_for_ever, &fd));
-	usleep(10000);
-	put(fd, 0, SOME);
-	exit(0);
-}
-
-static void exit_waits_for_no_reader(enum kind kind)
-{
-	pid_t client;
-	int fd = with_client(kind, exit_beside_readers, &client);
-
-	expect(fd, 0, SOME);
-	expect_end(fd);
-	await_child(client);
-}
-
-static void write_between_execs(int fd)
-{
-	CHECK(!fcntl(fd, F_SETFD, FD_CLOEXEC));
-	put(fd, 0, 10);
-	FAILS(execl("/", "/", (char *)NULL), EACCES);
-	put(fd, 10, SOME);
-	execlp("true", "true", (char *)NULL);
-}
-
-static void exec_with_bytes_unread(int fd)
-{
-	CHECK(!fcntl(fd, F_SETFD, FD_CLOEXEC));
-	await_events(fd, POLLIN);
-	execlp("true", "true", (char *)NULL);
-}
-
-static void exec_closes_as_close_does(enum kind kind)
-{
-	pid_t client;
-	int fd = with_client(kind, write_between_execs, &client);
-
-	expect(fd, 0, 10 + SOME);
-	expect_end(fd);
-	await_child(client);
-	CHECK(!close(fd));
-	fd = with_client(kind, exec_with_bytes_unread, &client);
-	put(fd, 0, 10);
-	FAILS(read(fd, &(char){ 0 }, 1), ECONNRESET);
-	await_child(client);
-}
-
-static void a_connection_waits_for_a_descriptor(enum kind kind)
-{
-	struct sockaddr_in address;
-	int listener = open_listener(kind, &address), fd = open_socket(kind);
-	struct rlimit limit;
-
-	CHECK(!connect(fd, &address, sizeof(address)) && !getrlimit(RLIMIT_NOFILE, &limit));
-	put(fd, 0, 10);
-	await_events(listener, POLLIN);
-	CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, limit.rlim_max }));
-	FAILS(accept(listener, NULL, NULL), EMFILE);
-	CHECK(!setrlimit(RLIMIT_NOFILE, &limit));
-	expect(accept_one(kind, listener), 0, 10);
-}
-
-static void *write_for_ever(void *fd)
-{
-	while (write(*(int *)fd, "", 1) == 1)
-		continue;
-	_exit(1);
-}
-
-static void exit_fails_no_other_thread(enum kind kind)
-{
-	for (int way = 0; way < 3; way++) {
-		pthread_t writer;
-		pid_t child = fork();
-		int ends[2];
-
-		if (child) {
-			await_child(child);
-			continue;
-		}
-		open_pair(kind, ends);
-		/* The writer is then busy, blocked, or busy on a socket that has been shared. */
-		while (way == 1 && send(ends[0], written, 1 << 16, MSG_DONTWAIT) > 0)
-			continue;
-		if (way == 2)
-			fork_briefly();
-		CHECK(!pthread_create(&writer, NULL, write_for_ever, &ends[0]));
-		usleep(2000);
-		exit(0);
-	}
 }
 
 static volatile pid_t forked;
@@ -700,16 +409,6 @@ const struct test_case process_cases[] = {
 	TCP_CASE(death_loses_nothing),
 	TCP_CASE(reader_is_stopped),
 	CASE(fork_needs_nothing_of_a_stopped_peer),
-	CASE(fork_cuts_no_call_short),
-	CASE(unread_bytes_reset_after_a_fork),
-	CASE(no_linger_resets_after_a_fork),
-	CASE(addresses_are_ignored_after_a_fork),
-	CASE(waiting_for_all_keeps_a_reset),
-	CASE(a_closed_writer_holds_up_no_other),
-	CASE(exit_waits_for_no_reader),
-	CASE(exec_closes_as_close_does),
-	CASE(a_connection_waits_for_a_descriptor),
-	CASE(exit_fails_no_other_thread),
 	TCP_CASE(a_handler_forks),
 	{ 0 },
 };

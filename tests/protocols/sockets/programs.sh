@@ -39,6 +39,9 @@ case_redis() {
 	moved connections 16
 	moved bytes_received 100000
 	moved bytes_sent 100000
+	# The client has gone, and the server is shown although it has no queue.
+	equal "$(anyverbs ps --json | jq -c '[.processes[] | .pid, .name, .state, .sends, .qps]')" \
+		"[$server,\"redis-server\",\"running\",0,[]]"
 	equal "$(redis-cli -h $host -p "$port" set plain yes)" OK
 	# BGSAVE forks, with this connection open.
 	anyverbs run -- redis-cli -h $host -p "$port" >client <<<$'get plain\nbgsave\nget plain'
@@ -147,6 +150,7 @@ case_idle() {
 	local before deadline=$((SECONDS + 30))
 	serve socket_cases --idle
 	moved connections 4
+	equal "$(anyverbs ps --json | jq '.processes | length')" 1
 	until [[ ${before-} == "$(wake_ups "$server")" ]]; do
 		((SECONDS < deadline)) || fail "an idle process keeps waking up"
 		before=$(wake_ups "$server")

@@ -93,18 +93,6 @@ static void overtaken_bytes_are_a_reset(enum kind kind)
 	CHECK(pread(log, line, sizeof(line) - 1, 0) > 0 && strstr(line, "bypassed libc"));
 }
 
-/* Long enough for any move. */
-static void expect_no_move(void)
-{
-	uint64_t before = kernel_bytes(ends[1]), sent = 0;
-
-	for (uint64_t end = now_ms() + 100; now_ms() < end || sent < 100; sent++) {
-		put(ends[sent & 1], sent, 1);
-		expect(ends[!(sent & 1)], sent, 1);
-	}
-	CHECK(kernel_bytes(ends[1]) == before + (sent + 1) / 2);
-}
-
 static void io_uring_stays_on_the_kernel(enum kind kind)
 {
 	struct io_uring_params parameters = { 0 };
@@ -114,14 +102,14 @@ static void io_uring_stays_on_the_kernel(enum kind kind)
 		return; /* the system refuses it */
 	CHECK(mmap(NULL, 1, PROT_READ, MAP_SHARED, ring, IORING_OFF_SQ_RING) != MAP_FAILED);
 	open_pair(kind, ends);
-	expect_no_move();
+	expect_no_move(ends);
 }
 
 static void aio_ends_the_moves(enum kind kind)
 {
 	open_sdp_pair(kind, ends);
 	syscall(SYS_io_setup, 1, &(aio_context_t){ 0 });
-	expect_no_move();
+	expect_no_move(ends);
 }
 
 static void bad_addresses(enum kind kind)
@@ -347,19 +335,6 @@ static void events_with_the_same_data(enum kind kind)
 	CHECK(!eventfd_write(bell, 1) && epoll_wait(epoll, &event, 1, PATIENCE_MS) == 1);
 }
 
-/* The peer is plain, so only the TCP thread has started. */
-static void unshare_finds_one_thread(enum kind kind)
-{
-	struct sockaddr_in address;
-	int listener = open_listener(KERNEL, &address);
-
-	ends[0] = open_socket(kind);
-	CHECK(!connect(ends[0], &address, sizeof(address)));
-	ends[1] = accept_one(KERNEL, listener);
-	expect_no_move();
-	CHECK(!unshare(CLONE_THREAD));
-}
-
 static pthread_barrier_t together;
 
 static void *open_and_move(void *kind)
@@ -443,7 +418,7 @@ static void a_paced_socket_stays_on_the_kernel(enum kind kind)
 {
 	open_pair(kind, ends);
 	CHECK(!setsockopt(ends[0], SOL_SOCKET, SO_MAX_PACING_RATE, &(int){ 1 << 30 }, sizeof(int)));
-	expect_no_move();
+	expect_no_move(ends);
 }
 
 const struct test_case unseen_cases[] = {
@@ -463,7 +438,6 @@ const struct test_case unseen_cases[] = {
 	TCP_CASE(half_a_read_can_be_ended),
 	TCP_CASE(a_write_is_not_split),
 	TCP_CASE(events_with_the_same_data),
-	TCP_CASE(unshare_finds_one_thread),
 	TCP_CASE(the_first_sockets_of_two_threads_move),
 	TCP_CASE(a_thread_writes_while_another_dups),
 	TCP_CASE(a_set_with_workers_changes_at_once),

@@ -1,10 +1,14 @@
 /* What a program does to itself on becoming a daemon, once it has opened the device. */
 #include "harness/endpoint.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <linux/capability.h>
 #include <linux/close_range.h>
+#include <linux/securebits.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -107,6 +111,40 @@ static void drops_privileges(void)
 	use_device();
 }
 
+static void set_capabilities(uint32_t mask)
+{
+	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, gettid() };
+	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = { { mask, mask, 0 } };
+	DIR *threads = opendir("/proc/self/task");
+
+	OK(syscall(SYS_capset, &header, sets));
+	CHECK(threads);
+	for (struct dirent *entry; (entry = readdir(threads));) {
+		header.pid = (int)strtol(entry->d_name, NULL, 10);
+		OK(syscall(SYS_capget, &header, sets));
+		CHECK(sets[0].effective == mask && sets[0].permitted == mask && !sets[1].permitted);
+	}
+	OK(closedir(threads));
+}
+
+/* In setpriv's order. libc would abort if the library thread got another result from setgid(). */
+static void keeps_capabilities(void)
+{
+	require(geteuid() == 0, "being root");
+	use_device();
+	meet();
+	if (side.active) {
+		OK(side.variant ? prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP)
+				: prctl(PR_SET_KEEPCAPS, 1));
+		OK(setuid(NOBODY));
+		set_capabilities(CAP_TO_MASK(CAP_SETGID));
+		OK(setgid(NOBODY));
+		set_capabilities(0);
+		CHECK(setgid(0) && errno == EPERM);
+	}
+	use_device();
+}
+
 /* clang-format off */
 CASES({ "daemon.closes.one_by_one", PAIR, closes_all, ONE_BY_ONE },
       { "daemon.closes.range", PAIR, closes_all, RANGE },
@@ -116,4 +154,6 @@ CASES({ "daemon.closes.one_by_one", PAIR, closes_all, ONE_BY_ONE },
       { "confines_itself.root.at_once", PAIR, changes_root, false },
       { "confines_itself.root.later", PAIR, changes_root, true },
       { "confines_itself.user.at_once", PAIR, drops_privileges, false },
-      { "confines_itself.user.later", PAIR, drops_privileges, true })
+      { "confines_itself.user.later", PAIR, drops_privileges, true },
+      { "confines_itself.user.keeps_capabilities", PAIR, keeps_capabilities, false },
+      { "confines_itself.user.secure_bits", PAIR, keeps_capabilities, true })
