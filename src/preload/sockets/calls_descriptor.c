@@ -65,7 +65,7 @@ static void will_duplicate(int fd, int copy)
 	if (fd == copy)
 		return;
 	anyv_tcp_fall_back(fd);
-	anyv_tcp_fall_back(copy);
+	anyv_tcp_will_replace(copy);
 }
 
 INTERPOSE(int, dup3, (int fd, int copy, int flags))

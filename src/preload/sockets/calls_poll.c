@@ -54,16 +54,18 @@ struct poll_call {
 
 DECLARE_NEXT(poll)
 DECLARE_NEXT(ppoll)
-static int ask_poll(void *pointer, bool waits)
+static int ask_poll(void *pointer, enum anyv_tcp_ask how)
 {
 	const struct poll_call *call = pointer;
-	const struct timespec *timeout = waits ? call->timeout : &no_wait;
+	const struct timespec *timeout = how == ANYV_ASK_AS_GIVEN ? call->timeout : &no_wait;
+	const sigset_t *mask = how == ANYV_ASK_NO_MASK ? NULL : call->mask;
 
 	if (is_valid(timeout) && polls_ours(call->fds, call->count))
 		return (int)anyv_fd_result(
-			anyv_fd_poll(call->fds, call->count, from_timespec(timeout), call->mask));
-	return call->ms ? NEXT(poll)(call->fds, call->count, waits ? *call->ms : 0)
-			: NEXT(ppoll)(call->fds, call->count, timeout, call->mask);
+			anyv_fd_poll(call->fds, call->count, from_timespec(timeout), mask));
+	return call->ms ? NEXT(poll)(call->fds, call->count,
+				     how == ANYV_ASK_AS_GIVEN ? *call->ms : 0)
+			: NEXT(ppoll)(call->fds, call->count, timeout, mask);
 }
 
 int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout, const sigset_t *mask)
@@ -71,7 +73,7 @@ int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout, cons
 	struct poll_call call = { fds, count, timeout, mask, NULL };
 
 	return is_valid(timeout) ? anyv_tcp_poll(fds, count, waits_at_all(timeout), ask_poll, &call)
-				 : ask_poll(&call, true);
+				 : ask_poll(&call, ANYV_ASK_AS_GIVEN);
 }
 
 int poll(struct pollfd *fds, nfds_t count, int timeout)
@@ -116,16 +118,17 @@ struct select_call {
 };
 
 DECLARE_NEXT(pselect)
-static int ask_select(void *pointer, bool waits)
+static int ask_select(void *pointer, enum anyv_tcp_ask how)
 {
 	const struct select_call *call = pointer;
-	const struct timespec *timeout = waits ? call->timeout : &no_wait;
+	const struct timespec *timeout = how == ANYV_ASK_AS_GIVEN ? call->timeout : &no_wait;
+	const sigset_t *mask = how == ANYV_ASK_NO_MASK ? NULL : call->mask;
 	fd_set *const *sets = call->sets;
 
 	if (is_valid(timeout) && selects_ours(call->limit, sets[0], sets[1], sets[2]))
 		return (int)anyv_fd_result(anyv_fd_select(call->limit, sets[0], sets[1], sets[2],
-							  from_timespec(timeout), call->mask));
-	return NEXT(pselect)(call->limit, sets[0], sets[1], sets[2], timeout, call->mask);
+							  from_timespec(timeout), mask));
+	return NEXT(pselect)(call->limit, sets[0], sets[1], sets[2], timeout, mask);
 }
 
 int pselect(int limit, fd_set *read, fd_set *write, fd_set *except, const struct timespec *timeout,
@@ -135,7 +138,7 @@ int pselect(int limit, fd_set *read, fd_set *write, fd_set *except, const struct
 
 	return is_valid(timeout)
 		       ? anyv_tcp_select(limit, call.sets, waits_at_all(timeout), ask_select, &call)
-		       : ask_select(&call, true);
+		       : ask_select(&call, ANYV_ASK_AS_GIVEN);
 }
 
 /* As Linux does, it leaves the time that remains. */
@@ -179,13 +182,17 @@ struct epoll_call {
 	const sigset_t *mask;
 };
 
-static int ask_epoll(void *pointer, bool waits)
+static int ask_epoll(void *pointer, enum anyv_tcp_ask how)
 {
 	const struct epoll_call *call = pointer;
+	int count = (int)anyv_fd_result(
+		anyv_epoll_wait_with(call->kernel_wait, call->epoll, call->events, call->most,
+				     how == ANYV_ASK_AS_GIVEN ? call->timeout_ns : 0, call->mask));
 
-	return (int)anyv_fd_result(anyv_epoll_wait_with(call->kernel_wait, call->epoll,
-							call->events, call->most,
-							waits ? call->timeout_ns : 0, call->mask));
+	/* epoll takes a signal only if it waits, which beside a busy ring it might never do. */
+	if (!count && how == ANYV_ASK_NO_WAIT && call->timeout_ns && call->mask)
+		return NEXT(ppoll)(NULL, 0, &no_wait, call->mask);
+	return count;
 }
 
 static int wait_for_events(struct epoll_call call)

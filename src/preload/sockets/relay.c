@@ -3,6 +3,7 @@
 #include "base/sockaddr.h"
 #include "observe/log.h"
 #include "preload/sockets/descriptors.h"
+#include "preload/tcp/tcp.h"
 #include "ulp/reactor/kept.h"
 #include "ulp/sdp/socket.h"
 #include "ulp/stream/sock.h"
@@ -11,7 +12,6 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -139,30 +139,12 @@ int anyv_proxy_accept(int fd, struct sockaddr *address, socklen_t *length, int f
 /* The kernel's MSG_WAITALL would drop a reset that follows some bytes. */
 ssize_t anyv_proxy_receive_all(int fd, struct msghdr *message, int flags)
 {
-	struct timeval timeout = { 0 };
-	struct anyv_io io;
-	ssize_t total = anyv_io_start(&io, message, flags), got;
-	int unread;
+	uint64_t start = anyv_now();
+	ssize_t got = recvmsg(fd, message, flags & ~MSG_WAITALL);
 
-	if (total)
-		return anyv_fd_result(total);
-	flags &= ~MSG_WAITALL;
-	total = got = recvmsg(fd, message, flags);
-	if (flags & (MSG_DONTWAIT | MSG_PEEK) || fcntl(fd, F_GETFL) & O_NONBLOCK)
-		return total;
-	getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, &(socklen_t){ sizeof(timeout) });
-	while (got > 0 && anyv_io_skip(&io, (size_t)got) && io.left) {
-		struct timespec time = { timeout.tv_sec, timeout.tv_usec * 1000 };
-		struct iovec span = anyv_io_span(&io);
-
-		if (ppoll(&(struct pollfd){ fd, POLLIN, 0 }, 1, timerisset(&timeout) ? &time : NULL,
-			  NULL) <= 0 ||
-		    ioctl(fd, FIONREAD, &unread) || !unread)
-			break;
-		got = recv(fd, span.iov_base, span.iov_len, flags);
-		total += ANYV_MAX(got, 0);
-	}
-	return total;
+	if (got <= 0 || flags & (MSG_DONTWAIT | MSG_PEEK) || fcntl(fd, F_GETFL) & O_NONBLOCK)
+		return got;
+	return anyv_tcp_receive_rest(fd, message, (size_t)got, start);
 }
 
 static ssize_t transfer(struct relay *relay, bool sends, char *bytes, size_t length, int flags)

@@ -278,10 +278,11 @@ struct epoll_wait {
 	void *call;
 };
 
-static int ask_set(void *pointer, bool waits)
+static int ask_set(void *pointer, enum anyv_tcp_ask how)
 {
 	const struct epoll_wait *own = pointer;
 	struct anyv_tcp_file *set = own->set;
+	bool waits = how == ANYV_ASK_AS_GIVEN && own->wait.waits;
 	int count;
 
 	/* A sleeper is counted under the lock, so that no change is put off behind it. */
@@ -294,7 +295,7 @@ static int ask_set(void *pointer, bool waits)
 	} else {
 		atomic_fetch_add(&set->sleepers, waits);
 	}
-	count = own->ask(own->call, waits);
+	count = own->ask(own->call, how);
 	atomic_fetch_sub(&set->sleepers, waits);
 	if (!own->wait.count)
 		return count;
@@ -376,7 +377,7 @@ int anyv_tcp_epoll_wait(int epoll, struct epoll_event *events, int most, bool wa
 			anyv_tcp_asker *ask, void *call)
 {
 	if (!anyv_tcp_slot(epoll) || !events || most <= 0)
-		return ask(call, waits);
+		return ask(call, ANYV_ASK_AS_GIVEN);
 
 	struct anyv_tcp_watched watched[anyv_tcp_most_watched()];
 	struct epoll_wait own = { { ask_set, &own, add_events, waits,

@@ -39,7 +39,7 @@ static int add_to_poll(struct anyv_tcp_wait *wait, int count)
 int anyv_tcp_poll(struct pollfd *fds, nfds_t count, bool waits, anyv_tcp_asker *ask, void *call)
 {
 	if (!anyv_tcp_state || !anyv_load(&anyv_tcp_state->file_count) || !fds)
-		return ask(call, waits);
+		return ask(call, ANYV_ASK_AS_GIVEN);
 
 	struct anyv_tcp_watched watched[ANYV_MIN(count + 1, anyv_tcp_most_watched())];
 	struct poll_wait own = { { ask, call, add_to_poll, waits,
@@ -61,14 +61,14 @@ struct select_wait {
 };
 
 /* The kernel leaves its results in the sets. */
-static int ask_select(void *pointer, bool waits)
+static int ask_select(void *pointer, enum anyv_tcp_ask how)
 {
 	struct select_wait *own = pointer;
 
 	for (size_t i = 0; i < ANYV_COUNT(own->given); i++)
 		if (own->sets[i])
 			memcpy(own->sets[i], &own->given[i], own->size);
-	return own->ask(own->call, waits);
+	return own->ask(own->call, how);
 }
 
 static int add_to_select(struct anyv_tcp_wait *wait, int count)
@@ -108,7 +108,7 @@ int anyv_tcp_select(int limit, fd_set *const sets[3], bool waits, anyv_tcp_asker
 			watch(&own.wait, fd, (unsigned)fd);
 	}
 	if (!own.wait.count)
-		return ask(call, waits);
+		return ask(call, ANYV_ASK_AS_GIVEN);
 	own.ask = ask;
 	own.call = call;
 	own.sets = sets;

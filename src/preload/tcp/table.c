@@ -153,6 +153,13 @@ void anyv_tcp_will_close(unsigned first, unsigned last)
 		forget(&anyv_tcp_state->files[fd], true);
 }
 
+void anyv_tcp_will_replace(int fd)
+{
+	if (anyv_tcp_find(fd, ANYV_TCP_EPOLL))
+		anyv_tcp_set_forget(anyv_tcp_slot(fd));
+	anyv_tcp_fall_back(fd);
+}
+
 void anyv_tcp_fall_back_inherited(void)
 {
 	for (int fd = 0; fd < (int)file_count(); fd++)

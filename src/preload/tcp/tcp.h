@@ -22,6 +22,8 @@ void anyv_tcp_set_nonblocking(int fd, bool nonblocking);
 void anyv_tcp_fall_back(int fd);
 void anyv_tcp_pause(int fd);
 void anyv_tcp_will_close(unsigned first, unsigned last);
+/* By dup2(), which may yet fail. */
+void anyv_tcp_will_replace(int fd);
 /* For all that a new program would inherit; or for all. */
 void anyv_tcp_fall_back_inherited(void);
 void anyv_tcp_fall_back_all(void);
@@ -43,12 +45,21 @@ struct anyv_tcp_call {
 ssize_t anyv_tcp_send(struct anyv_tcp_call *call, int fd, const struct msghdr *message, int flags);
 ssize_t anyv_tcp_receive(struct anyv_tcp_call *call, int fd, struct msghdr *message, int flags);
 ssize_t anyv_tcp_finish(struct anyv_tcp_call *call, ssize_t result);
+/* Completes a blocking MSG_WAITALL on any stream. The call began at `start`, and has received
+ * `done` bytes. Returns the total. */
+ssize_t anyv_tcp_receive_rest(int fd, struct msghdr *message, size_t done, uint64_t start);
 /* FIONREAD, with libc's convention. */
 int anyv_tcp_count_readable(int fd, int *count, int (*next)(int, unsigned long, ...));
 
-/* poll.c and epoll.c. `ask` makes the kernel's call: as the program gave it, or with no wait. */
+/* poll.c and epoll.c. `ask` makes the kernel's call. */
 
-typedef int anyv_tcp_asker(void *call, bool waits);
+enum anyv_tcp_ask {
+	ANYV_ASK_AS_GIVEN,
+	ANYV_ASK_NO_WAIT,
+	ANYV_ASK_NO_MASK, /* nor a wait. A ring has input, so a pending signal must stay so */
+};
+
+typedef int anyv_tcp_asker(void *call, enum anyv_tcp_ask how);
 
 int anyv_tcp_poll(struct pollfd *fds, nfds_t count, bool waits, anyv_tcp_asker *ask, void *call);
 int anyv_tcp_select(int limit, fd_set *const sets[3], bool waits, anyv_tcp_asker *ask, void *call);

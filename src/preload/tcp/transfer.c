@@ -3,6 +3,7 @@
 #include "preload/tcp/kernel.h"
 #include "preload/tcp/move.h"
 #include "preload/tcp/spin.h"
+#include "ulp/socket/layer.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -212,34 +213,40 @@ static size_t receive_from_ring(struct anyv_tcp_move *move, struct anyv_tcp_call
 	return room - to->left;
 }
 
-/* The rest of MSG_WAITALL, by the program's own calls. As in the kernel, any signal ends it, and an
- * error is left for the next call. */
-static size_t receive_rest(int fd, struct anyv_tcp_cursor to)
+/* By the program's own calls. As in the kernel, any signal or urgent data ends it, and an error is
+ * left for the next call. */
+ssize_t anyv_tcp_receive_rest(int fd, struct msghdr *message, size_t done, uint64_t start)
 {
-	struct pollfd polled = { .fd = fd, .events = POLLIN };
+	struct pollfd polled = { .fd = fd, .events = POLLIN | POLLPRI | POLLRDHUP };
 	struct timeval limit = { 0 };
 	int saved_errno = errno, readable;
-	size_t room = to.left;
-	ssize_t got = 1;
+	struct anyv_io io;
+	uint64_t end;
 
+	if (anyv_io_start(&io, message, 0) || !anyv_io_skip(&io, done) || !io.left)
+		return (ssize_t)done;
 	getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, &(socklen_t){ sizeof(limit) });
-	while (to.left && got > 0) {
-		struct timespec timeout = { limit.tv_sec, limit.tv_usec * 1000 };
+	end = start + (uint64_t)ANYV_MIN(limit.tv_sec, INT32_MAX) * ANYV_SECOND +
+	      (uint64_t)limit.tv_usec * ANYV_US;
+	while (io.left) {
+		uint64_t now = anyv_now();
+		struct timespec left = anyv_timespec(end > now ? end - now : 0);
+		struct iovec span = anyv_io_span(&io);
+		ssize_t got;
 
-		while (to.offset == to.piece->iov_len) {
-			to.piece++;
-			to.offset = 0;
-		}
-		if (ppoll(&polled, 1, timerisset(&limit) ? &timeout : NULL, NULL) <= 0 ||
-		    ioctl(fd, FIONREAD, &readable) || !readable)
+		if (ppoll(&polled, 1, timerisset(&limit) ? &left : NULL, NULL) <= 0 ||
+		    (polled.revents != POLLIN && (ioctl(fd, FIONREAD, &readable) || !readable)))
 			break;
-		got = recv(fd, (char *)to.piece->iov_base + to.offset,
-			   to.piece->iov_len - to.offset, MSG_DONTWAIT);
-		to.offset += (size_t)ANYV_MAX(got, 0);
-		to.left -= (size_t)ANYV_MAX(got, 0);
+		got = recv(fd, span.iov_base, span.iov_len, MSG_DONTWAIT);
+		/* Bytes that the poll saw in a ring may now be on their way through the kernel. */
+		if (got < 0 && errno == EAGAIN)
+			continue;
+		if (got <= 0)
+			break;
+		done += anyv_io_skip(&io, (size_t)got);
 	}
 	errno = saved_errno;
-	return room - to.left;
+	return (ssize_t)done;
 }
 
 ssize_t anyv_tcp_receive(struct anyv_tcp_call *call, int fd, struct msghdr *message, int flags)
@@ -276,7 +283,8 @@ ssize_t anyv_tcp_receive(struct anyv_tcp_call *call, int fd, struct msghdr *mess
 	message->msg_namelen = message->msg_name ? 0 : message->msg_namelen;
 	message->msg_controllen = 0;
 	message->msg_flags = flags & MSG_CMSG_CLOEXEC;
-	return (ssize_t)(taken + (wants_all && to.left ? receive_rest(fd, to) : 0));
+	return wants_all && to.left ? anyv_tcp_receive_rest(fd, message, taken, anyv_now())
+				    : (ssize_t)taken;
 }
 
 /* The kernel has given bytes while the ring stayed open, so they came by a call that we did not

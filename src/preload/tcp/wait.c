@@ -67,7 +67,8 @@ static int spin(struct anyv_tcp_wait *wait, uint64_t start)
 		int count = 0;
 
 		if (found & NEEDS_KERNEL) {
-			count = wait->ask(wait->call, false);
+			count = wait->ask(wait->call,
+					  found & HAS_INPUT ? ANYV_ASK_NO_MASK : ANYV_ASK_NO_WAIT);
 			next_ask = now + ANYV_TCP_SLICE;
 		}
 		if (count >= 0 && (found || now == start))
@@ -91,7 +92,7 @@ static void let_go(struct anyv_tcp_wait *wait, bool sleeps)
 
 static int sleep_in_kernel(struct anyv_tcp_wait *wait)
 {
-	int count = wait->ask(wait->call, true);
+	int count = wait->ask(wait->call, ANYV_ASK_AS_GIVEN);
 
 	for (struct anyv_tcp_watched *each = wait->watched; each < wait->watched + wait->count;
 	     each++)
@@ -107,7 +108,7 @@ int anyv_tcp_await(struct anyv_tcp_wait *wait)
 	bool vouches;
 
 	if (!wait->count)
-		return wait->ask(wait->call, wait->waits);
+		return wait->ask(wait->call, ANYV_ASK_AS_GIVEN);
 	start = anyv_now();
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	for (const struct anyv_tcp_watched *each = first; each < first + wait->count; each++)

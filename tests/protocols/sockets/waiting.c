@@ -84,6 +84,67 @@ static void signals(enum kind kind)
 	FAILS(ppoll(&polled, 1, NULL, &none), EINTR);
 }
 
+static int wait_with_mask(int way, int epoll, const sigset_t *mask)
+{
+	fd_set set;
+
+	FD_ZERO(&set);
+	FD_SET(ends[1], &set);
+	return way == 0	  ? ppoll(&(struct pollfd){ ends[1], POLLIN, 0 }, 1, NULL, mask)
+	       : way == 1 ? pselect(ends[1] + 1, &set, NULL, NULL, NULL, mask)
+			  : epoll_pwait(epoll, &(struct epoll_event){ 0 }, 1, -1, mask);
+}
+
+static void input_comes_before_a_pending_signal(enum kind kind)
+{
+	sigset_t alarm_only, none;
+	int epoll = epoll_create1(0);
+
+	open_pair(kind, ends);
+	sigemptyset(&none);
+	sigemptyset(&alarm_only);
+	sigaddset(&alarm_only, SIGALRM);
+	signal(SIGALRM, on_alarm);
+	OK(sigprocmask(SIG_BLOCK, &alarm_only, NULL));
+	OK(epoll_ctl(epoll, EPOLL_CTL_ADD, ends[1], &(struct epoll_event){ .events = EPOLLIN }));
+	for (int way = 0; way < 3; way++) {
+		if (kind != KERNEL)
+			wait_for_sdp(ends);
+		put(ends[0], 0, 1);
+		await_events(ends[1], POLLIN);
+		OK(raise(SIGALRM));
+		CHECK(wait_with_mask(way, epoll, &none) == 1 && alarms == way);
+		expect(ends[1], 0, 1);
+		FAILS(wait_with_mask(way, epoll, &none), EINTR);
+		CHECK(alarms == way + 1);
+	}
+}
+
+static void *trickle(void *unused)
+{
+	while (!usleep(2000) && send(ends[0], "1", 1, MSG_NOSIGNAL) == 1)
+		continue;
+	return unused;
+}
+
+/* No gap is as long as the time-out. */
+static void waiting_for_all_has_one_time_out(enum kind kind)
+{
+	char bytes[500];
+	pthread_t thread;
+
+	open_sdp_pair(kind, ends);
+	if (kind == NATIVE)
+		fork_briefly();
+	OK(setsockopt(ends[1], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){ .tv_usec = 40000 },
+		      sizeof(struct timeval)));
+	OK(pthread_create(&thread, NULL, trickle, NULL));
+	put(ends[0], 0, 1);
+	await_events(ends[1], POLLIN);
+	CHECK_RANGE((size_t)recv(ends[1], bytes, sizeof(bytes), MSG_WAITALL), 1, sizeof(bytes) - 1);
+	CHECK(!close(ends[1]) && !pthread_join(thread, NULL));
+}
+
 static void *read_for_ever(void *unused)
 {
 	expect_end(ends[0]);
@@ -245,9 +306,24 @@ static void epoll_from_outside_after_a_wait(enum kind kind)
 	CHECK(!next_event(inner, ends[1], 0) && !poll(&(struct pollfd){ inner, POLLIN, 0 }, 1, 0));
 }
 
+static void a_replaced_set_has_no_members(enum kind kind)
+{
+	int epoll = epoll_create1(0);
+
+	open_sdp_pair(kind, ends);
+	add(epoll, EPOLL_CTL_ADD, ends[1], EPOLLIN | EPOLLOUT);
+	CHECK(dup2(epoll_create1(0), epoll) == epoll);
+	put(ends[0], 0, 1);
+	CHECK(!next_event(epoll, 0, 0));
+	add(epoll, EPOLL_CTL_ADD, ends[1], EPOLLIN);
+	CHECK(next_event(epoll, ends[1], PATIENCE_MS) == EPOLLIN);
+}
+
 const struct test_case waiting_cases[] = {
 	CASE(time_outs),
 	CASE(signals),
+	CASE(input_comes_before_a_pending_signal),
+	CASE(waiting_for_all_has_one_time_out),
 	CASE(threads_that_block),
 	CASE(many_threads),
 	CASE(last_thread_ends_the_process),
@@ -255,5 +331,6 @@ const struct test_case waiting_cases[] = {
 	CASE(epoll_is_fair),
 	CASE(epoll_from_outside),
 	CASE(epoll_from_outside_after_a_wait),
+	CASE(a_replaced_set_has_no_members),
 	{ 0 },
 };
