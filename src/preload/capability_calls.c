@@ -3,6 +3,7 @@
  * its main thread. */
 #include "base/thread.h"
 #include "base/util.h"
+#include "preload/next.h"
 #include "preload/system_call.h"
 
 #include <errno.h>
@@ -90,40 +91,51 @@ static void lead(const atomic_int *place, pid_t thread)
 	CALL(rt_sigaction, SIGSETXID, (long)&libc_action, 0, sizeof(uint64_t));
 }
 
-long anyv_capability_syscall(long number, const long *words)
+/* Passes on the result of a call that may have changed the capabilities. */
+static long spread(long result)
 {
-	long result = anyv_next_syscall(number, words);
-	int saved_errno = errno, option = (int)words[0];
+	int saved_errno = errno;
 
-	if (result ||
-	    (number == SYS_prctl && option != PR_SET_KEEPCAPS && option != PR_SET_SECUREBITS))
-		return result;
-	for (size_t i = 0; i < ANYV_COUNT(threads); i++) {
+	for (size_t i = 0; !result && i < ANYV_COUNT(threads); i++) {
 		pid_t thread = atomic_load(&threads[i]);
 
 		if (thread && gettid() == getpid())
 			lead(&threads[i], thread);
 	}
 	errno = saved_errno;
-	return 0;
+	return result;
+}
+
+static long after_prctl(int option, long result)
+{
+	return option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ? spread(result) : result;
+}
+
+long anyv_capability_syscall(long number, const long *words)
+{
+	long result = anyv_next_syscall(number, words);
+
+	return number == SYS_prctl ? after_prctl((int)words[0], result) : spread(result);
 }
 
 int capset(void *header, const void *data);
+DECLARE_NEXT(capset)
 int capset(void *header, const void *data)
 {
-	return (int)anyv_capability_syscall(SYS_capset,
-					    (long[ANYV_SYSCALL_WORDS]){ (long)header, (long)data });
+	return (int)spread(NEXT(capset)(header, data));
 }
 
 /* It passes on four words, however many there are. */
+DECLARE_NEXT(prctl)
 __attribute__((no_sanitize_address)) int prctl(int option, ...)
 {
-	long words[ANYV_SYSCALL_WORDS] = { option };
+	long words[4];
 	va_list rest;
 
 	va_start(rest, option);
-	for (int i = 1; i <= 4; i++)
+	for (size_t i = 0; i < ANYV_COUNT(words); i++)
 		words[i] = va_arg(rest, long);
 	va_end(rest);
-	return (int)anyv_capability_syscall(SYS_prctl, words);
+	return (int)after_prctl(option,
+				NEXT(prctl)(option, words[0], words[1], words[2], words[3]));
 }

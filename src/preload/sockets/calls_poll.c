@@ -1,5 +1,5 @@
-/* Interposers that wait. Each reaches the kernel by the call that the program has made, since its
- * seccomp filter may allow no other. */
+/* Interposers that wait. poll() and epoll_wait() reach the kernel as themselves, since the
+ * program's seccomp filter may allow no other call. */
 #include "preload/sockets/interpose.h"
 
 /* libc declares that poll() only writes its array. */

@@ -378,7 +378,8 @@ static int lose_the_queue_pair(void)
 int main(int argc, char **argv)
 {
 	const struct test_case *const lists[] = { stream_cases, waiting_cases, process_cases,
-						  shared_cases, unseen_cases,  confined_cases };
+						  shared_cases, unseen_cases,  confined_cases,
+						  NULL };
 	unsigned ran = 0, failed = 0;
 
 	if (argc == 2 && !strcmp(argv[1], "--idle"))
@@ -390,7 +391,7 @@ int main(int argc, char **argv)
 
 		return geteuid() ? 77 : !run(&test, MOVED) || !run(&test, NATIVE);
 	}
-	for (size_t list = 0; list < sizeof(lists) / sizeof(*lists); list++) {
+	for (size_t list = 0; lists[list]; list++) {
 		for (const struct test_case *test = lists[list]; test->name; test++) {
 			bool wanted = argc == 1;
 
