@@ -20,7 +20,7 @@ CMAKE = CMAKE_GENERATOR=$$(command -v ninja >/dev/null && echo Ninja || echo Uni
 CTEST = ctest --output-on-failure --no-tests=error --timeout 300 $(CTEST_FLAGS)
 
 .PHONY: deps install uninstall package test-fresh
-.PHONY: all demo bench check test test-build test-sanitize test-interop fuzz lint clean
+.PHONY: all demo bench check test test-build test-sanitize test-interop fuzz fuzz-build lint clean
 .PHONY: test-threads test-aarch64 test-applications coverage soak
 .NOTPARALLEL:
 
@@ -104,10 +104,12 @@ SOAK_traffic = --seconds 1800
 soak: test-build
 	$(foreach campaign,$(SOAK),tests/campaigns/soak/run $(BUILD) $(campaign) $(SOAK_$(campaign)) $(SOAK_FLAGS) &&) true
 
-fuzz:
+fuzz-build:
 	@$(PACKAGES) test fuzz
 	CC=clang $(CMAKE) -B $(BUILD)-fuzz -DANYV_FUZZ=ON -DANYV_FUZZ_SECONDS=$(FUZZ_SECONDS)
 	cmake --build $(BUILD)-fuzz --target fuzzers
+
+fuzz: fuzz-build
 	cd $(BUILD)-fuzz && $(CTEST) -j $(CORES) -L fuzz
 
 lint:

@@ -26,15 +26,22 @@ endforeach()
 configure_file(base/adapters/texts.c.in adapter_texts.c @ONLY)
 add_library(anyv_core STATIC ${core_sources} ${CMAKE_CURRENT_BINARY_DIR}/adapter_texts.c)
 target_link_libraries(anyv_core PUBLIC Threads::Threads isal)
-# A dozen tests take all of it, and each would optimise it anew as it links.
-if(ANYV_TESTS AND CMAKE_INTERPROCEDURAL_OPTIMIZATION AND CMAKE_C_COMPILER_ID STREQUAL GNU)
-	target_compile_options(anyv_core PRIVATE -ffat-lto-objects)
-	set(without_lto -fno-lto PARENT_SCOPE)
+# No fuzzer takes these, and optimising instrumented code is slow.
+if(ANYV_FUZZ)
+	file(GLOB unfuzzed core/*.c link/*.c link/shm/*.c link/tap/*.c link/xrc/*.c)
+	set_source_files_properties(${unfuzzed} PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
 foreach(part abi/verbs ulp abi/rdmacm preload cli)
 	add_subdirectory(${part})
 endforeach()
+
+# Many tests take all of these, and each would optimise them anew as it links.
+if(ANYV_TESTS AND CMAKE_INTERPROCEDURAL_OPTIMIZATION AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+	set_property(TARGET anyv_core anyv_ulp anyv_socket anyv_stream anyv_sdp
+		APPEND PROPERTY COMPILE_OPTIONS -ffat-lto-objects)
+	set(without_lto -fno-lto PARENT_SCOPE)
+endif()
 
 # These run on the program's threads, whose stacks may be of 16 KiB. A frame has room for one path.
 if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ)

@@ -13,5 +13,5 @@ add_test(NAME differential.verdicts
 	COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/verdicts $<TARGET_FILE:differential_compare>)
 if(NOT ANYV_SANITIZE)
 	add_test(NAME differential.rxe COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run ${PROJECT_BINARY_DIR} 1 200)
-	set_tests_properties(differential.rxe PROPERTIES LABELS interop TIMEOUT 600)
+	set_tests_properties(differential.rxe PROPERTIES LABELS interop TIMEOUT 600 COST 30) # starts early
 endif()

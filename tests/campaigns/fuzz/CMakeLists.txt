@@ -4,6 +4,7 @@ set(ANYV_FUZZ_SECONDS 5 CACHE STRING "How long each fuzz target runs")
 file(GLOB targets CONFIGURE_DEPENDS *.c)
 if(NOT ANYV_FUZZ)
 	add_library(fuzz_objects OBJECT ${targets})
+	set_target_properties(fuzz_objects PROPERTIES EXCLUDE_FROM_ALL ${ANYV_SANITIZE})
 	return()
 endif()
 

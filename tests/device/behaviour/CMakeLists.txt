@@ -33,7 +33,7 @@ target_link_libraries(behaviour_orderings harness)
 
 if(NOT ANYV_SANITIZE)
 	add_test(NAME behaviour.rxe COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/on-rxe $<TARGET_FILE:behaviour>)
-	set_tests_properties(behaviour.rxe PROPERTIES LABELS interop TIMEOUT 600)
+	set_tests_properties(behaviour.rxe PROPERTIES LABELS interop TIMEOUT 600 COST 80) # starts first
 endif()
 
 if(NOT TARGET anyverbs OR NOT TARGET anyv_verbs)

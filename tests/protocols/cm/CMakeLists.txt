@@ -1,3 +1,4 @@
+add_link_options(${without_lto})
 # The connection manager alone, in a fake world.
 foreach(name codec ids protocol readers)
 	add_executable(cm_${name} ${name}.c)

@@ -1,3 +1,4 @@
+add_link_options(${without_lto})
 add_library(sdp_helpers STATIC program.c peer.c)
 target_link_libraries(sdp_helpers PUBLIC anyv_sdp anyv_system_rdma check)
 
