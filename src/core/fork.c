@@ -83,7 +83,7 @@ static void after_fork_in_child(void)
 	forget_base(anyv_process.base);
 	anyv_rules_count_afresh();
 	memset(&anyv_process.observe->own, 0, sizeof(anyv_process.observe->own));
-	anyv_process.fabric->own = (struct anyv_membership){ 0 };
+	memset(&anyv_process.fabric->own, 0, sizeof(anyv_process.fabric->own));
 	forget_device(&anyv_process.device->own);
 	forget_link(anyv_process.link);
 	memset(anyv_process.cm, 0, sizeof(*anyv_process.cm));

@@ -71,17 +71,17 @@ int anyv_outlet_open(struct anyv_wire_interface *interface)
 	if (setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &deaf, sizeof(deaf)) ||
 	    anyv_socket_set(fd, ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_RECVERR : IPV6_RECVERR, 1) ||
 	    bind(fd, &name.any, size) || getsockname(fd, &name.any, &size) ||
-	    !(interface->outlet = malloc(sizeof(*interface->outlet)))) {
+	    !(interface->outlet = calloc(1, sizeof(*interface->outlet)))) {
 		int error = -errno;
 
 		anyv_fd_drop(&fd);
 		return error;
 	}
-	*interface->outlet = (struct anyv_outlet){ .fd = fd,
-						   .source = interface->addresses[0],
-						   .port = ntohs(name.ipv4.sin_port),
-						   .set = usual,
-						   .pipe = { -1, -1 } };
+	interface->outlet->fd = fd;
+	interface->outlet->source = interface->addresses[0];
+	interface->outlet->port = ntohs(name.ipv4.sin_port);
+	interface->outlet->set = usual;
+	interface->outlet->pipe[0] = interface->outlet->pipe[1] = -1;
 	return 0;
 }
 

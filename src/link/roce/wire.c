@@ -17,6 +17,7 @@
 void anyv_wire_forget(void)
 {
 	struct anyv_wire_state *wire = anyv_wire();
+	struct anyv_recorder recorder = wire->recorder;
 
 	anyv_pool_close();
 	anyv_for_each_interface (interface) {
@@ -26,7 +27,8 @@ void anyv_wire_forget(void)
 	anyv_list_free(&wire->groups);
 	free(wire->batch);
 	free(wire->inbox);
-	*wire = (struct anyv_wire_state){ .recorder = wire->recorder };
+	memset(wire, 0, sizeof(*wire));
+	wire->recorder = recorder;
 }
 
 static void socket_ready(struct anyv_watch *watch, uint32_t epoll_events)
