@@ -431,11 +431,14 @@ static ANYV_ALWAYS_INLINE enum anyv_step try_request(struct anyv_qp *qp, struct 
 	     (step = aim(qp, send)) != ANYV_STEP_DONE) ||
 	    anyv_unlikely((step = enter_target(qp, direct, send)) != ANYV_STEP_DONE))
 		return step;
-	if (!(anyv_send_traits(send) & ANYV_SENDS) || send->length > target->longest_message)
-		step = anyv_rma_step(qp, send);
-	else
+	step = ANYV_STEP_PACKETS;
+	if ((anyv_send_traits(send) & ANYV_SENDS) && send->length <= target->longest_message &&
+	    !direct->held)
 		step = anyv_unlikely(qp->sq.queued) ? ANYV_STEP_WAIT
 						    : send_in_ring(qp, target, send);
+	/* Also for a short SEND whose receive is in a file that may shrink. */
+	if (step == ANYV_STEP_PACKETS && !is_datagram(qp))
+		step = anyv_rma_step(qp, send);
 	if (anyv_unlikely(step == ANYV_STEP_NO_RECEIVE))
 		step = lack_receive(qp);
 	else if (step == ANYV_STEP_DONE)

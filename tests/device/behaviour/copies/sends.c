@@ -1,5 +1,7 @@
-/* A SEND travels in the ring or is copied into place, by its length alone. */
+/* A SEND travels in the ring or is copied into place, by its length and its receive's memory. */
 #include "probe.h"
+
+#include <sys/mman.h>
 
 #include <pthread.h>
 
@@ -164,7 +166,36 @@ static void loser_holds_up_nothing(void)
 	OK(pthread_join(thread, NULL));
 }
 
-CASES({ "send.by_length", PAIR, by_length, 0 },
+/* A file may shrink, so the sender makes even a short copy. It still needs nothing of its target.
+ */
+static void into_file(void)
+{
+	struct endpoint *ep = connect_probed(4 * KIB);
+
+	if (!side.active) {
+		int file = memfd_create("receives", MFD_CLOEXEC);
+
+		OK(ftruncate(file, 4 * KIB));
+		post_receive(ep, 0, 64);
+		use_memory(ep, mmap(NULL, 4 * KIB, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0),
+			   4 * KIB, FULL_ACCESS);
+		post_receive(ep, 64, 64);
+		post_receive(ep, 128, 64);
+		meet();
+		stop_self();
+		expect(ep->recv_cq, 0, IBV_WC_SUCCESS);
+		expect_pattern(ep, 64, 64, 2);
+		expect_pattern(ep, 128, 64, 3);
+		return;
+	}
+	meet();
+	await_peer_stopped();
+	for (uint64_t seed = 1; seed <= 3; seed++)
+		send_pattern(ep, 64, seed);
+	signal_peer(SIGCONT);
+}
+
+CASES({ "send.into_file", PAIR, into_file, 0 }, { "send.by_length", PAIR, by_length, 0 },
       { "send.drains_what_has_begun", PAIR, drains_what_has_begun, 0 },
       { "send.loser_holds_up_nothing", SOLO, loser_holds_up_nothing, 0 },
       { "send.srq_keeps_messages_apart", PAIR, srq_keeps_messages_apart, 0 })
