@@ -50,6 +50,7 @@ static void prepare(void)
 	pinning()->maps_fd = strverscmp(system.release, "6.11") >= 0
 				     ? anyv_fd_keep(anyv_proc_open("thread-self/maps", O_RDONLY))
 				     : -1;
+	anyv_store(&pinning()->pid, getpid());
 	pinning()->is_prepared = true;
 }
 

@@ -26,6 +26,15 @@ bool anyv_memory_touch(uint64_t address, uint64_t length, bool for_writing)
 	       !msync(anyv_pointer(start), length, MS_ASYNC);
 }
 
+/* The copy of a packet's payload finds out by itself whether a file has shrunk, and a trial would
+ * double its cost. An atomic's word is the CPU's to touch. */
+static bool needs_trial(uint32_t flags, uint32_t length)
+{
+	return (~flags & (ANYV_KEY_MAY_SHRINK | ANYV_KEY_DIRECT)) || length <= sizeof(uint64_t) ||
+	       length > ANYV_MAX_FRAME || anyv_checking ||
+	       anyv_load(&anyv_devices()->own.pinning.memory_fd) <= 0;
+}
+
 ANYV_COLD enum anyv_cause anyv_span_prepare(struct anyv_span *span, struct anyv_access access,
 					    struct ibv_sge range)
 {
@@ -41,7 +50,8 @@ ANYV_COLD enum anyv_cause anyv_span_prepare(struct anyv_span *span, struct anyv_
 		return ANYV_FINE;
 	}
 	stale = span->length && anyv_region_is_stale(region, span->address, span->length);
-	gone = stale || !anyv_memory_touch(span->address, span->length, access.needs & writes);
+	gone = stale || (needs_trial(flags, span->length) &&
+			 !anyv_memory_touch(span->address, span->length, access.needs & writes));
 	if (anyv_checking && !(flags & IBV_ACCESS_ON_DEMAND))
 		anyv_check_memory_used(region->entry->key, span->address, span->length, remote,
 				       gone);
@@ -92,13 +102,16 @@ static ANYV_COLD bool copy_by_kernel(void *to, const void *from, size_t length, 
 	struct iovec target = { to, length }, source = { (void *)from, length };
 	const struct iovec *here = fills ? &source : &target, *there = fills ? &target : &source;
 	long memory_fd = anyv_acquire(&anyv_devices()->own.pinning.memory_fd), copied = -1;
+	long call = fills ? SYS_process_vm_writev : SYS_process_vm_readv;
 	int saved_errno = errno;
 
 	errno = EPERM;
 	VALGRIND_DISABLE_ERROR_REPORTING;
 	if (anyv_settings()->memory != ANYV_MEMORY_RING)
-		copied = syscall(fills ? SYS_process_vm_writev : SYS_process_vm_readv,
-				 (long)gettid(), here, 1UL, there, 1UL, 0UL);
+		copied = syscall(call, (long)anyv_load(&anyv_devices()->own.pinning.pid), here, 1UL,
+				 there, 1UL, 0UL);
+	if (errno == ESRCH) /* it is 0, or the main thread has exited */
+		copied = syscall(call, (long)gettid(), here, 1UL, there, 1UL, 0UL);
 	if (copied < 0 && errno != EFAULT && memory_fd > 0)
 		copied = syscall(fills ? SYS_pwrite64 : SYS_pread64, memory_fd, here->iov_base,
 				 length, there->iov_base);
@@ -219,11 +232,19 @@ enum anyv_cause anyv_spans_gather(const struct anyv_spans *spans, void *to)
 
 static ANYV_COLD enum anyv_cause replace_by_copy(struct anyv_spans *payload, uint32_t length)
 {
-	static char bytes[ANYV_MAX_FRAME]; /* under the loop lock */
+	/* Under the loop lock. There is room for a batch, which the link borrows until the flush.
+	 */
+	static char copies[8 * ANYV_MAX_FRAME];
+	static size_t used;
 	enum anyv_cause cause;
+	char *bytes;
 
-	/* The link may still be borrowing the last one. */
-	anyv_up.flush();
+	if (used + length > sizeof(copies)) {
+		anyv_up.flush();
+		used = 0;
+	}
+	bytes = copies + used;
+	used += length;
 	cause = gather_each(payload, bytes);
 	payload->count = 1;
 	payload->at[0] = anyv_span_of((uintptr_t)bytes, length);

@@ -104,7 +104,7 @@ enum anyv_cause anyv_spans_scatter(const struct anyv_spans *spans, const void *f
 enum anyv_cause anyv_spans_gather(const struct anyv_spans *spans, void *to);
 
 /* For a packet's payload. If it cannot simply be read where it is, it becomes a copy, which lasts
- * until the next call. Hold the loop lock. */
+ * until the link's next flush. Hold the loop lock. */
 enum anyv_cause anyv_spans_make_plain(struct anyv_spans *payload, uint32_t length);
 
 /* Makes the pages present, as a fault would. False if they are unmapped or forbid the access. */

@@ -62,8 +62,9 @@ struct anyv_device_state {
 		struct anyv_pinning {
 			bool is_prepared, refuses_files;
 			int maps_fd; /* -1 where the kernel answers no queries */
-			atomic_int
-				memory_fd; /* /proc/self/mem, once a file may shrink; or 0 or -1 */
+			/* For any thread's guarded copies. The second is /proc/self/mem, once a
+			 * file may shrink; or 0 or -1. */
+			atomic_int pid, memory_fd;
 			dev_t last_untracked;
 			struct anyv_mapping program, last_sealed;
 		} pinning;

@@ -73,7 +73,7 @@ static void cut_at_each_check(void)
 	enum ibv_wr_opcode opcode = (enum ibv_wr_opcode)side.variant;
 
 	for (int i = 0; i < 4; i++)
-		for (int checks = 1; cut_after(checks, opcode, i % 2, i / 2 ? 5 * KIB : 8);
+		for (int checks = 1; cut_after(checks, opcode, i % 2, i / 2 ? 20 * KIB : 8);
 		     checks++)
 			continue;
 }
