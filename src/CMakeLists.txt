@@ -45,7 +45,10 @@ endif()
 
 # These run on the program's threads, whose stacks may be of 16 KiB. A frame has room for one path.
 if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ)
+	if(HAVE_RPC)
+		set(rpc anyverbs-rpc)
+	endif()
 	set_property(TARGET anyv_core anyv_verbs anyv_rdmacm anyv_view anyverbs-view anyverbs-sockets
-		anyv_ulp anyv_socket anyv_stream anyv_rsocket anyv_sdp anyv_rds
+		anyv_ulp anyv_socket anyv_stream anyv_rsocket anyv_sdp anyv_rds anyv_rpcrdma ${rpc}
 		APPEND PROPERTY COMPILE_OPTIONS -Wframe-larger-than=5120)
 endif()

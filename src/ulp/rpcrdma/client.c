@@ -272,15 +272,15 @@ static void post_call(struct call *call, struct anyv_rpc_item read)
 	const uint8_t *message = anyv_rpc_bytes(call->message);
 	uint32_t after = read.at + (uint32_t)anyv_xdr_padded(read.length);
 	struct ibv_send_wr requests[WINDOWS + 1], *last = requests;
-	struct anyv_rpc_header header;
+	struct anyv_rpc_header *header = &rpc->scratch->header;
 	struct ibv_sge sge;
 	uint8_t *end;
 
-	anyv_rpc_header_start(&header, call->base.xid, rpc->credits,
+	anyv_rpc_header_start(header, call->base.xid, rpc->credits,
 			      read.at ? ANYV_RDMA_MSG : ANYV_RDMA_NOMSG);
 	if (read.length) {
 		*last++ = bind_request(call, READABLE, message + read.at, read.length);
-		anyv_rpc_header_add(&header, &header.reads,
+		anyv_rpc_header_add(header, &header->reads,
 				    (struct anyv_rpc_segment){ read.at, call->keys[READABLE],
 							       read.length,
 							       (uintptr_t)message + read.at });
@@ -288,9 +288,9 @@ static void post_call(struct call *call, struct anyv_rpc_item read)
 	if (call->write_room || call->reply_room) {
 		*last++ = bind_request(call, WRITABLE, write_chunk(call),
 				       call->write_room + call->reply_room);
-		offer_reply_chunks(call, &header);
+		offer_reply_chunks(call, header);
 	}
-	end = mempcpy(anyv_rpc_header_encode(&header, call->message->data), message, read.at);
+	end = mempcpy(anyv_rpc_header_encode(header, call->message->data), message, read.at);
 	end = mempcpy(end, message + after, call->message->length - after);
 	*last = anyv_rpc_send_request(rpc, call->message, end, &sge);
 	last->wr_id = (uintptr_t)&call->sent;

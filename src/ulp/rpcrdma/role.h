@@ -1,6 +1,7 @@
 /* What transport.c shares with client.c and server.c. */
 #pragma once
 
+#include "ulp/rpcrdma/chunks.h"
 #include "ulp/rpcrdma/transport.h"
 
 /* An outgoing buffer has the SEND before the message. An incoming one leaves as much free. */
@@ -20,6 +21,13 @@ struct anyv_rpc_arrival {
 	uint32_t length;
 	uint32_t invalidated; /* the key, or 0 */
 	struct anyv_rpc_header header;
+};
+
+/* Too large for the stack of a program's thread. A message may be sent while one arrives. */
+struct anyv_rpc_scratch {
+	struct anyv_rpc_arrival arrival;
+	struct anyv_rpc_header header; /* of the message that is being sent */
+	struct anyv_rpc_pieces pieces; /* a call's are done with before it is delivered */
 };
 
 struct anyv_rpc_role {

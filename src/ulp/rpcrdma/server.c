@@ -1,6 +1,5 @@
 /* The server: it reads a call's chunks, and writes its reply's. */
 #include "observe/log.h"
-#include "ulp/rpcrdma/chunks.h"
 #include "ulp/rpcrdma/role.h"
 
 enum { LONGEST_CHAIN = 16 };
@@ -51,13 +50,13 @@ static void add_transfer(struct chain *chain, enum ibv_wr_opcode opcode, const u
 static void send_error(struct anyv_rpc *rpc, struct anyv_buffer *buffer, uint32_t xid,
 		       enum anyv_rpc_error error)
 {
-	struct anyv_rpc_header header;
+	struct anyv_rpc_header *header = &rpc->scratch->header;
 	struct ibv_send_wr send;
 	struct ibv_sge sge;
 
-	anyv_rpc_header_start(&header, xid, rpc->credits, ANYV_RDMA_ERROR);
-	header.error = error;
-	send = anyv_rpc_send_request(rpc, buffer, anyv_rpc_header_encode(&header, buffer->data),
+	anyv_rpc_header_start(header, xid, rpc->credits, ANYV_RDMA_ERROR);
+	header->error = error;
+	send = anyv_rpc_send_request(rpc, buffer, anyv_rpc_header_encode(header, buffer->data),
 				     &sge);
 	anyv_rpc_post(rpc, &send);
 }
@@ -147,8 +146,8 @@ static void gather(struct call *call, const uint8_t *sent, const struct anyv_rpc
 static bool take_call(struct anyv_rpc *rpc, const struct anyv_rpc_arrival *arrival)
 {
 	const struct anyv_rpc_header *header = &arrival->header;
-	struct anyv_rpc_pieces pieces;
-	const char *obstacle = anyv_rpc_split_call(header, arrival->length, rpc->limit, &pieces);
+	struct anyv_rpc_pieces *pieces = &rpc->scratch->pieces;
+	const char *obstacle = anyv_rpc_split_call(header, arrival->length, rpc->limit, pieces);
 	struct call *call;
 
 	if (obstacle)
@@ -160,8 +159,8 @@ static bool take_call(struct anyv_rpc *rpc, const struct anyv_rpc_arrival *arriv
 		       header->segment_count * sizeof(header->segments[0]));
 	call->message = anyv_buffer_take(&rpc->incoming);
 	call->message->offset = ANYV_RPC_HEADROOM;
-	call->message->length = pieces.length;
-	gather(call, arrival->body, &pieces);
+	call->message->length = pieces->length;
+	gather(call, arrival->body, pieces);
 	return true;
 }
 
@@ -236,7 +235,7 @@ static bool send_reply(struct anyv_rpc *rpc, struct anyv_buffer *reply)
 {
 	struct call *call = (void *)anyv_rpc_call_find(rpc, anyv_rpc_xid(reply));
 	struct anyv_rpc_item items[ANYV_RPC_WRITE_CHUNKS];
-	struct anyv_rpc_pieces pieces;
+	struct anyv_rpc_pieces *pieces = &rpc->scratch->pieces;
 	const char *obstacle;
 	uint32_t count;
 
@@ -246,12 +245,12 @@ static bool send_reply(struct anyv_rpc *rpc, struct anyv_buffer *reply)
 				    call->header.write_count);
 	call->header.credits = rpc->credits;
 	obstacle = anyv_rpc_split_reply(&call->header, reply->length, items, count,
-					rpc->terms.send_limit, &pieces);
+					rpc->terms.send_limit, pieces);
 	if (obstacle) {
 		explain_refusal(call->base.xid, obstacle);
 		send_error(rpc, reply, call->base.xid, ANYV_ERR_CHUNK);
 	} else {
-		scatter(call, reply, &pieces);
+		scatter(call, reply, pieces);
 	}
 	anyv_rpc_call_give(&call->base);
 	return true;

@@ -69,13 +69,13 @@ static void launch_queued(struct anyv_rpc *rpc)
 static bool admit(struct anyv_rpc *rpc, const struct anyv_buffer *receive)
 {
 	struct anyv_xdr xdr = { .data = receive->data, .length = receive->length };
-	struct anyv_rpc_arrival arrival;
+	struct anyv_rpc_arrival *arrival = &rpc->scratch->arrival;
 
-	arrival.flaw = anyv_rpc_header_decode(&arrival.header, &xdr);
-	arrival.body = xdr.data + xdr.at;
-	arrival.length = xdr.length - xdr.at;
-	arrival.invalidated = receive->offset;
-	return rpc->role->arrive(rpc, &arrival);
+	arrival->flaw = anyv_rpc_header_decode(&arrival->header, &xdr);
+	arrival->body = xdr.data + xdr.at;
+	arrival->length = xdr.length - xdr.at;
+	arrival->invalidated = receive->offset;
+	return rpc->role->arrive(rpc, arrival);
 }
 
 static void advance(struct anyv_rpc *rpc)
@@ -235,7 +235,7 @@ bool anyv_rpc_receive_backward(struct anyv_rpc *rpc, const struct anyv_rpc_arriv
 bool anyv_rpc_send_backward(struct anyv_rpc *rpc, struct anyv_buffer *message)
 {
 	uint32_t room = rpc->terms.send_limit - ANYV_RPC_BARE_HEADER;
-	struct anyv_rpc_header header;
+	struct anyv_rpc_header *header = &rpc->scratch->header;
 	struct ibv_send_wr send;
 	struct ibv_sge sge;
 	uint8_t *end;
@@ -245,8 +245,8 @@ bool anyv_rpc_send_backward(struct anyv_rpc *rpc, struct anyv_buffer *message)
 			      message->length, rpc->role->peer, room);
 		return false;
 	}
-	anyv_rpc_header_start(&header, anyv_rpc_xid(message), ANYV_RPC_BACK_CREDITS, ANYV_RDMA_MSG);
-	end = anyv_rpc_header_encode(&header, message->data);
+	anyv_rpc_header_start(header, anyv_rpc_xid(message), ANYV_RPC_BACK_CREDITS, ANYV_RDMA_MSG);
+	end = anyv_rpc_header_encode(header, message->data);
 	end = mempcpy(end, anyv_rpc_bytes(message), message->length);
 	send = anyv_rpc_send_request(rpc, message, end, &sge);
 	anyv_rpc_post(rpc, &send);
@@ -320,6 +320,9 @@ int anyv_rpc_open(struct anyv_rpc *rpc, struct rdma_conn_param *param)
 		call->rpc = rpc;
 		anyv_rpc_call_give(call);
 	}
+	rpc->scratch = malloc(sizeof(*rpc->scratch));
+	if (!rpc->scratch)
+		return -ENOMEM;
 	error = anyv_buffers_open(&rpc->receives, pd, count, ANYV_RPC_INLINE, 0, rpc, on_received);
 	if (!error)
 		error = anyv_buffers_open(&rpc->incoming, pd, count, size, access, rpc, NULL);
@@ -345,6 +348,7 @@ void anyv_rpc_close(struct anyv_rpc *rpc)
 	anyv_buffers_close(&rpc->receives);
 	anyv_buffers_close(&rpc->incoming);
 	anyv_buffers_close(&rpc->outgoing);
+	free(rpc->scratch);
 	free(rpc->calls);
 	rpc->calls = NULL;
 }

@@ -60,6 +60,7 @@ struct anyv_rpc {
 	uint32_t queued_count;
 	uint32_t granted, in_flight; /* of our own calls */
 	void *calls;
+	struct anyv_rpc_scratch *scratch;
 	struct anyv_list idle_calls, busy_calls;
 	struct anyv_rpc_terms terms;
 	uint8_t private_data[ANYV_RPC_TERMS];

@@ -2,6 +2,7 @@
 #include <anyverbs/rpc.h>
 #include <arpa/inet.h>
 #include <errno.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
@@ -73,6 +74,26 @@ static void dispatch(struct svc_req *request, SVCXPRT *transport)
 	}
 }
 
+static pthread_t start_on_small_stack(void *(*run)(void *), void *argument)
+{
+	pthread_attr_t attributes;
+	pthread_t thread;
+
+	pthread_attr_init(&attributes);
+#ifndef ANYV_SANITIZED /* whose own frames would not fit */
+	CHECK_EQ(pthread_attr_setstacksize(&attributes, 2 * PTHREAD_STACK_MIN), 0);
+#endif
+	CHECK_EQ(pthread_create(&thread, &attributes, run, argument), 0);
+	pthread_attr_destroy(&attributes);
+	return thread;
+}
+
+static void *serve(void *unused)
+{
+	svc_run();
+	return unused;
+}
+
 /* It takes any port the first time, and the same one after that. */
 static int start_server(void)
 {
@@ -87,7 +108,7 @@ static int start_server(void)
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
 		if (transport && svc_reg(transport, PROGRAM, VERSION, dispatch, NULL) &&
 		    write(ends[1], &(uint16_t){ htons(transport->xp_port) }, 2) == 2)
-			svc_run();
+			pthread_join(start_on_small_stack(serve, NULL), NULL);
 		_exit(1);
 	}
 	close(ends[1]);
@@ -247,7 +268,7 @@ static void threads_share_clients_and_a_server(void)
 	void *failed;
 
 	for (int i = 0; i < 6; i++)
-		CHECK_EQ(pthread_create(&threads[i], NULL, echo_often, clients[i % 3]), 0);
+		threads[i] = start_on_small_stack(echo_often, clients[i % 3]);
 	for (int i = 0; i < 6; i++) {
 		pthread_join(threads[i], &failed);
 		CHECK_NOT(failed);
