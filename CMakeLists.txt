@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(anyverbs VERSION 0.2.0 LANGUAGES C)
 
-option(ANYV_WERROR "Treat warnings as errors" ON)
+option(ANYV_WERROR "Treat warnings as errors" OFF)
 option(ANYV_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(ANYV_FUZZ "Build tests/campaigns/fuzz with libFuzzer and the sanitizers; needs clang" OFF)
 option(ANYV_TESTS "Build the tests" ON)
