@@ -247,8 +247,15 @@ static bool take_status(struct parser *parser)
 
 	if (!text)
 		return true;
-	if (!strncasecmp(text, STATUS_PREFIX, strlen(STATUS_PREFIX)))
+	if (is_digit(*text)) {
+		if (!take_number(parser, STATUS, IBV_WC_GENERAL_ERR, "", &rule->status))
+			return false;
+		text = status_at((unsigned)rule->status);
+		if (!text)
+			return refuse_value(parser, STATUS, "a status that a rule can give");
+	} else if (!strncasecmp(text, STATUS_PREFIX, strlen(STATUS_PREFIX))) {
 		text += strlen(STATUS_PREFIX);
+	}
 	if (!find(parser, text, "an error status", status_at, IBV_WC_GENERAL_ERR + 1,
 		  &rule->status))
 		return false;

@@ -36,6 +36,7 @@ static void values_as_people_type_them(void)
 	CHECK_EQ(parsed("packet=drop,rate=.25")->rate, ANYV_RATE_ALWAYS / 4);
 	CHECK_EQ(parsed("call=ibv_alloc_pd,errno=enomem")->error, ENOMEM);
 	CHECK_EQ(parsed("call=rdma_connect,errno=111")->error, ECONNREFUSED);
+	CHECK_EQ(parsed("completion=send,status=12")->status, IBV_WC_RETRY_EXC_ERR);
 	parsed("packet=drop;; packet=delay # a comment; packet=corrupt\revent=port-up");
 	CHECK_EQ(list.count, 3);
 }
@@ -52,6 +53,9 @@ static void refusals_name_the_cause(void)
 		{ "call=ibv_reg_mr,errno=ENOMEN", "nearest is \"ENOMEM\"" },
 		{ "completion=send,status=RNR_RETRY", "nearest is \"RNR_RETRY_EXC_ERR\"" },
 		{ "completion=recv,status=RETRY_EXC_ERR", "only a send" },
+		{ "completion=recv,status=12", "only a send can fail with RETRY_EXC_ERR" },
+		{ "completion=send,status=0", "from 1" },
+		{ "completion=send,status=3", "that a rule can give" },
 		{ "packet=drop,rate=2", "0.02 or 2%" },
 		{ "packet=drop,rate=nan", "0.02 or 2%" },
 		{ "packet=drop,rate=0,02", "not KEY=VALUE" },
