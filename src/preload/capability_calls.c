@@ -12,6 +12,7 @@
 #include <sched.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -72,6 +73,16 @@ static void follow(int number, siginfo_t *info, void *context)
 	errno = saved_errno;
 }
 
+/* libcap's psx borrows the signal too. It repeats a call in every thread, ours included, and keeps
+ * each in its handler until all have made it. */
+static bool is_in_handler(void)
+{
+	uint64_t blocked = 0;
+
+	CALL(rt_sigprocmask, SIG_BLOCK, 0, (long)&blocked, sizeof(blocked));
+	return blocked >> (SIGSETXID - 1) & 1;
+}
+
 static void lead(const atomic_int *place, pid_t thread)
 {
 	struct kernel_action action;
@@ -99,7 +110,7 @@ static long spread(long result)
 	for (size_t i = 0; !result && i < ANYV_COUNT(threads); i++) {
 		pid_t thread = atomic_load(&threads[i]);
 
-		if (thread && gettid() == getpid())
+		if (thread && gettid() == getpid() && !is_in_handler())
 			lead(&threads[i], thread);
 	}
 	errno = saved_errno;

@@ -1,11 +1,13 @@
 /* Cases of programs that give up rights, which must not find that they have our threads. */
 #include "pairs.h"
 
+#include <dirent.h>
 #include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -52,6 +54,49 @@ void keep_capabilities(enum kind kind)
 	OK(setgid(NOBODY));
 	expect(ends[1], 0, 10);
 	wait_for_sdp(ends);
+}
+
+static atomic_int held;
+
+static void repeat_and_hold(int number)
+{
+	(void)number;
+	OK(prctl(PR_SET_KEEPCAPS, 1));
+	if (gettid() == getpid())
+		held = 0;
+	else
+		held++;
+	while (held)
+		syscall(SYS_sched_yield);
+}
+
+/* As libcap's psx does, by libc's signal for setuid(). The main thread comes last. */
+static void every_thread_repeats_a_call(enum kind kind)
+{
+	const int number = __SIGRTMIN + 1;
+	struct {
+		void (*handler)(int number);
+		long rest[3];
+	} action;
+	DIR *threads;
+
+	open_sdp_pair(kind, ends);
+	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = repeat_and_hold }, NULL));
+	OK(syscall(SYS_rt_sigaction, SIGUSR1, NULL, &action, sizeof(uint64_t)));
+	OK(syscall(SYS_rt_sigaction, number, &action, NULL, sizeof(uint64_t)));
+	CHECK((threads = opendir("/proc/self/task")));
+	for (struct dirent *entry; (entry = readdir(threads));) {
+		int thread = (int)strtol(entry->d_name, NULL, 10), before = held;
+
+		if (thread && thread != getpid() && !tgkill(getpid(), thread, number))
+			while (held == before)
+				sched_yield();
+	}
+	OK(closedir(threads));
+	CHECK(kind == KERNEL || held);
+	OK(tgkill(getpid(), getpid(), number));
+	put(ends[0], 0, 10);
+	expect(ends[1], 0, 10);
 }
 
 #define ALLOW(name) \
@@ -166,9 +211,7 @@ static void a_death_shows_under_a_low_limit(enum kind kind)
 }
 
 const struct test_case confined_cases[] = {
-	TCP_CASE(unshare_finds_one_thread),
-	TCP_CASE(unshare_finds_one_thread_after_a_move),
-	TCP_CASE(a_filter_meets_no_call_of_ours),
-	TCP_CASE(a_death_shows_under_a_low_limit),
-	{ 0 },
+	TCP_CASE(unshare_finds_one_thread),	   TCP_CASE(unshare_finds_one_thread_after_a_move),
+	CASE(every_thread_repeats_a_call),	   TCP_CASE(a_filter_meets_no_call_of_ours),
+	TCP_CASE(a_death_shows_under_a_low_limit), { 0 },
 };
