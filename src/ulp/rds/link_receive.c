@@ -42,8 +42,8 @@ static void recycle(struct anyv_rds_link *link, struct anyv_buffer *buffer)
 	link->owed++;
 }
 
-/* Linux limits a message only by its send buffer, and would repeat one that reset the link. So one
- * that is too long becomes an empty one for nobody. */
+/* Linux has had the same limit since 4.11. A peer without it would repeat a message that reset the
+ * link, so one that is too long becomes an empty one for nobody. */
 static struct anyv_rds_message *start_message(const struct anyv_rds_link *link)
 {
 	struct anyv_rds_envelope envelope = link->assembly.envelope;
