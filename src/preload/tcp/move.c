@@ -148,11 +148,9 @@ static bool may_be_in_handler(bool sends)
 
 static void offer(struct anyv_tcp_file *file, bool sends)
 {
-	const atomic_uint *holders = anyv_load(&file->holders);
 	struct anyv_tcp_move *move, *none = NULL;
 
-	if (anyv_load(&file->is_refused) || (holders && atomic_load(holders) != 1) ||
-	    !anyv_handshake_prepare())
+	if (anyv_load(&file->is_refused) || anyv_tcp_holders(file) > 1 || !anyv_handshake_prepare())
 		return;
 	if (anyv_load(&anyv_tcp_state->thread) == ANYV_UNSTARTED && !may_be_in_handler(sends))
 		anyv_tcp_start_thread();

@@ -133,6 +133,14 @@ static inline int anyv_tcp_fd(const struct anyv_tcp_file *file)
 	return (int)(file - anyv_tcp_state->files);
 }
 
+/* 0 unless a fork has shared it. */
+static inline unsigned anyv_tcp_holders(const struct anyv_tcp_file *file)
+{
+	const atomic_uint *holders = anyv_load(&file->holders);
+
+	return holders ? atomic_load(holders) : 0;
+}
+
 static inline void anyv_tcp_raise(atomic_uint *count, unsigned least)
 {
 	for (unsigned seen = anyv_load(count);

@@ -37,13 +37,23 @@ static bool is_socket(enum anyv_tcp_kind kind)
 	return kind == ANYV_TCP_UNCONNECTED || kind == ANYV_TCP_LOCAL;
 }
 
+/* Gives the count a page of zeros, shared or private. It is never unmapped: another thread may be
+ * reading it, or forking. */
+static bool map_holders(struct anyv_tcp_file *file, int sharing)
+{
+	atomic_uint *old = anyv_load(&file->holders);
+	long page = ANYV_KERNEL(mmap, (long)old, sizeof(*old), PROT_READ | PROT_WRITE,
+				sharing | MAP_ANONYMOUS | (old ? MAP_FIXED : 0), -1, 0);
+
+	if (page >= 0)
+		atomic_store(&file->holders, anyv_pointer((uint64_t)page));
+	return page >= 0;
+}
+
 /* A holder that has not closed it stays counted, so that no other moves it. */
 static void forget(struct anyv_tcp_file *file, bool closes)
 {
-	enum anyv_tcp_kind kind = anyv_load(&file->kind);
-	atomic_uint *holders;
-
-	if (!is_socket(kind)) {
+	if (!is_socket(anyv_load(&file->kind))) {
 		(closes ? anyv_tcp_set_forget : anyv_tcp_set_expose)(file);
 		return;
 	}
@@ -54,14 +64,13 @@ static void forget(struct anyv_tcp_file *file, bool closes)
 		return;
 	anyv_move_end(file); /* the number may have gone to a new connection meanwhile */
 	anyv_tcp_set_leave(file);
-	holders = atomic_exchange(&file->holders, NULL);
-	if (holders && closes) {
-		atomic_fetch_sub(holders, 1);
-		ANYV_KERNEL(munmap, (long)holders, sizeof(*holders));
+	if (anyv_tcp_holders(file)) {
+		atomic_fetch_sub(anyv_load(&file->holders), closes);
+		map_holders(file, MAP_PRIVATE);
 	}
 }
 
-static void adopt(int fd, enum anyv_tcp_kind kind, bool nonblocking, atomic_uint *holders)
+static void adopt(int fd, enum anyv_tcp_kind kind, bool nonblocking)
 {
 	struct anyv_tcp_file *file = anyv_tcp_slot(fd);
 
@@ -75,7 +84,6 @@ static void adopt(int fd, enum anyv_tcp_kind kind, bool nonblocking, atomic_uint
 	anyv_store(&file->is_refused, false);
 	anyv_store(&file->sleepers, 0); /* one that was cancelled is still counted */
 	anyv_store(&file->calls, 0);
-	anyv_store(&file->holders, holders);
 	atomic_store(&file->kind, kind);
 }
 
@@ -86,7 +94,7 @@ void anyv_tcp_created(int fd, int flags)
 
 	if (may_move()) {
 		anyv_handshake_prepare();
-		adopt(fd, ANYV_TCP_UNCONNECTED, flags & SOCK_NONBLOCK, NULL);
+		adopt(fd, ANYV_TCP_UNCONNECTED, flags & SOCK_NONBLOCK);
 	}
 	errno = saved_errno;
 }
@@ -192,22 +200,15 @@ void anyv_tcp_stop_for_good(void)
 /* A server that forks for each connection closes its own copy, and the child's can then move. */
 static bool bequeath(struct anyv_tcp_file *file)
 {
-	atomic_uint *holders = anyv_load(&file->holders);
+	bool is_first = !anyv_tcp_holders(file);
+	atomic_uint *holders;
 
 	if (anyv_load(&file->kind) != ANYV_TCP_LOCAL || anyv_load(&file->calls) ||
-	    anyv_load(&file->set) || inheritance.count == ANYV_COUNT(inheritance.unused))
+	    anyv_load(&file->set) || inheritance.count == ANYV_COUNT(inheritance.unused) ||
+	    (is_first && !map_holders(file, MAP_SHARED)))
 		return false;
-	if (!holders) {
-		long page = ANYV_KERNEL(mmap, 0, sizeof(*holders), PROT_READ | PROT_WRITE,
-					MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-
-		if (page < 0)
-			return false;
-		holders = anyv_pointer((uint64_t)page);
-		atomic_store(holders, 1);
-	}
-	atomic_fetch_add(holders, 1);
-	atomic_store(&file->holders, holders);
+	holders = anyv_load(&file->holders);
+	atomic_fetch_add(holders, is_first ? 2 : 1);
 	inheritance.unused[inheritance.count++] =
 		(__typeof__(*inheritance.unused)){ anyv_tcp_fd(file), anyv_load(&file->nonblocking),
 						   holders };
@@ -272,9 +273,13 @@ static void after_fork_in_child(void)
 {
 	end_held_moves();
 	pthread_setspecific(main_thread, &main_thread);
-	for (unsigned i = 0; i < inheritance.count; i++)
-		adopt(inheritance.unused[i].fd, ANYV_TCP_LOCAL, inheritance.unused[i].nonblocking,
-		      inheritance.unused[i].holders);
+	for (unsigned i = 0; i < inheritance.count; i++) {
+		struct anyv_tcp_file *file = &anyv_tcp_state->files[inheritance.unused[i].fd];
+
+		anyv_store(&file->holders, inheritance.unused[i].holders);
+		if (anyv_tcp_holders(file)) /* or another thread closed it just before the fork */
+			adopt(anyv_tcp_fd(file), ANYV_TCP_LOCAL, inheritance.unused[i].nonblocking);
+	}
 }
 
 /* A process ends with its last thread, which must not be ours. */

@@ -3,6 +3,7 @@
 #include "pairs.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/epoll.h>
@@ -393,6 +394,64 @@ static void a_handler_forks(enum kind kind)
 	}
 }
 
+static unsigned count_mappings(void)
+{
+	FILE *maps = fopen("/proc/self/maps", "re");
+	unsigned count = 0;
+
+	CHECK(maps);
+	for (int byte; (byte = getc(maps)) != EOF;)
+		count += byte == '\n';
+	OK(fclose(maps));
+	return count;
+}
+
+static void forks_leave_no_mappings(enum kind kind)
+{
+	enum { ROUNDS = 30 };
+	unsigned before = count_mappings();
+	int ends[2];
+
+	for (int i = 0; i < ROUNDS; i++) {
+		open_pair(kind, ends);
+		fork_briefly();
+		CHECK(!shutdown(ends[0], SHUT_RDWR) && !close(ends[0]) && !close(ends[1]));
+	}
+	CHECK(count_mappings() < before + ROUNDS / 2);
+}
+
+static int doomed = -1;
+
+static void close_doomed(void)
+{
+	if (doomed >= 0)
+		OK(close(doomed));
+}
+
+static void handle_fork(void)
+{
+	OK(pthread_atfork(close_doomed, NULL, NULL));
+}
+
+/* Earlier than the library's handler, so that it runs later. */
+__attribute__((section(".preinit_array"), used)) static void (*const first)(void) = handle_fork;
+
+/* As another thread may. */
+static void it_is_closed_during_a_fork(enum kind kind)
+{
+	int ends[2];
+	pid_t child;
+
+	open_pair(kind, ends);
+	doomed = ends[0];
+	if (!(child = fork())) {
+		closefrom(STDERR_FILENO + 1);
+		_exit(0);
+	}
+	await_child(child);
+	expect_end(ends[1]);
+}
+
 const struct test_case process_cases[] = {
 	CASE(child_serves_from_the_start),
 	CASE(child_takes_over),
@@ -410,5 +469,7 @@ const struct test_case process_cases[] = {
 	TCP_CASE(reader_is_stopped),
 	CASE(fork_needs_nothing_of_a_stopped_peer),
 	TCP_CASE(a_handler_forks),
+	TCP_CASE(forks_leave_no_mappings),
+	TCP_CASE(it_is_closed_during_a_fork),
 	{ 0 },
 };
