@@ -1,5 +1,6 @@
 #include "ulp/rds/spool.h"
 
+#include "base/directory.h"
 #include "base/timer.h"
 #include "observe/log.h"
 #include "ulp/rds/session.h"
@@ -142,7 +143,7 @@ static void describe(struct anyv_rds_spool_header *header, const struct anyv_rds
 int anyv_rds_spool_create(const struct anyv_rds_socket *socket, struct anyv_rds_spool **spool)
 {
 	struct anyv_rds_registry *registry = socket->registry;
-	const mode_t mode = S_IRUSR | S_IWUSR;
+	const mode_t mode = ANYV_FABRIC_FILE_MODE;
 	int error;
 
 	*spool = NULL;

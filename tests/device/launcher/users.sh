@@ -58,7 +58,9 @@ for user in owner member; do
 		cat /sys/class/infiniband/anyv0/ports/1/counters/port_xmit_data
 	expect client '^[0-9]{7}$'
 	run_client "${as[@]}" run --fabric shared --group $group --sockets -- perl -MSocket -e \
-		'socket(RDS, 21, SOCK_SEQPACKET, 0); bind(RDS, pack_sockaddr_in(0, INADDR_LOOPBACK)) or die $!'
+		'socket(RDS, 21, SOCK_SEQPACKET, 0); bind(RDS, pack_sockaddr_in(0, INADDR_LOOPBACK)) or die $!;
+		fork or exit; wait; print grep { ((stat)[2] & 060) == 060 } <shared/*/{bell,spool}-*>'
+	expect client '/bell-.*/spool-'
 done
 equal "$(find shared ! -type l \( -type d ! -perm -070 -o -perm -200 ! -perm -060 \))" ''
 kept_out "open to group $group; .* add --group" "${member[@]}" run --fabric shared
