@@ -148,23 +148,30 @@ static json_t *add_up_meters(const json_t *triples)
 	return groups;
 }
 
-/* Finds it among the members, or else lists it with nothing in its queues. `seen_as` is its pid in
- * our namespace. */
-static json_t *process_of(json_t *processes, const struct anyv_tcp_meters *meters, pid_t seen_as)
+static json_int_t pid_of(const json_t *process)
+{
+	return json_integer_value(json_object_get(process, "pid"));
+}
+
+/* Takes it from `members`, since containers may have one pid and name; or else lists it with
+ * nothing in its queues. `seen_as` is its pid in our namespace. */
+static json_t *process_of(json_t *processes, json_t *members, const struct anyv_tcp_meters *meters,
+			  pid_t seen_as)
 {
 	json_t *name = text_of(meters->name), *process;
 	size_t i;
 
-	json_array_foreach (processes, i, process) {
-		json_int_t pid = json_integer_value(json_object_get(process, "pid"));
-
-		if (pid > meters->pid)
-			break;
-		if (pid == meters->pid && json_equal(name, json_object_get(process, "name"))) {
+	json_array_foreach (members, i, process) {
+		if (pid_of(process) == meters->pid &&
+		    json_equal(name, json_object_get(process, "name"))) {
 			json_decref(name);
+			json_array_remove(members, i);
 			return process;
 		}
 	}
+	json_array_foreach (processes, i, process)
+		if (pid_of(process) > meters->pid)
+			break;
 	process = json_pack(
 		"{sI so ss ss sI si si si si si si si s[]}", "pid", (json_int_t)meters->pid, "name",
 		name, "state",
@@ -179,11 +186,13 @@ static void add_moved_tcp(json_t *processes)
 {
 	char path[PATH_MAX + sizeof(ANYV_TCP_METERS_FILE) + 1];
 	struct anyv_tcp_meters meters;
+	json_t *members;
 	int fd;
 
 	snprintf(path, sizeof(path), "%s/" ANYV_TCP_METERS_FILE, anyv_settings()->fabric);
 	if ((fd = open(path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC)) < 0)
 		return;
+	members = json_copy(processes);
 	for (off_t offset = 0; read(fd, &meters, sizeof(meters)) == sizeof(meters);
 	     offset += (off_t)sizeof(meters)) {
 		struct flock lock = anyv_tcp_meters_lock(offset);
@@ -197,10 +206,12 @@ static void add_moved_tcp(json_t *processes)
 				    (json_int_t)meters.bytes_sent, "sdp", "bytes_received",
 				    (json_int_t)meters.bytes_received);
 		json_array_extend(
-			json_object_get(process_of(processes, &meters, lock.l_pid), "meters"),
+			json_object_get(process_of(processes, members, &meters, lock.l_pid),
+					"meters"),
 			triples);
 		json_decref(triples);
 	}
+	json_decref(members);
 	close(fd);
 }
 

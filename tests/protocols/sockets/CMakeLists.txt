@@ -11,7 +11,7 @@ add_executable(socket_storm storm.c handover.c pairs.c)
 add_executable(socket_lives lives.c handover.c pairs.c)
 target_link_libraries(socket_cases pthread)
 
-set(names twins lives storm cases broken redis iperf3 qperf shell idle other_fabric)
+set(names twins lives storm cases broken redis iperf3 qperf shell idle other_fabric containers)
 # curl deadlocks in setlocale() whenever ASan's runtime is preloaded, and Java needs its own signals.
 if(NOT ANYV_SANITIZE)
 	list(APPEND names nginx java)
@@ -25,6 +25,7 @@ foreach(name ${names})
 		${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/programs.sh ${name})
 	set_tests_properties(sockets.${name} PROPERTIES PROCESSORS 2)
 endforeach()
+set_tests_properties(sockets.containers PROPERTIES SKIP_RETURN_CODE 77)
 
 add_test(NAME sockets.as_root COMMAND anyverbs run --private --sockets -- $<TARGET_FILE:socket_cases> --as-root)
 set_tests_properties(sockets.as_root PROPERTIES SKIP_RETURN_CODE 77)

@@ -141,6 +141,24 @@ case_shell() {
 	cmp file <(printf '%s\r\n' {1..200})
 }
 
+is_shown_twice() {
+	[[ $(anyverbs ps --json | jq -c '[.processes[].meters.sdp.connections]') == '[4,4]' ]]
+}
+
+# Both have one pid and name.
+case_containers() {
+	local contained=(unshare --map-current-user --pid --fork --kill-child)
+	if ! "${contained[@]}" true; then
+		echo "skipped: this user may not make namespaces"
+		exit 77
+	fi
+	for _ in 1 2; do
+		"${contained[@]}" anyverbs run -- socket_cases --idle &
+	done
+	trap 'jobs -p | xargs kill -KILL' EXIT
+	eventually is_shown_twice
+}
+
 wake_ups() {
 	cat "/proc/$1/task/"*/status | awk '/ctxt_switches/ { sum += $2 } END { print sum }'
 }
