@@ -188,6 +188,7 @@ void anyv_parking_poll(const struct anyv_cq *cq)
 	/* The program may be waiting here for the answer to a request on another CQ. */
 	if (++polls % POLLS_PER_ROUND == 0) {
 		anyv_progress_note_poll(anyv_now());
+		anyv_store(&parking()->lists[ANYV_BLOCKED].looks, POLLS_PER_ROUND);
 		resume_lists(waiting_lists(), ANYV_LOOK);
 	}
 }
@@ -210,7 +211,7 @@ static void serve_reminder(unsigned list)
 {
 	struct anyv_parked *parked = &parking()->lists[list];
 
-	if (list == ANYV_BLOCKED || atomic_exchange(&parked->looks, 0) < POLLS_PER_ROUND)
+	if (atomic_exchange(&parked->looks, 0) < POLLS_PER_ROUND)
 		resume_lists(1U << list, ANYV_OVERDUE);
 	anyv_lock(&parked->lock);
 	if (anyv_load(&parked->count) ||

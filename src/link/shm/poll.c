@@ -332,6 +332,9 @@ static ANYV_OUT_OF_LINE bool drain_with_loop(unsigned shards, struct anyv_cq *cq
 			drain_shard(index, &drain);
 		anyv_local()->draining = false;
 	}
+	/* An acknowledgement may have set off a long transmission. */
+	if (cq)
+		anyv_progress_note_post();
 	anyv_loop_unlock();
 	return drain.assisted;
 }
