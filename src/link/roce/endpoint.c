@@ -12,7 +12,8 @@
 /* The kernel lowers this to net.core.rmem_max and wmem_max. */
 #define BUFFER_SIZE (16 << 20)
 
-/* A sender waits this long for a full interface queue before it calls its packets lost. */
+/* A sender waits this long for a full interface queue before it calls its packets lost. It keeps
+ * the loop lock: acknowledgements that waited in a queue of ours would die with the process. */
 #define SEND_WAIT_US 5000
 
 static const struct socket_option {
