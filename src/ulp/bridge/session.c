@@ -81,6 +81,7 @@ static void lose_patience(struct anyv_alarm *alarm)
 {
 	struct anyv_session *session = session_of(alarm, patience);
 
+	session->stream.delivers_rest = false;
 	anyv_session_fail(session, "%u requests are still unanswered after %d s",
 			  session->in_flight, PATIENCE_SECONDS);
 }
@@ -147,12 +148,13 @@ static const char *rdma_peer(const struct anyv_session *session)
 
 static bool succeeded(struct anyv_session *session, const struct ibv_wc *wc, const char *what)
 {
+	/* Its last call has the cause. Messages that arrived before may yet be called back. */
 	if (wc->status == IBV_WC_WR_FLUSH_ERR || (wc->status && session->farewell))
-		shut(session); /* the connection's last call has the cause */
+		anyv_conn_close(&session->conn, 0);
 	else if (wc->status != IBV_WC_SUCCESS)
 		anyv_session_fail(session, "%s the %s failed: %s", what, rdma_peer(session),
 				  ibv_wc_status_str(wc->status));
-	return session->state != ANYV_SESSION_CLOSED;
+	return !wc->status && session->state != ANYV_SESSION_CLOSED;
 }
 
 void anyv_session_receive(struct anyv_session *session, const struct anyv_buffers *pool,
@@ -160,7 +162,7 @@ void anyv_session_receive(struct anyv_session *session, const struct anyv_buffer
 {
 	int error;
 
-	if (session->state == ANYV_SESSION_CLOSED)
+	if (session->conn.state == ANYV_CONN_CLOSING)
 		return;
 	error = anyv_buffer_receive(pool, buffer, session->conn.queue);
 	if (error)
@@ -199,7 +201,7 @@ void anyv_session_post(struct anyv_session *session, struct anyv_post *post,
 	struct ibv_send_wr *last = chain;
 	int error;
 
-	if (session->state == ANYV_SESSION_CLOSED)
+	if (session->conn.state == ANYV_CONN_CLOSING)
 		return;
 	while (last->next)
 		last = last->next;
@@ -356,6 +358,8 @@ static struct anyv_session *create(struct anyv_bridge *bridge, const struct sock
 	session->conn.ops = &conn_ops;
 	session->conn.cap = bridge->role->cap;
 	session->stream.ops = &stream_ops;
+	/* Only replies: a late request could undo what its client has done since. */
+	session->stream.delivers_rest = !bridge->serves_rdma;
 	session->settle.run = settle;
 	session->patience.ring = lose_patience;
 	anyv_list_append(&bridge->sessions, &session->node);

@@ -4,6 +4,8 @@
 
 #include <errno.h>
 #include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
@@ -13,6 +15,7 @@ enum {
 };
 
 #define LINGER (2 * ANYV_SECOND)
+#define LINGER_FOR_REST (10 * ANYV_SECOND)
 
 static void halt(struct anyv_stream *stream)
 {
@@ -254,11 +257,34 @@ void anyv_stream_write(struct anyv_stream *stream, struct anyv_output *output)
 	anyv_task_defer(stream->reactor, &stream->service);
 }
 
+/* Makes the outputs, which their owners will free, into one of ours. */
+static bool copy_outputs(struct anyv_stream *stream)
+{
+	FILE *copy = open_memstream((char **)&stream->copy.iov_base, &stream->copy.iov_len);
+	bool whole = copy;
+
+	anyv_list_for_each (node, &stream->outputs)
+		for (unsigned i = 0; whole && i < output_of(node)->count; i++) {
+			struct iovec part = output_of(node)->parts[i];
+
+			whole = fwrite(part.iov_base, 1, part.iov_len, copy) == part.iov_len;
+		}
+	stream->rest = (struct anyv_output){ .parts = &stream->copy, .count = 1 };
+	return copy && !fclose(copy) && whole;
+}
+
 void anyv_stream_stop(struct anyv_stream *stream)
 {
+	bool copied;
+
+	if (stream->stopped)
+		return;
 	stream->stopped = true;
-	flush(stream);
+	copied = !flush(stream) && stream->outputs.first && stream->delivers_rest &&
+		 copy_outputs(stream);
 	halt(stream);
+	if (copied)
+		anyv_list_append(&stream->outputs, &stream->rest.node);
 }
 
 static void finish(struct anyv_stream *stream)
@@ -267,16 +293,23 @@ static void finish(struct anyv_stream *stream)
 	anyv_reactor_watch(stream->reactor, &stream->source, 0);
 	if (stream->open)
 		close(stream->source.fd);
+	free(stream->copy.iov_base);
 	stream->ops->closed(stream);
 }
 
-static void discard(struct anyv_source *source, uint32_t events)
+/* To close over unread input would reset the connection, and lose replies on their way. */
+static void linger(struct anyv_source *source, uint32_t events)
 {
+	struct anyv_stream *stream = ANYV_CONTAINER(source, struct anyv_stream, source);
 	ssize_t got = recv(source->fd, NULL, 1 << 20, MSG_TRUNC);
+	bool lost;
 
-	(void)events;
-	if (got == 0 || (got < 0 && errno != EAGAIN))
-		finish(ANYV_CONTAINER(source, struct anyv_stream, source));
+	stream->full = false;
+	lost = (got < 0 && errno != EAGAIN) || flush(stream) ||
+	       (!stream->outputs.first && shutdown(source->fd, SHUT_WR));
+	events = (got ? EPOLLIN : 0) | (stream->outputs.first ? EPOLLOUT : 0);
+	if (lost || !events || anyv_reactor_watch(stream->reactor, source, events))
+		finish(stream);
 }
 
 static void stop_lingering(struct anyv_alarm *alarm)
@@ -284,15 +317,14 @@ static void stop_lingering(struct anyv_alarm *alarm)
 	finish(ANYV_CONTAINER(alarm, struct anyv_stream, linger));
 }
 
-/* To close over unread input would reset the connection, and lose replies on their way. */
 void anyv_stream_close(struct anyv_stream *stream)
 {
-	anyv_stream_stop(stream);
-	stream->source.ready = discard;
+	stream->source.ready = linger;
 	stream->linger.ring = stop_lingering;
-	if (!stream->connected || stream->at_end || shutdown(stream->source.fd, SHUT_WR) ||
-	    anyv_reactor_watch(stream->reactor, &stream->source, EPOLLIN))
-		finish(stream);
+	anyv_alarm_start(stream->reactor, &stream->linger,
+			 stream->outputs.first ? LINGER_FOR_REST : LINGER);
+	if (stream->connected)
+		linger(&stream->source, 0);
 	else
-		anyv_alarm_start(stream->reactor, &stream->linger, LINGER);
+		finish(stream);
 }

@@ -25,10 +25,11 @@ struct anyv_stream_ops {
 
 enum { ANYV_STREAM_AHEAD = 8192 };
 
-/* Zero it and set the first two. */
+/* Zero it and set the first group. */
 struct anyv_stream {
 	struct anyv_reactor *reactor;
 	const struct anyv_stream_ops *ops;
+	bool delivers_rest; /* what is unwritten when it stops */
 
 	struct anyv_source source;
 	struct anyv_task service;
@@ -43,6 +44,8 @@ struct anyv_stream {
 
 	struct anyv_list outputs;
 	size_t written; /* of the first output */
+	struct anyv_output rest;
+	struct iovec copy; /* its bytes */
 };
 
 /* Takes over a connected socket that does not block. */
@@ -53,9 +56,9 @@ int anyv_stream_dial(struct anyv_stream *stream, const struct sockaddr_storage *
 void anyv_stream_read(struct anyv_stream *stream, void *to, size_t length);
 void anyv_stream_write(struct anyv_stream *stream, struct anyv_output *output);
 
-/* Writes what the socket takes at once, and forgets the rest and the read. Only closed() may
- * follow. */
+/* Writes what the socket takes at once, copies or forgets the rest, and forgets the read. Only
+ * closed() may follow. */
 void anyv_stream_stop(struct anyv_stream *stream);
-/* Stops, lets the peer take what was written, and calls closed(), perhaps at once. Not from one of
- * the stream's callbacks. */
+/* Once it has stopped: lets the peer take what was written, and calls closed(), perhaps at once.
+ * Not from one of the stream's callbacks. */
 void anyv_stream_close(struct anyv_stream *stream);

@@ -12,7 +12,8 @@ target_link_libraries(bridge_writer iscsi)
 target_compile_options(bridge_writer PRIVATE -fno-sanitize=all)
 target_link_options(bridge_writer PRIVATE -fno-sanitize=all)
 
-set(cases 9p iser tgtd kill.9p kill.iser drain.9p drain.iser mistakes)
+set(cases 9p iser tgtd kill.9p kill.iser drain.9p drain.iser
+	slow_client mistakes)
 # The sanitizers stop at two faults of libiscsi's iSER side: it passes a misaligned ibv_sge, and it
 # frees a connection without waiting for the thread that takes its CM events.
 if(NOT ANYV_SANITIZE)

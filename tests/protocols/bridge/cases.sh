@@ -218,6 +218,26 @@ case_drain() {
 	expect near 'stopping at once'
 }
 
+# The server answers and leaves. Most of its reply, an Rversion of 1 MiB, is then in the near bridge.
+case_slow_client() {
+	local socket protocol=9p
+	echo 4096 16384 16384 >/proc/sys/net/ipv4/tcp_wmem
+	cd "$scratch"
+	printf '\0\0\x10\0\x65\xff\xff\0\0\x10\0' >reply
+	head -c $(((1 << 20) - 11)) /dev/urandom >>reply
+	start_daemon server socat TCP-LISTEN:1000,bind=127.0.0.1 SYSTEM:'head -c 13 >request; cat reply'
+	eventually listens server 1000
+	start_far
+	start_near
+	exec {socket}<>/dev/tcp/127.0.0.1/1002
+	printf '\x0d\0\0\0\x64\xff\xff\0\0\x10\0\0\0' >&$socket
+	eventually logged near 'the server disconnected$'
+	client cmp - reply <&$socket
+	exec {socket}>&-
+	drain_bridge near
+	drain_bridge far
+}
+
 # refused REGEX ARGUMENT...
 refused() {
 	local status=0
