@@ -38,7 +38,8 @@ void anyv_queue_fail(struct anyv_queue *queue, int error)
 	if (queue->error)
 		return;
 	queue->error = error;
-	ibv_modify_qp(queue->qp, &attr, IBV_QP_STATE);
+	if (queue->qp->state != IBV_QPS_RESET) /* which has no way there, and runs nothing */
+		ibv_modify_qp(queue->qp, &attr, IBV_QP_STATE);
 }
 
 static enum ibv_wc_opcode completion_opcode(enum ibv_wr_opcode opcode)
