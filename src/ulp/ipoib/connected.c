@@ -302,10 +302,15 @@ void anyv_ipoib_connected_open(void)
 		anyv_ipoib_fail("cannot make the SRQ of connected mode: %s", strerror(-error));
 }
 
-void anyv_ipoib_connected_close(void)
+void anyv_ipoib_disconnect_all(void)
 {
 	while (outbound.first)
 		anyv_ipoib_disconnect(connection_of(outbound.first)->peer);
+}
+
+void anyv_ipoib_connected_close(void)
+{
+	anyv_ipoib_disconnect_all();
 	while (inbound.first)
 		close_inbound(connection_of(inbound.first));
 	if (srq) {

@@ -125,3 +125,4 @@ int anyv_ipoib_connected_post(struct anyv_buffer *receive);
 bool anyv_ipoib_connected_send(struct anyv_ipoib_peer *peer, struct anyv_buffer *frame);
 void anyv_ipoib_handshake(const struct anyv_ipoib_frame *frame, uint16_t lid);
 void anyv_ipoib_disconnect(struct anyv_ipoib_peer *peer);
+void anyv_ipoib_disconnect_all(void);

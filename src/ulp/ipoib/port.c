@@ -11,6 +11,7 @@ enum { READ_BUDGET = 64, MOST_HELD = 64, MODERATION_COUNT = 16, MODERATION_MICRO
 enum { RESERVE = MOST_HELD + 16 };
 /* A read needs that, and room for its segments. */
 enum { LOW_WATER = RESERVE + ANYV_MOST_JOINED };
+#define LONGEST_PAUSE (2 * ANYV_SECOND)
 
 struct held_frame {
 	struct anyv_node node;
@@ -263,8 +264,18 @@ static uint32_t read_packet(void)
 	return length;
 }
 
+/* RC waits for ever for a stopped peer, whose frames then hold up all others. Those that are well
+ * are connected again by their next frames. */
+static void end_pause(struct anyv_alarm *alarm)
+{
+	(void)alarm;
+	if (!interface.events)
+		anyv_ipoib_disconnect_all();
+}
+
 static void read_packets(struct anyv_source *source, uint32_t events)
 {
+	static struct anyv_alarm watchdog = { .ring = end_pause };
 	uint32_t bytes = 0, length = 1;
 
 	(void)events;
@@ -276,6 +287,7 @@ static void read_packets(struct anyv_source *source, uint32_t events)
 	if (sends.available <= LOW_WATER) {
 		anyv_ipoib_count(ANYV_IPOIB_PAUSES);
 		anyv_reactor_watch(anyv_ipoib.reactor, source, 0);
+		anyv_alarm_start(anyv_ipoib.reactor, &watchdog, LONGEST_PAUSE);
 	}
 }
 

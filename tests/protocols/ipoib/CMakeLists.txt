@@ -7,7 +7,7 @@ endfunction()
 ipoib(datagram carries datagram 4092)
 ipoib(connected carries connected 65520)
 ipoib(infiniband carries connected 65520 --link-layer ib --send-cq shared)
-foreach(case mixed wire offloads groups routes restarts pauses refuses)
+foreach(case mixed wire offloads groups routes restarts pauses passes_a_stopped_peer refuses)
 	ipoib(${case} ${case})
 endforeach()
 

@@ -10,7 +10,7 @@ shift
 # shellcheck source=tests/harness/checks.sh
 source ./checks.sh
 mount -t tmpfs tmpfs /run
-declare -A number=([left]=1 [right]=2) process
+declare -A number=([left]=1 [right]=2 [third]=3) process
 
 on() {
 	ip netns exec "$@"
@@ -211,6 +211,19 @@ pauses() {
 	kill -CONT "${process[right]}"
 	eventually has_heard_all
 	equal "$(counter dropped)" 0
+	finish
+}
+
+passes_a_stopped_peer() {
+	local side
+	for side in left right third; do
+		start $side --mode connected
+	done
+	pings 10.7.0.2
+	kill -STOP "${process[right]}"
+	head -c 1000 /dev/zero | on left socat -u -b 1 - UDP4-SENDTO:10.7.0.2:9
+	pings 10.7.0.3
+	unset 'process[right]' # so that the left ends with a QP that never started
 	finish
 }
 
