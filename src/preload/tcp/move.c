@@ -80,7 +80,9 @@ void anyv_move_ask(struct anyv_tcp_move *move, enum anyv_tcp_request request)
 	atomic_fetch_or(&move->requests, request);
 	ticket = atomic_fetch_add(&move->asked, 1) + 1;
 	anyv_tcp_ring_doorbell();
-	while ((int)((served = atomic_load(&move->served)) - ticket) < 0)
+	/* The TCP thread does not stay for a move that has ended. */
+	while ((int)((served = atomic_load(&move->served)) - ticket) < 0 &&
+	       atomic_load(&move->phase) != ANYV_MOVE_ENDED)
 		ANYV_KERNEL(futex, (long)&move->served, FUTEX_WAIT_PRIVATE, served);
 }
 

@@ -7,7 +7,6 @@
 #include "preload/tcp/thread.h"
 
 #include <fcntl.h>
-#include <limits.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -245,7 +244,6 @@ static void end_held_moves(void)
 		move->file = anyv_tcp_state->files;
 		move->phase = ANYV_MOVE_ENDED;
 		move->users = 1;
-		move->served = INT_MAX; /* there is no TCP thread to wait for */
 		if (!shared ||
 		    ANYV_KERNEL(mmap, (long)shared, sizeof(*shared), PROT_READ | PROT_WRITE,
 				MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) < 0)

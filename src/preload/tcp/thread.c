@@ -211,12 +211,11 @@ static void tick_all(unsigned count, uint64_t now)
 			atomic_fetch_or(&anyv_tcp_state->moves[i].requests, ANYV_END_MOVE);
 }
 
-/* Returns whether any move is under way. `taken` says whether any is not free. */
-static bool serve_all(bool *taken)
+/* Returns whether any move is under way. */
+static bool serve_all(void)
 {
 	bool is_under_way = false;
 
-	*taken = false;
 	for (unsigned i = 0; i < atomic_load(&anyv_tcp_state->move_count); i++) {
 		struct anyv_tcp_move *move = &anyv_tcp_state->moves[i];
 		enum anyv_tcp_phase phase;
@@ -229,7 +228,6 @@ static bool serve_all(bool *taken)
 			atomic_store(&move->requests, 0);
 			atomic_store(&move->phase, phase = ANYV_MOVE_FREE);
 		}
-		*taken |= phase != ANYV_MOVE_FREE;
 		is_under_way |= phase != ANYV_MOVE_FREE && phase != ANYV_MOVE_ENDED;
 	}
 	return is_under_way;
@@ -305,7 +303,7 @@ static void *run(void *started)
 	claim_record(&record);
 	for (;;) {
 		unsigned rung = atomic_load(&anyv_tcp_state->doorbell);
-		bool has_stopped = atomic_load(&anyv_tcp_state->has_stopped), is_under_way, taken;
+		bool has_stopped = atomic_load(&anyv_tcp_state->has_stopped), is_under_way;
 		uint64_t now = anyv_now();
 
 		take_offers(inbox, now);
@@ -313,8 +311,10 @@ static void *run(void *started)
 			tick_all(atomic_load(&anyv_tcp_state->move_count), now);
 			next_tick = now + TICK;
 		}
-		is_under_way = serve_all(&taken);
-		if (has_stopped && !taken)
+		is_under_way = serve_all();
+		/* A fork or a jump out of a call may have left a move held for good. Whoever has
+		 * rung meanwhile may be waiting for an answer. */
+		if (has_stopped && !is_under_way && rung == atomic_load(&anyv_tcp_state->doorbell))
 			return NULL;
 		update_record(&record);
 		ANYV_KERNEL(futex, (long)&anyv_tcp_state->doorbell, FUTEX_WAIT_PRIVATE, rung,
@@ -323,7 +323,7 @@ static void *run(void *started)
 	}
 }
 
-/* A move that a jump out of a call has left held keeps the thread, so the wait is bounded. */
+/* A peer that is stopped in a flush keeps the thread, so the wait is bounded. */
 void anyv_tcp_await_thread_exit(void)
 {
 	int thread = atomic_load(&anyv_tcp_state->thread_id);

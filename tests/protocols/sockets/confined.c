@@ -5,6 +5,7 @@
 #include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -38,6 +39,45 @@ static void unshare_finds_one_thread_after_a_move(enum kind kind)
 	expect(ends[1], 0, 10);
 }
 
+static atomic_int polls, held;
+
+static void *poll_for_ever(void *unused)
+{
+	for (;; polls++)
+		OK(poll(&(struct pollfd){ ends[1], POLLIN, 0 }, 1, 0));
+	return unused;
+}
+
+static void stay(int number)
+{
+	held = number;
+	pause();
+}
+
+/* The signal nearly always finds the other thread in the middle of its call. */
+static void unshare_finds_one_thread_in_a_child(enum kind kind)
+{
+	CHECK(signal(SIGUSR1, stay) != SIG_ERR);
+	for (int round = 0; round < 3; round++) {
+		pthread_t thread;
+		pid_t child;
+
+		open_sdp_pair(kind, ends);
+		polls = held = 0;
+		OK(pthread_create(&thread, NULL, poll_for_ever, NULL));
+		while (!polls)
+			sched_yield();
+		OK(pthread_kill(thread, SIGUSR1));
+		while (!held)
+			sched_yield();
+		if (!(child = fork())) {
+			unshare_finds_one_thread_after_a_move(kind);
+			_exit(0);
+		}
+		await_child(child);
+	}
+}
+
 /* In setpriv's order. libc aborts if setgid() fails in only some threads. */
 void keep_capabilities(enum kind kind)
 {
@@ -55,8 +95,6 @@ void keep_capabilities(enum kind kind)
 	expect(ends[1], 0, 10);
 	wait_for_sdp(ends);
 }
-
-static atomic_int held;
 
 static void repeat_and_hold(int number)
 {
@@ -211,7 +249,11 @@ static void a_death_shows_under_a_low_limit(enum kind kind)
 }
 
 const struct test_case confined_cases[] = {
-	TCP_CASE(unshare_finds_one_thread),	   TCP_CASE(unshare_finds_one_thread_after_a_move),
-	CASE(every_thread_repeats_a_call),	   TCP_CASE(a_filter_meets_no_call_of_ours),
-	TCP_CASE(a_death_shows_under_a_low_limit), { 0 },
+	TCP_CASE(unshare_finds_one_thread),
+	TCP_CASE(unshare_finds_one_thread_after_a_move),
+	CASE(every_thread_repeats_a_call),
+	TCP_CASE(a_filter_meets_no_call_of_ours),
+	TCP_CASE(unshare_finds_one_thread_in_a_child),
+	TCP_CASE(a_death_shows_under_a_low_limit),
+	{ 0 },
 };
