@@ -35,6 +35,7 @@ static int send_udp(struct anyv_rs_datagrams *socket, struct anyv_rs_peer *peer,
 
 	if (io)
 		length += anyv_io_take(io, packet + length, io->left);
+	socket->has_just_answered = !io;
 	/* With the kernel's queue full, it is lost like any other datagram. */
 	if (sendto(socket->udp.fd, packet, length, MSG_NOSIGNAL, &to.any,
 		   anyv_sockaddr_size(to.any.sa_family)) < 0 &&
@@ -109,7 +110,7 @@ static void read_udp(struct anyv_source *udp, uint32_t events)
 		ssize_t length =
 			recvfrom(udp->fd, packet, sizeof(packet), MSG_TRUNC, &from.any, &size);
 
-		if (length < 0 && errno != EAGAIN) {
+		if (length < 0 && errno != EAGAIN && !socket->has_just_answered) {
 			socket->socket.error = errno;
 			anyv_socket_changed(&socket->socket, POLLERR);
 		}

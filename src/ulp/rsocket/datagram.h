@@ -19,6 +19,7 @@ struct anyv_rs_datagrams {
 	uint32_t arrived_by_udp;
 	union anyv_sockaddr connected; /* AF_UNSPEC if it is not */
 	bool serving, closed, read_shut, write_shut;
+	bool has_just_answered; /* so an ICMP error is for no datagram of the program's */
 
 	void *peer_tree;
 	struct anyv_list peers; /* the one that was used last is last */

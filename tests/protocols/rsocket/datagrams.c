@@ -181,12 +181,29 @@ static void an_ipv6_socket_serves_ipv4_after_a_fork(void)
 	close_pair((struct pair){ client, server });
 }
 
+static void only_the_programs_datagrams_are_refused(void)
+{
+	struct sockaddr_in here, there;
+	int reader = bound(SOCK_DGRAM, &here), writer = bound(SOCK_DGRAM, &there);
+
+	OK(rconnect(reader, (struct sockaddr *)&there, sizeof(there)));
+	send_to(writer, "last", 4, &here);
+	OK(rclose(writer));
+	CHECK_EQ(await(reader, POLLIN), POLLIN);
+	hear(reader, "last");
+	say(reader, "late");
+	CHECK_EQ(await(reader, POLLIN), POLLERR);
+	FAILS(rrecv(reader, &(char){ 0 }, 1, 0), ECONNREFUSED);
+	OK(rclose(reader));
+}
+
 int main(void)
 {
 	const struct test tests[] = {
 		TEST(every_size_arrives_and_nearly_all_by_rdma),
 		TEST(a_short_buffer_truncates_and_peeking_keeps),
 		TEST(a_connected_socket_hears_one_peer),
+		TEST(only_the_programs_datagrams_are_refused),
 		TEST(shutting_down_ends_both_directions),
 		TEST(a_restarted_peer_is_found_again),
 		TEST(udp_headers_are_checked_and_answered),
