@@ -3,6 +3,7 @@
  * set them, and the byte can be taken away without blocking whatever the descriptor's mode. */
 #include "cm/channel.h"
 
+#include "base/cleanup.h"
 #include "base/descriptor.h"
 #include "base/loop.h"
 #include "base/proc.h"
@@ -278,11 +279,12 @@ static int peek(int fd)
 
 static int await_byte(struct anyv_event_channel *channel)
 {
-	volatile int error; /* the cleanup macros use setjmp */
+	struct _pthread_cleanup_buffer cleanup;
+	int error;
 
-	pthread_cleanup_push(stop_waiting, channel);
+	_pthread_cleanup_push(&cleanup, stop_waiting, channel);
 	error = peek(channel->rdma.fd);
-	pthread_cleanup_pop(1);
+	_pthread_cleanup_pop(&cleanup, 1);
 	return error;
 }
 

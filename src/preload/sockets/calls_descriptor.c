@@ -42,17 +42,17 @@ INTERPOSE(int, dup, (int fd))
 
 static int duplicate(int fd, int copy, int flags)
 {
-	struct anyv_socket *socket;
 	int result;
 
 	if (copy <= STDERR_FILENO && anyv_serves(fd))
 		anyv_hand_to_kernel(fd);
 	anyv_sockets_lock();
-	if (fd != copy && !(flags & ~O_CLOEXEC) && fcntl(fd, F_GETFD) >= 0)
-		anyv_fd_replace(copy);
+	/* An epoll set that is in use must copy its descriptor first. */
+	if (!anyv_fd_is_socket(copy) && fd != copy && !(flags & ~O_CLOEXEC) &&
+	    fcntl(fd, F_GETFD) >= 0)
+		anyv_fd_forget(copy);
 	result = dup3(fd, copy, flags) < 0 ? -errno : 0;
-	socket = anyv_fd_find(fd);
-	if (!result && socket && (result = anyv_fd_install(copy, socket)))
+	if (!result && (result = anyv_fd_replace(copy, anyv_fd_find(fd))))
 		close(copy);
 	anyv_sockets_attend();
 	anyv_sockets_unlock();

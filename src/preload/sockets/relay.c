@@ -378,6 +378,8 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 	anyv_list_append(&socket->observers, &relay->observer.node);
 	anyv_list_append(&relays, &relay->node);
 	anyv_sockets_linger(!listens);
+	if (!listens) /* what a poll has shown stays readable */
+		pump_input(relay, buffers[socket->shard]);
 	return ends[0];
 }
 

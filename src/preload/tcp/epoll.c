@@ -7,6 +7,7 @@
 #include "preload/tcp/wait.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <sched.h>
 #include <string.h>
 
@@ -388,6 +389,7 @@ int anyv_tcp_epoll_wait(int epoll, struct epoll_event *events, int most, bool wa
 				  ask,
 				  call };
 
+	pthread_testcancel();
 	if (anyv_load(&own.set->kind) == ANYV_TCP_EPOLL && lock(own.set)) {
 		watch_members(&own);
 		unlock(own.set);

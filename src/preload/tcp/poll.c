@@ -2,6 +2,7 @@
 #include "preload/tcp/epoll.h"
 #include "preload/tcp/wait.h"
 
+#include <pthread.h>
 #include <string.h>
 
 #define READABLE (POLLIN | POLLRDNORM)
@@ -46,6 +47,7 @@ int anyv_tcp_poll(struct pollfd *fds, nfds_t count, bool waits, anyv_tcp_asker *
 				   .room = (unsigned)ANYV_COUNT(watched), .watched = watched },
 				 fds };
 
+	pthread_testcancel();
 	for (unsigned i = 0; i < count; i++)
 		if (fds[i].events & READABLE)
 			watch(&own.wait, fds[i].fd, i);
@@ -92,6 +94,7 @@ int anyv_tcp_select(int limit, fd_set *const sets[3], bool waits, anyv_tcp_asker
 	struct anyv_tcp_watched watched[known ? anyv_tcp_most_watched() : 1];
 	struct select_wait own;
 
+	pthread_testcancel();
 	own.wait = (struct anyv_tcp_wait){ ask_select,
 					   &own,
 					   add_to_select,

@@ -206,8 +206,10 @@ int anyv_fd_accept(int fd, struct sockaddr *address, socklen_t *length, int flag
 {
 	struct anyv_socket *socket, *child;
 	struct anyv_io io = { .fd = fd };
-	int result = flags & ~(SOCK_NONBLOCK | SOCK_CLOEXEC) ? -EINVAL : anyv_fd_enter(fd, &socket);
+	int result;
 
+	pthread_testcancel();
+	result = flags & ~(SOCK_NONBLOCK | SOCK_CLOEXEC) ? -EINVAL : anyv_fd_enter(fd, &socket);
 	if (result)
 		return result;
 	io.flags = socket->nonblocking ? MSG_DONTWAIT : 0;
@@ -336,6 +338,7 @@ ssize_t anyv_fd_sendmsg(int fd, const struct msghdr *message, int flags)
 	ssize_t result = anyv_io_start(&io, &copy, flags);
 	bool signals, goes_on;
 
+	pthread_testcancel();
 	if (anyv_unlikely(anyv_caller.inside || anyv_caller.postponed) && !result)
 		return anyv_handler_postpone(fd, &io);
 	if (result || (result = anyv_fd_enter(fd, &socket)))
@@ -391,6 +394,7 @@ ssize_t anyv_fd_recvmsg(int fd, struct msghdr *message, int flags)
 	ssize_t result = anyv_io_start(&io, &copy, flags);
 	bool goes_on;
 
+	pthread_testcancel();
 	if (result || (result = anyv_fd_enter(fd, &socket)))
 		return result;
 	io.fd = fd;

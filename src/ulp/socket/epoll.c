@@ -3,6 +3,7 @@
 #include "ulp/reactor/kept.h"
 #include "ulp/socket/layer.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -339,6 +340,7 @@ int anyv_epoll_wait_with(__typeof__(epoll_pwait) *kernel_wait, int epoll,
 		return -EINVAL;
 	if (!events)
 		return -EFAULT;
+	pthread_testcancel();
 	anyv_fd_lock(epoll);
 	set = find_set(epoll);
 	result = 0;

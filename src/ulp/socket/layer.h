@@ -119,7 +119,7 @@ struct anyv_wait_state {
 	const sigset_t *mask;
 	bool restarts;		  /* SA_RESTART applies */
 	bool cancellable;	  /* as far as the caller's own state allows */
-	struct anyv_socket *held; /* put if the thread is cancelled */
+	struct anyv_socket *held; /* put if the thread is cancelled or jumps out */
 };
 
 #define ANYV_WAIT_SPARE (1 + ANYV_SOCKET_SHARDS)
@@ -167,9 +167,9 @@ int anyv_fd_install(int fd, struct anyv_socket *socket);
 int anyv_fd_open(struct anyv_socket *socket, int flags);
 /* Takes the descriptor, if it is ours, out of the table. The caller closes it. */
 void anyv_fd_forget(int fd);
-/* The same, for dup2(). Calls that wait on it give -EINTR: a program that wants to end them sends a
- * signal next, which a thread that spins would miss. */
-void anyv_fd_replace(int fd);
+/* After dup2(). `successor` may be NULL. Calls that wait on the old socket give -EINTR: a program
+ * that wants to end them sends a signal next, which a thread that spins would miss. */
+int anyv_fd_replace(int fd, struct anyv_socket *successor);
 /* With its own lock. It takes them all to close the socket. */
 void anyv_socket_put(struct anyv_socket *socket);
 /* At exit: puts a closed socket in its place, so that calls on it still come for a lock. */

@@ -2,6 +2,7 @@
 #include "ulp/socket/layer.h"
 
 #include <limits.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 enum { ON_STACK = 64 };
@@ -57,6 +58,7 @@ static int poll_until(struct pollfd *fds, nfds_t count, int64_t timeout_ns, cons
 	nfds_t first = 0;
 	int result;
 
+	pthread_testcancel();
 	if (count > INT_MAX)
 		return -EINVAL;
 	if (count > ON_STACK && !(wait.kernel = calloc(count + ANYV_WAIT_SPARE, sizeof(*fds))))

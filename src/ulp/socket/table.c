@@ -79,6 +79,8 @@ int anyv_fd_next(int fd)
 	return -1;
 }
 
+static void succeed(int fd, const struct anyv_socket *successor);
+
 int anyv_fd_install(int fd, struct anyv_socket *socket)
 {
 	if (fd >= PAGE * PAGES)
@@ -90,9 +92,8 @@ int anyv_fd_install(int fd, struct anyv_socket *socket)
 			return -ENOMEM;
 		anyv_release(&pages[fd / PAGE], page);
 	}
-	anyv_fd_forget(fd); /* in case it was closed behind our back */
 	anyv_store(&end, ANYV_MAX(anyv_load(&end), fd + 1));
-	set(fd, socket);
+	succeed(fd, socket);
 	if (!socket->descriptors++)
 		socket->fd = fd;
 	anyv_list_append(&anyv_sockets, &socket->node);
@@ -137,13 +138,14 @@ static void replace_all(const struct anyv_socket *socket, const struct anyv_sock
 			set(fd, successor);
 }
 
-void anyv_fd_forget(int fd)
+/* In one step, so that no call meanwhile takes the descriptor for the kernel's. */
+static void succeed(int fd, const struct anyv_socket *successor)
 {
 	struct anyv_socket *socket = anyv_fd_find(fd);
 
+	set(fd, successor);
 	if (!socket)
 		return;
-	set(fd, NULL);
 	if (!--socket->descriptors && !socket->references) {
 		finish(socket);
 		return;
@@ -157,7 +159,13 @@ void anyv_fd_forget(int fd)
 					 : anyv_kept_open(fcntl(fd, F_DUPFD_CLOEXEC, 0));
 }
 
-void anyv_fd_replace(int fd)
+void anyv_fd_forget(int fd)
+{
+	if (anyv_fd_is_ours(fd))
+		succeed(fd, NULL);
+}
+
+int anyv_fd_replace(int fd, struct anyv_socket *successor)
 {
 	struct anyv_socket *socket = anyv_fd_find_socket(fd);
 
@@ -165,7 +173,10 @@ void anyv_fd_replace(int fd)
 		socket->replaced = true;
 		anyv_wait_end(socket, socket->shard);
 	}
+	if (successor)
+		return anyv_fd_install(fd, successor);
 	anyv_fd_forget(fd);
+	return 0;
 }
 
 void anyv_socket_put(struct anyv_socket *socket)

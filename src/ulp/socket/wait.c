@@ -1,10 +1,10 @@
 /* How a program's thread waits: it spins on the reactor, then sleeps on it, so that no second
  * thread is on the path of a message. In each shard at most one thread does either; the rest wait
  * to be woken. */
+#include "base/cleanup.h"
 #include "ulp/reactor/kept.h"
 #include "ulp/socket/layer.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -158,8 +158,10 @@ static int spin(const struct anyv_wait_state *wait, uint64_t start, uint64_t *la
 	return PENDING;
 }
 
-static void cancelled(void *held)
+static void abandon(void *held)
 {
+	if (anyv_caller.inside) /* a jump just before the locks were given up, or after */
+		return;
 	anyv_sockets_lock();
 	stop_waiting();
 	if (held)
@@ -193,15 +195,16 @@ static int block(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t 
 /* Sleeps in ppoll(), or without `fds` on the semaphore, to which the kernel applies SA_RESTART. */
 static int sleep_on(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t count)
 {
+	struct _pthread_cleanup_buffer cleanup;
 	struct absence absence;
 	int result;
 
 	anyv_store(&anyv_caller.state, fds ? ANYV_IN_POLL : ANYV_ON_SEMAPHORE);
-	pthread_cleanup_push(cancelled, wait->held);
+	_pthread_cleanup_push(&cleanup, abandon, wait->held);
 	absence = step_out(wait->cancellable);
 	result = anyv_caller.awaited ? block(wait, fds, count) : PENDING;
 	step_in(absence);
-	pthread_cleanup_pop(0);
+	_pthread_cleanup_pop(&cleanup, 0);
 	if (!is_woken())
 		anyv_store(&anyv_caller.state, ANYV_AWAKE);
 	return result;

@@ -3,6 +3,8 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 
 /* More than any buffer holds. */
@@ -51,6 +53,39 @@ static void unread_bytes_reset_after_a_fork(enum kind kind)
 	await_events(ends[1], POLLIN);
 	CHECK(!close(ends[1]));
 	FAILS(read(ends[0], &(char){ 0 }, 1), ECONNRESET);
+}
+
+static void input_stays_readable_across_a_fork(enum kind kind)
+{
+	int ends[2], count;
+
+	open_pair(kind, ends);
+	put(ends[0], 0, 10);
+	await_events(ends[1], POLLIN);
+	fork_briefly();
+	CHECK(!ioctl(ends[1], FIONREAD, &count) && count == 10);
+}
+
+static atomic_uint sends;
+
+static void *send_for_ever(void *fd)
+{
+	for (;; sends++)
+		OK(send(*(int *)fd, "", 0, 0));
+	return fd;
+}
+
+static void dup2_takes_one_step(enum kind kind)
+{
+	pthread_t thread;
+	int ends[2], copy;
+
+	open_pair(kind, ends);
+	copy = dup(ends[0]);
+	OK(pthread_create(&thread, NULL, send_for_ever, &copy));
+	for (int i = 0; i < 5000 || sends < 5000; i++)
+		CHECK(dup2(ends[i % 2], copy) == copy);
+	CHECK(!pthread_cancel(thread) && !pthread_join(thread, NULL));
 }
 
 static void set_no_linger(int fd, bool on)
@@ -264,6 +299,8 @@ static void exit_fails_no_other_thread(enum kind kind)
 const struct test_case shared_cases[] = {
 	CASE(fork_cuts_no_call_short),
 	CASE(unread_bytes_reset_after_a_fork),
+	CASE(input_stays_readable_across_a_fork),
+	CASE(dup2_takes_one_step),
 	CASE(no_linger_resets_after_a_fork),
 	CASE(addresses_are_ignored_after_a_fork),
 	CASE(waiting_for_all_keeps_a_reset),

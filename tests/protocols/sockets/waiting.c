@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/time.h>
@@ -167,6 +168,85 @@ static void threads_that_block(enum kind kind)
 	expect_end(ends[1]);
 }
 
+/* No call of it ever sleeps. */
+static void *call_for_ever(void *way)
+{
+	int epoll = epoll_create1(0);
+	fd_set set;
+
+	OK(epoll_ctl(epoll, EPOLL_CTL_ADD, ends[1], &(struct epoll_event){ .events = EPOLLIN }));
+	while (true) {
+		FD_ZERO(&set);
+		FD_SET(ends[1], &set);
+		if (*(int *)way == 0)
+			OK(poll(&(struct pollfd){ ends[1], POLLIN, 0 }, 1, 0));
+		else if (*(int *)way == 1)
+			OK(select(ends[1] + 1, &set, NULL, NULL, &(struct timeval){ 0 }));
+		else if (*(int *)way == 2)
+			OK(epoll_wait(epoll, &(struct epoll_event){ 0 }, 1, 0));
+		else if (*(int *)way == 3)
+			FAILS(recv(ends[1], &(char){ 0 }, 1, MSG_DONTWAIT), EAGAIN);
+		else
+			OK(send(ends[1], "", 0, 0));
+	}
+	return way;
+}
+
+static void a_busy_thread_can_be_cancelled(enum kind kind)
+{
+	for (int way = 0; way < 5; way++) {
+		pthread_t thread;
+
+		open_sdp_pair(kind, ends);
+		OK(pthread_create(&thread, NULL, call_for_ever, &way));
+		OK(pthread_cancel(thread));
+		while (pthread_tryjoin_np(thread, NULL)) /* these calls keep it moved */
+			CHECK(!send(ends[0], "", 0, 0) && !send(ends[1], "", 0, 0) && !usleep(100));
+	}
+}
+
+static sigjmp_buf before_the_call;
+
+static void jump_back(int number)
+{
+	siglongjmp(before_the_call, number);
+}
+
+static void *read_until_a_jump(void *thread)
+{
+	*(_Atomic pid_t *)thread = gettid();
+	if (!sigsetjmp(before_the_call, true))
+		expect_end(ends[0]);
+	OK(close(ends[0]));
+	pthread_exit(NULL);
+}
+
+static bool sleeps(pid_t thread)
+{
+	char path[64], state = 0;
+	FILE *file;
+
+	snprintf(path, sizeof(path), "/proc/self/task/%d/stat", thread);
+	CHECK((file = fopen(path, "re")) && fscanf(file, "%*s %*s %c", &state) == 1);
+	OK(fclose(file));
+	return state == 'S';
+}
+
+static void a_handler_jumps_out_of_a_read(enum kind kind)
+{
+	_Atomic pid_t id = 0;
+	pthread_t thread;
+
+	open_sdp_pair(kind, ends);
+	CHECK(signal(SIGUSR1, jump_back) != SIG_ERR);
+	OK(pthread_create(&thread, NULL, read_until_a_jump, (void *)&id));
+	/* For longer than it waits for a lock or serves the reactor. */
+	for (int seen = 0; seen < 20; usleep(1000))
+		seen = id && sleeps(id) ? seen + 1 : 0;
+	CHECK(!pthread_kill(thread, SIGUSR1) && !pthread_join(thread, NULL));
+	expect_end(ends[1]);
+}
+
 enum { PAIRS = 6, ROUNDS = 150 };
 
 static void *converse(void *fd)
@@ -325,6 +405,8 @@ const struct test_case waiting_cases[] = {
 	CASE(input_comes_before_a_pending_signal),
 	CASE(waiting_for_all_has_one_time_out),
 	CASE(threads_that_block),
+	CASE(a_busy_thread_can_be_cancelled),
+	CASE(a_handler_jumps_out_of_a_read),
 	CASE(many_threads),
 	CASE(last_thread_ends_the_process),
 	CASE(epoll_modes),

@@ -1,0 +1,10 @@
+/* Cleanup for a call that sleeps. A program may leave one by cancelling its thread, or by
+ * longjmp() from a signal handler. pthread_cleanup_push() misses the second, and pthread_exit()
+ * then crashes in the dead frame. glibc's older form runs for both, but no header declares it. */
+#pragma once
+
+#include <pthread.h>
+
+void _pthread_cleanup_push(struct _pthread_cleanup_buffer *buffer, void (*routine)(void *),
+			   void *argument);
+void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *buffer, int runs);
