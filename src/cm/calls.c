@@ -3,7 +3,6 @@
 #include "cm/address.h"
 #include "cm/channel.h"
 #include "cm/connection.h"
-#include "cm/route.h"
 #include "device/allowance.h"
 #include "observe/log.h"
 

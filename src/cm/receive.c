@@ -1,6 +1,5 @@
 #include "cm/receive.h"
 
-#include "cm/address.h"
 #include "cm/channel.h"
 #include "cm/route.h"
 #include "link/roce/counters.h"

@@ -8,7 +8,6 @@
 #include "device/context.h"
 #include "device/pages.h"
 #include "link/roce/wire.h"
-#include "link/shm/peer.h"
 #include "link/state.h"
 #include "observe/rules.h"
 

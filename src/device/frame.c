@@ -1,7 +1,6 @@
 #include "device/frame.h"
 
 #include "base/checksum.h"
-#include "base/util.h"
 
 #include <netinet/ip.h>
 #include <netinet/ip6.h>

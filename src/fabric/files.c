@@ -3,7 +3,6 @@
 #include "base/descriptor.h"
 #include "base/directory.h"
 #include "base/file_size.h"
-#include "base/proc.h"
 #include "base/random.h"
 #include "base/settings.h"
 #include "base/state.h"

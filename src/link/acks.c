@@ -2,7 +2,6 @@
 
 #include "link/parking.h"
 #include "link/roce/endpoint.h"
-#include "link/roce/wire.h"
 #include "link/shm/poll.h"
 
 #include <unistd.h>

@@ -6,7 +6,6 @@
 #include "link/host.h"
 #include "link/parking.h"
 #include "link/roce/wire.h"
-#include "link/shm/control.h"
 #include "link/shm/poll.h"
 #include "link/tap/tap.h"
 #include "link/xrc/shadow.h"

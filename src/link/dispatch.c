@@ -8,7 +8,6 @@
 #include "link/progress.h"
 #include "link/relay.h"
 #include "link/roce/counters.h"
-#include "link/roce/wire.h"
 #include "link/tap/tap.h"
 #include "link/xrc/delegation.h"
 #include "link/xrc/handles.h"

@@ -7,7 +7,6 @@
 #include "link/ethernet.h"
 #include "link/host.h"
 #include "link/parking.h"
-#include "link/shm/control.h"
 
 #include <stdlib.h>
 

@@ -3,21 +3,10 @@
 #include <dlfcn.h>
 
 /* By name, since the caller's own copy of this folder is not the one that serves the fabric. */
-static void enlist(struct anyv_meters *meters, bool listed)
-{
-	void (*in_libibverbs)(struct anyv_meters *, bool) =
-		dlsym(RTLD_DEFAULT, "anyv_meters_enlist");
-
-	if (in_libibverbs)
-		in_libibverbs(meters, listed);
-}
-
 void anyv_meters_publish(struct anyv_meters *meters)
 {
-	enlist(meters, true);
-}
+	__typeof__(anyv_meters_enlist) *enlist = dlsym(RTLD_DEFAULT, "anyv_meters_enlist");
 
-void anyv_meters_withdraw(struct anyv_meters *meters)
-{
-	enlist(meters, false);
+	if (enlist)
+		enlist(meters);
 }

@@ -13,8 +13,7 @@
 
 typedef _Atomic uint64_t anyv_meter;
 
-/* Groups of one name are added up, so each connection may have its own. A withdrawn group no longer
- * counts: totals that must outlive their connections belong in one static group. */
+/* Groups of one name are added up, so each writer may have its own. */
 struct anyv_meters {
 	const char *name;	   /* "sdp" */
 	const char *const *labels; /* "zcopy_bytes"; one for each value */
@@ -23,10 +22,9 @@ struct anyv_meters {
 	struct anyv_node node; /* zero it */
 };
 
-/* The group and all that it points to are borrowed until it is withdrawn, and a forked child keeps
- * it. Any thread that may call a verb; repeating either call does nothing. */
+/* The group and all that it points to are borrowed for good, and a forked child keeps it. Any
+ * thread that may call a verb; repeating the call does nothing. */
 void anyv_meters_publish(struct anyv_meters *meters);
-void anyv_meters_withdraw(struct anyv_meters *meters);
 
 /* A plain addition, for one writer at a time. Several use atomic_fetch_add(). */
 static inline void anyv_meter_add(anyv_meter *meter, uint64_t amount)
@@ -36,5 +34,5 @@ static inline void anyv_meter_add(anyv_meter *meter, uint64_t amount)
 }
 
 /* For libibverbs, which alone has the list. The loop lock guards it. */
-void anyv_meters_enlist(struct anyv_meters *meters, bool listed);
+void anyv_meters_enlist(struct anyv_meters *meters);
 const struct anyv_list *anyv_meters_list(void);

@@ -3,13 +3,10 @@
 #include "observe/meters.h"
 #include "observe/state.h"
 
-void anyv_meters_enlist(struct anyv_meters *meters, bool listed)
+void anyv_meters_enlist(struct anyv_meters *meters)
 {
 	anyv_loop_lock();
-	if (listed)
-		anyv_list_append(&anyv_process.observe->meters, &meters->node);
-	else
-		anyv_list_remove(&anyv_process.observe->meters, &meters->node);
+	anyv_list_append(&anyv_process.observe->meters, &meters->node);
 	anyv_loop_unlock();
 }
 

@@ -6,7 +6,6 @@
 
 #include "fabric/files.h"
 #include "link/roce/codec.h"
-#include "link/roce/endpoint.h"
 #include "observe/log.h"
 
 #include <errno.h>

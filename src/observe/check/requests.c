@@ -40,7 +40,7 @@ void anyv_request_drop(struct anyv_checked_request *request)
 	free(request);
 }
 
-void anyv_requests_drop(struct anyv_list *requests)
+static void drop_all(struct anyv_list *requests)
 {
 	anyv_list_for_each (node, requests)
 		anyv_request_drop(ANYV_CONTAINER(node, struct anyv_checked_request, node));
@@ -48,11 +48,11 @@ void anyv_requests_drop(struct anyv_list *requests)
 
 void anyv_queues_purge(struct anyv_shadow *qp)
 {
-	anyv_requests_drop(&qp->queues.sends);
-	anyv_requests_drop(&qp->queues.receives);
+	drop_all(&qp->queues.sends);
+	drop_all(&qp->queues.receives);
 	/* Nothing says which of the shared receives went with it. */
 	if (qp->queues.srq)
-		anyv_requests_drop(&qp->queues.srq->queues.receives);
+		drop_all(&qp->queues.srq->queues.receives);
 }
 
 void anyv_queues_open(struct anyv_shadow *qp, const struct ibv_qp_init_attr_ex *attr)
@@ -111,7 +111,7 @@ static void complete(struct anyv_shadow *qp, const struct ibv_cq *cq, const stru
 	/* A failure has no opcode. It ends every send before it, and flushes those after it. */
 	else if ((cq != verbs->recv_cq || !anyv_receives_complete(receiver, wc)) &&
 		 cq == verbs->send_cq)
-		anyv_requests_drop(&qp->queues.sends);
+		drop_all(&qp->queues.sends);
 }
 
 void anyv_check_completion(struct ibv_cq *cq, const struct ibv_wc *wc)

@@ -144,7 +144,6 @@ struct anyv_checked_request *anyv_request_add(struct anyv_shadow *queue, bool is
 					      uint64_t wr_id, const struct ibv_sge *list,
 					      int count);
 void anyv_request_drop(struct anyv_checked_request *request);
-void anyv_requests_drop(struct anyv_list *requests);
 
 /* Forgets the requests whose completions are discarded when a QP is reset or destroyed. */
 void anyv_queues_purge(struct anyv_shadow *qp);

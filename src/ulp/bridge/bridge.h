@@ -113,6 +113,3 @@ void anyv_session_finish(struct anyv_session *session);
  * until release(), which runs later. */
 __attribute__((format(printf, 2, 3))) void anyv_session_fail(struct anyv_session *session,
 							     const char *format, ...);
-/* The same, but what was written and posted goes first. */
-__attribute__((format(printf, 2, 3))) void anyv_session_end(struct anyv_session *session,
-							    const char *format, ...);

@@ -102,7 +102,9 @@ void anyv_session_drain(struct anyv_session *session)
 	wind_down(session, ANYV_SESSION_DRAINING);
 }
 
-void anyv_session_end(struct anyv_session *session, const char *format, ...)
+/* As anyv_session_fail(), but what was written and posted goes first. */
+__attribute__((format(printf, 2, 3))) static void end(struct anyv_session *session,
+						      const char *format, ...)
 {
 	va_list arguments;
 
@@ -248,10 +250,10 @@ static void on_stream_ended(struct anyv_stream *stream, int error)
 	} else if (session->farewell) {
 		wind_down(session, ANYV_SESSION_ENDING);
 	} else if (!error) {
-		anyv_session_end(session, "the server closed its connection");
+		end(session, "the server closed its connection");
 	} else {
-		anyv_session_end(session, "%s the server: %s",
-				 stream->connected ? "lost" : "cannot reach", strerror(-error));
+		end(session, "%s the server: %s", stream->connected ? "lost" : "cannot reach",
+		    strerror(-error));
 	}
 }
 

@@ -158,7 +158,6 @@ static int advance(struct anyv_conn *conn, const struct rdma_cm_event *event)
 		anyv_conn_close(conn, 0);
 		return 0;
 	case RDMA_CM_EVENT_REJECTED:
-		conn->reject_reason = event->status;
 		return -ECONNREFUSED;
 	case RDMA_CM_EVENT_ADDR_ERROR:
 	case RDMA_CM_EVENT_ROUTE_ERROR:

@@ -38,7 +38,6 @@ struct anyv_conn {
 	struct rdma_cm_id *id;	  /* NULL if none could be made */
 	struct ibv_pd *pd;	  /* from prepare() on */
 	struct anyv_queue *queue; /* from prepare() until closed() */
-	int reject_reason;	  /* of the peer's REJ: 8 if nobody listens, 28 if it refused */
 
 	struct anyv_id_handler handler;
 	struct anyv_task teardown;

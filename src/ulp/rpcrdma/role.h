@@ -56,8 +56,6 @@ struct ibv_send_wr anyv_rpc_send_request(struct anyv_rpc *rpc, struct anyv_buffe
 void anyv_rpc_sent(struct anyv_rpc *rpc, struct anyv_buffer *buffer, const struct ibv_wc *wc);
 void anyv_rpc_progress(struct anyv_rpc *rpc);
 
-/* Serves what waits for a credit, a buffer or a call, once the callbacks at hand have returned. */
-void anyv_rpc_resume(struct anyv_rpc *rpc);
 void anyv_rpc_enqueue(struct anyv_rpc *rpc, struct anyv_buffer *call);
 /* One of our calls has its answer, which grants `credits`. */
 void anyv_rpc_answered(struct anyv_rpc *rpc, uint32_t credits, uint32_t most);

@@ -98,7 +98,8 @@ static void on_resume(struct anyv_task *task)
 	advance(ANYV_CONTAINER(task, struct anyv_rpc, resume));
 }
 
-void anyv_rpc_resume(struct anyv_rpc *rpc)
+/* Serves what waits for a credit, a buffer or a call, once the callbacks at hand have returned. */
+static void resume(struct anyv_rpc *rpc)
 {
 	if (rpc->arrivals.first || rpc->queued.first)
 		anyv_task_defer(rpc->conn->reactor, &rpc->resume);
@@ -165,7 +166,7 @@ void anyv_rpc_answered(struct anyv_rpc *rpc, uint32_t credits, uint32_t most)
 	rpc->in_flight--;
 	/* A grant of none is forbidden, and would stop the connection for good. */
 	rpc->granted = ANYV_MIN(ANYV_MAX(credits, 1), most);
-	anyv_rpc_resume(rpc);
+	resume(rpc);
 }
 
 static struct anyv_rpc_call *call_of(struct anyv_node *node)
@@ -196,7 +197,7 @@ void anyv_rpc_call_give(struct anyv_rpc_call *call)
 {
 	anyv_list_remove(&call->rpc->busy_calls, &call->node);
 	anyv_list_append(&call->rpc->idle_calls, &call->node);
-	anyv_rpc_resume(call->rpc);
+	resume(call->rpc);
 }
 
 void anyv_rpc_deliver(struct anyv_rpc *rpc, struct anyv_buffer *message, uint32_t xid,
@@ -281,7 +282,7 @@ void anyv_rpc_release(struct anyv_rpc *rpc, struct anyv_buffer *message)
 {
 	/* Only outgoing buffers are ever posted with their own request. */
 	anyv_buffer_give(message->request.done ? &rpc->outgoing : &rpc->incoming, message);
-	anyv_rpc_resume(rpc);
+	resume(rpc);
 }
 
 void anyv_rpc_abandon(struct anyv_rpc *rpc, uint32_t xid)

@@ -3,7 +3,6 @@
 #include "base/timer.h"
 #include "observe/log.h"
 #include "ulp/reactor/kept.h"
-#include "ulp/rsocket/address.h"
 #include "ulp/rsocket/counters.h"
 #include "ulp/rsocket/rsocket.h"
 
