@@ -11,6 +11,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define BUCKETS (1U << ANYV_CONNECTION_BUCKET_BITS)
 
@@ -357,9 +358,10 @@ static void repeat_last_word(struct anyv_connection *connection)
 
 /* Members notice an exit by themselves; a peer on the wire has to be told. No kernel will repeat
  * what is lost, so that is done in advance. */
-__attribute__((destructor)) static void tell_the_wire(void)
+__attribute__((destructor)) void anyv_cm_tell_the_wire(void)
 {
-	if (!anyv_process.cm->used_wire || !anyv_loop_lock_anywhere())
+	if (!anyv_process.cm->used_wire || getpid() != anyv_process.base->pid ||
+	    !anyv_loop_lock_anywhere())
 		return;
 	for_each_with(ANYV_WIRE, wind_up);
 	for (unsigned i = 0; i < REPEATS_AT_EXIT; i++)

@@ -1,5 +1,6 @@
 /* What libibverbs does on being loaded. */
 #include "base/descriptor.h"
+#include "cm/news.h"
 #include "core/fork.h"
 #include "device/interfaces.h"
 #include "device/pages_maps.h"
@@ -11,6 +12,12 @@
 /* The preloaded library may be absent. */
 #pragma weak anyverbs_interposed
 
+static void will_exit(void)
+{
+	anyv_acks_await_last();
+	anyv_cm_tell_the_wire();
+}
+
 __attribute__((constructor)) static void introduce_library(void)
 {
 	static const struct anyv_interposed interposed = {
@@ -21,7 +28,7 @@ __attribute__((constructor)) static void introduce_library(void)
 		.segment_length = anyv_maps_segment_length,
 		.surrender_fds = anyv_fds_surrender,
 		.identify = anyv_interfaces_identify,
-		.will_exit = anyv_acks_await_last,
+		.will_exit = will_exit,
 		.checking = &anyv_checking,
 		.keep_block = anyv_memory_keep_block,
 		.is_private = anyv_maps_is_private,

@@ -79,7 +79,7 @@ farewell() {
 
 crash() {
 	local kind
-	for kind in send write; do
+	for kind in send write exit; do
 		start_server "${right[@]}" "$build/tests/network_crash" serve 198.51.100.2 7471 $kind
 		run_client "${left[@]}" "$build/tests/network_crash" connect 198.51.100.2 7471 $kind
 		wait "$server" || (($? == 128 + 9)) || fail_with_output "the server failed"

@@ -1,13 +1,15 @@
-/* crash serve|connect ADDRESS PORT send|write
+/* crash serve|connect ADDRESS PORT send|write|exit
  *
  * The two trade messages of that kind without sleeping, and the server kills itself the moment that
- * it has the last. It got every one, so every one must succeed. */
+ * it has the last. It got every one, so every one must succeed. With `exit` it calls _exit(),
+ * and the client must hear of that. */
 #include "harness/check.h"
 
 #include <err.h>
 #include <rdma/rdma_verbs.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <unistd.h>
 
 enum { MESSAGES = 300 };
 
@@ -59,14 +61,16 @@ static void take(bool writes, uint64_t number)
 int main(int argc, char **argv)
 {
 	if (argc != 5)
-		errx(2, "usage: crash serve|connect ADDRESS PORT send|write");
+		errx(2, "usage: crash serve|connect ADDRESS PORT send|write|exit");
 
 	bool serving = strcmp(argv[1], "serve") == 0, writes = strcmp(argv[4], "write") == 0;
+	bool exits = strcmp(argv[4], "exit") == 0;
 	struct rdma_addrinfo hints = { .ai_flags = serving ? RAI_PASSIVE : 0,
 				       .ai_port_space = RDMA_PS_TCP };
 	struct ibv_qp_init_attr attributes = { .cap = { 1, MESSAGES + 1, 1, 1, 0 },
 					       .sq_sig_all = 1 };
 	struct rdma_addrinfo *address;
+	struct rdma_cm_event *event;
 
 	OK(rdma_getaddrinfo(argv[2], argv[3], &hints, &address));
 	OK(rdma_create_ep(&id, address, NULL, &attributes));
@@ -88,11 +92,17 @@ int main(int argc, char **argv)
 	for (uint64_t number = 1; number <= MESSAGES; number++) {
 		if (serving)
 			take(writes, number);
+		if (serving && number == MESSAGES && exits)
+			_exit(0);
 		if (serving && number == MESSAGES)
 			OK(raise(SIGKILL));
 		give(writes);
 		if (!serving && number < MESSAGES)
 			take(writes, number);
+	}
+	if (exits) {
+		OK(rdma_get_cm_event(id->channel, &event));
+		CHECK_EQ(event->event, RDMA_CM_EVENT_DISCONNECTED);
 	}
 	return 0;
 }
