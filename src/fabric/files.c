@@ -3,6 +3,7 @@
 #include "base/descriptor.h"
 #include "base/directory.h"
 #include "base/file_size.h"
+#include "base/loop.h"
 #include "base/random.h"
 #include "base/settings.h"
 #include "base/state.h"
@@ -249,9 +250,16 @@ bool anyv_member_left_files(anyv_member member)
 	return !faccessat(anyv_fabric_fd(), name, F_OK, 0);
 }
 
-/* The pid tells a child of vfork() or of a raw clone, in which no fork handler ran. */
+/* The pid tells a child of vfork() or of a raw clone, in which no fork handler ran. The lock is
+ * for threads that are still making files. */
 __attribute__((destructor)) static void remove_own_files(void)
 {
-	if (anyv_member_self() && anyv_process.base->pid == getpid())
-		anyv_member_files_sweep(true);
+	bool locked;
+
+	if (!anyv_member_self() || anyv_process.base->pid != getpid())
+		return;
+	locked = anyv_loop_lock_anywhere();
+	anyv_member_files_sweep(true);
+	if (locked)
+		anyv_loop_unlock();
 }
