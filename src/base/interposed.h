@@ -10,6 +10,7 @@ enum anyv_memory_change {
 	ANYV_MEMORY_FREED,     /* it stays for now, but the allocator may unmap it unseen */
 	ANYV_MEMORY_PROTECTED, /* it stays, but may no longer be read or written */
 	ANYV_MEMORY_UNMAPPED,  /* whatever is at those addresses afterwards is other memory */
+	ANYV_MEMORY_DISCARDED, /* the same, but the mapping stays */
 };
 
 /* The bytes that a call takes from a file, which is named as for fstatat(). */

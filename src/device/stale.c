@@ -32,6 +32,9 @@ struct range {
 /* Returns true to stop. */
 typedef bool visitor(struct anyv_region *region, struct range overlap,
 		     enum anyv_memory_change change);
+static visitor make_stale;
+
+void *tc_malloc(size_t size) __attribute__((weak, visibility("default")));
 
 static struct range range_of(uint64_t start, uint64_t length)
 {
@@ -147,7 +150,8 @@ static ANYV_ALWAYS_INLINE bool visit_overlapping(struct range range, visitor *vi
 
 			if (anyv_likely(!anyv_load(&index->used[bucket])))
 				continue;
-			locks = !anyv_loop_held();
+			/* A discard may make pages stale without the loop lock. */
+			locks = !anyv_loop_held() || visit == make_stale;
 			if (locks)
 				anyv_lock(&index->lock);
 			stopped = visit_bucket(&index->buckets[bucket], range, visit, change);
@@ -269,6 +273,9 @@ static ANYV_COLD bool prepare_for(struct range range, enum anyv_memory_change ch
 
 	if (anyv_inner_locks)
 		return visit_overlapping(range, guard, change);
+	/* Nor can tcmalloc, which discards with a lock that the loop lock's holder may need. */
+	if (change == ANYV_MEMORY_DISCARDED && tc_malloc)
+		return visit_overlapping(range, make_stale, change);
 	anyv_loop_lock();
 	/* Queued requests, a peer's and our own, meet the memory as it was. */
 	anyv_up.drain();
@@ -305,8 +312,9 @@ bool anyv_memory_keep_block(void *block, size_t length, const char *call)
 	return is_checked_free() && anyv_check_released((uintptr_t)block, length, call, true);
 }
 
+/* Fork handlers hold the loop lock too, and a child lacks the keys that the index points to. */
 bool anyv_memory_is_registered(uintptr_t start, size_t length)
 {
-	return length &&
+	return length && !anyv_loop_held() &&
 	       visit_overlapping(range_of(start, length), is_affected, ANYV_MEMORY_UNMAPPED);
 }

@@ -43,7 +43,7 @@ static struct change begin(uintptr_t start, size_t length, enum anyv_memory_chan
 {
 	return (struct change){ device() && length &&
 					device()->memory_will_change(start, length, change),
-				start, change == ANYV_MEMORY_UNMAPPED ? length : 0 };
+				start, change >= ANYV_MEMORY_UNMAPPED ? length : 0 };
 }
 
 static void end(struct change change, bool succeeded, const char *call)
@@ -137,7 +137,7 @@ WRAP(int, mprotect, (void *address, size_t length, int protection),
 WRAP(int, pkey_mprotect, (void *address, size_t length, int protection, int key),
      protects(protection, key) ? length : 0, PROTECTED, address, length, protection, key)
 WRAP(int, madvise, (void *address, size_t length, int advice),
-     discards(address, length, advice) ? length : 0, UNMAPPED, address, length, advice)
+     discards(address, length, advice) ? length : 0, DISCARDED, address, length, advice)
 WRAP(int, shmdt, (const void *address), segment_length(address), UNMAPPED, address)
 // clang-format on
 
@@ -295,7 +295,9 @@ long anyv_memory_syscall(long number, const long *words)
 		change = begin_attaching((int)words[0], (void *)words[1], (int)words[2]);
 	else
 		change = begin_pages(address, length,
-				     is_protection ? ANYV_MEMORY_PROTECTED : ANYV_MEMORY_UNMAPPED);
+				     is_protection	     ? ANYV_MEMORY_PROTECTED
+				     : number == SYS_madvise ? ANYV_MEMORY_DISCARDED
+							     : ANYV_MEMORY_UNMAPPED);
 	result = anyv_next_syscall(number, words);
 	end(change, result != -1, "syscall");
 	return result;
@@ -335,10 +337,12 @@ int dlclose(void *handle)
 	if (device() && !dlinfo(handle, RTLD_DI_LINKMAP, &library.map))
 		dl_iterate_phdr(find_library, &library);
 	length = library.end - library.start;
+	/* What is registered there only afterwards is another thread's new mapping. */
+	if (!length || !device()->is_registered(library.start, length))
+		return NEXT(dlclose)(handle);
 	end(begin(library.start, length, ANYV_MEMORY_FREED), true, "dlclose");
 	result = NEXT(dlclose)(handle);
-	if (length && device()->is_registered(library.start, length) &&
-	    !dladdr((void *)library.start, &(Dl_info){ 0 })) // NOLINT(performance-no-int-to-ptr)
+	if (!dladdr((void *)library.start, &(Dl_info){ 0 })) // NOLINT(performance-no-int-to-ptr)
 		end(begin(library.start, length, ANYV_MEMORY_UNMAPPED), true, "dlclose");
 	return result;
 }

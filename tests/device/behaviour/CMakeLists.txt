@@ -15,7 +15,7 @@ file(GLOB ways_sources CONFIGURE_DEPENDS ways/*.c)
 add_executable(behaviour_ways ${ways_sources})
 target_link_libraries(behaviour_ways harness)
 add_library(behaviour_plugin MODULE plugin.c)
-set_property(SOURCE ways/unmapped.c PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE ways/unmapped.c untimely.c PROPERTY COMPILE_DEFINITIONS
 	PLUGIN="${CMAKE_CURRENT_BINARY_DIR}/libbehaviour_plugin.so")
 set_target_properties(behaviour_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_dependencies(behaviour_ways behaviour_plugin)
@@ -25,6 +25,14 @@ file(GLOB copies_sources CONFIGURE_DEPENDS copies/*.c)
 add_executable(behaviour_copies ${copies_sources})
 target_link_libraries(behaviour_copies harness ${CMAKE_DL_LIBS})
 set_target_properties(behaviour_copies PROPERTIES ENABLE_EXPORTS ON)
+
+# Calls that meet the library in the middle of another. It passes for tcmalloc.
+add_library(behaviour_after_dlclose SHARED after_dlclose.c)
+set_target_properties(behaviour_after_dlclose PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_executable(behaviour_untimely untimely.c)
+target_link_libraries(behaviour_untimely harness behaviour_after_dlclose ${CMAKE_DL_LIBS})
+set_target_properties(behaviour_untimely PROPERTIES ENABLE_EXPORTS ON)
+add_dependencies(behaviour_untimely behaviour_plugin)
 
 # The orderings that --check explores.
 file(GLOB orderings_sources CONFIGURE_DEPENDS orderings/*.c)
@@ -96,6 +104,7 @@ foreach(name unchecked checked strict promised)
 		$<TARGET_FILE:anyverbs> $<TARGET_FILE:behaviour_orderings> ${name})
 	set_tests_properties(behaviour.orderings.${name} PROPERTIES PROCESSORS 2)
 endforeach()
+behaviour_test(untimely ${run} --quiet -- $<TARGET_FILE:behaviour_untimely>)
 behaviour_test(bounded ${run} -- ${product} bounded)
 behaviour_test(daemon ${run} -- ${product} daemon)
 behaviour_test(changes_root unshare --map-root-user ${run} -- ${product} confines_itself.root)
