@@ -81,7 +81,7 @@ static void adopt(int fd, enum anyv_tcp_kind kind, bool nonblocking)
 	anyv_tcp_raise(&anyv_tcp_state->file_count, (unsigned)fd + 1);
 	anyv_store(&file->nonblocking, nonblocking);
 	anyv_store(&file->is_refused, false);
-	anyv_store(&file->sleepers, 0); /* one that was cancelled is still counted */
+	anyv_store(&file->sleepers, 0); /* a poll that was cancelled is still counted */
 	anyv_store(&file->calls, 0);
 	atomic_store(&file->kind, kind);
 }

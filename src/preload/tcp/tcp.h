@@ -5,6 +5,8 @@
  * Any thread or signal handler may call these with any descriptor. They keep errno. */
 #pragma once
 
+#include "base/cleanup.h"
+
 #include <poll.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -38,6 +40,7 @@ struct anyv_tcp_call {
 	struct anyv_tcp_file *file;
 	bool sends, sleeps;
 	uint64_t start, opened_at;
+	struct _pthread_cleanup_buffer cleanup;
 };
 
 /* Each returns how many bytes it has moved. After 0, make the kernel's call and pass on its result.

@@ -116,6 +116,17 @@ static bool blocks(const struct anyv_tcp_file *file, int flags)
 	return !(flags & MSG_DONTWAIT) && !anyv_load(&file->nonblocking);
 }
 
+/* Also if the call is cancelled. A count that stayed would keep the rings shut. */
+static void end_kernel_call(void *pointer)
+{
+	const struct anyv_tcp_call *call = pointer;
+
+	if (call->sends)
+		atomic_fetch_sub(&call->file->senders, 1);
+	else
+		atomic_fetch_sub(&call->file->sleepers, call->sleeps);
+}
+
 /* Counted first, so that a move that completes just now does not open a way round this call. */
 static void begin_kernel_send(struct anyv_tcp_file *file)
 {
@@ -150,6 +161,7 @@ ssize_t anyv_tcp_send(struct anyv_tcp_call *call, int fd, const struct msghdr *m
 	if (is_written)
 		return (ssize_t)from.left;
 	begin_kernel_send(file);
+	_pthread_cleanup_push(&call->cleanup, end_kernel_call, call);
 	return 0;
 }
 
@@ -278,6 +290,7 @@ ssize_t anyv_tcp_receive(struct anyv_tcp_call *call, int fd, struct msghdr *mess
 	if (!taken) {
 		call->sleeps = blocks(file, flags);
 		atomic_fetch_add(&file->sleepers, call->sleeps);
+		_pthread_cleanup_push(&call->cleanup, end_kernel_call, call);
 		return 0;
 	}
 	message->msg_namelen = message->msg_name ? 0 : message->msg_namelen;
@@ -301,7 +314,6 @@ static ssize_t finish_receive(struct anyv_tcp_call *call, ssize_t result)
 {
 	struct anyv_tcp_move *move;
 
-	atomic_fetch_sub(&call->file->sleepers, call->sleeps);
 	if (call->start)
 		anyv_spin_learn(&anyv_tcp_spin, anyv_now() - call->start);
 	if (!(move = anyv_move_hold(call->file)))
@@ -326,9 +338,8 @@ ssize_t anyv_tcp_finish(struct anyv_tcp_call *call, ssize_t result)
 {
 	if (!call->file)
 		return result;
-	if (call->sends)
-		atomic_fetch_sub(&call->file->senders, 1);
-	else
+	_pthread_cleanup_pop(&call->cleanup, 1);
+	if (!call->sends)
 		result = finish_receive(call, result);
 	anyv_move_explain_reset(call->file);
 	return result;

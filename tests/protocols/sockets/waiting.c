@@ -247,6 +247,28 @@ static void a_handler_jumps_out_of_a_read(enum kind kind)
 	expect_end(ends[1]);
 }
 
+static void *write_for_ever(void *unused)
+{
+	static char block[1 << 20];
+
+	while (write(ends[0], block, sizeof(block)) > 0)
+		continue;
+	return unused;
+}
+
+static void a_number_moves_again_after_a_cancelled_write(enum kind kind)
+{
+	pthread_t thread;
+
+	open_pair(kind, ends);
+	OK(pthread_create(&thread, NULL, write_for_ever, NULL));
+	while (poll(&(struct pollfd){ ends[0], POLLOUT, 0 }, 1, 0))
+		usleep(1000);
+	CHECK(!pthread_cancel(thread) && !pthread_join(thread, NULL));
+	CHECK(!close(ends[0]) && !close(ends[1]));
+	open_sdp_pair(kind, ends);
+}
+
 enum { PAIRS = 6, ROUNDS = 150 };
 
 static void *converse(void *fd)
@@ -407,6 +429,7 @@ const struct test_case waiting_cases[] = {
 	CASE(threads_that_block),
 	CASE(a_busy_thread_can_be_cancelled),
 	CASE(a_handler_jumps_out_of_a_read),
+	TCP_CASE(a_number_moves_again_after_a_cancelled_write),
 	CASE(many_threads),
 	CASE(last_thread_ends_the_process),
 	CASE(epoll_modes),
