@@ -165,6 +165,9 @@ static int advance(struct anyv_conn *conn, const struct rdma_cm_event *event)
 	case RDMA_CM_EVENT_UNREACHABLE:
 		return -ETIMEDOUT;
 	case RDMA_CM_EVENT_CONNECT_ERROR:
+		if (event->status ==
+		    -EINVAL) /* a REJ has followed the REP before we could answer */
+			return -ECONNREFUSED;
 		return event->status < 0 ? event->status : -ECONNABORTED;
 	case RDMA_CM_EVENT_DEVICE_REMOVAL:
 		return -ENODEV;

@@ -495,6 +495,26 @@ static void exit_delivers_from_a_socket_in_use(void)
 	OK(close(told[0]) | close(told[1]));
 }
 
+/* It closes at each step of the handshake in turn. */
+static void a_closing_listener_refuses_or_resets(void)
+{
+	for (int round = 0; round < 100; round++) {
+		struct sockaddr_in address;
+		int listener = bound(SOCK_STREAM, &address);
+		int client = rsocket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0), error;
+
+		OK(rlisten(listener, 1));
+		FAILS(rconnect(client, (struct sockaddr *)&address, sizeof(address)), EINPROGRESS);
+		for (int step = 0; step < round % 10; step++)
+			rpoll(&(struct pollfd){ client, POLLIN, 0 }, 1, 0);
+		OK(rclose(listener));
+		await(client, POLLIN);
+		error = get(client, SOL_SOCKET, SO_ERROR);
+		CHECK_EQ(error == ECONNRESET ? ECONNREFUSED : error, ECONNREFUSED);
+		OK(rclose(client));
+	}
+}
+
 int main(void)
 {
 	const struct test tests[] = {
@@ -515,6 +535,7 @@ int main(void)
 		TEST(a_child_counts_from_zero),
 		TEST(a_close_has_delivered_everything),
 		TEST(exit_delivers_from_a_socket_in_use),
+		TEST(a_closing_listener_refuses_or_resets),
 	};
 	const char *given = getenv("SEED");
 
