@@ -5,6 +5,9 @@
 
 #include <pthread.h>
 
+/* A jump finds the buffer by its address, so ASan must leave it on the real stack. */
+#define ANYV_HAS_CLEANUP __attribute__((no_sanitize_address))
+
 void _pthread_cleanup_push(struct _pthread_cleanup_buffer *buffer, void (*routine)(void *),
 			   void *argument);
 void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *buffer, int runs);

@@ -277,7 +277,7 @@ static int peek(int fd)
 	return count ? 0 : -EBADF;
 }
 
-static int await_byte(struct anyv_event_channel *channel)
+static ANYV_HAS_CLEANUP int await_byte(struct anyv_event_channel *channel)
 {
 	struct _pthread_cleanup_buffer cleanup;
 	int error;

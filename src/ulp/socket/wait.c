@@ -193,7 +193,8 @@ static int block(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t 
 }
 
 /* Sleeps in ppoll(), or without `fds` on the semaphore, to which the kernel applies SA_RESTART. */
-static int sleep_on(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t count)
+static ANYV_HAS_CLEANUP int sleep_on(const struct anyv_wait_state *wait, struct pollfd *fds,
+				     nfds_t count)
 {
 	struct _pthread_cleanup_buffer cleanup;
 	struct absence absence;
