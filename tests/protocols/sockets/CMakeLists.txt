@@ -2,14 +2,13 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/programs)
 add_compile_options(-fno-sanitize=all -O1 -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2)
 add_link_options(-fno-sanitize=all)
-link_libraries(check)
+link_libraries(check pthread)
 
 add_executable(socket_twins twins.c pairs.c)
 add_executable(socket_cases cases.c waiting.c processes.c shared.c unseen.c confined.c
 	handover.c pairs.c)
 add_executable(socket_storm storm.c handover.c pairs.c)
 add_executable(socket_lives lives.c handover.c pairs.c)
-target_link_libraries(socket_cases pthread)
 
 set(names twins lives storm cases broken redis iperf3 qperf shell idle other_fabric containers)
 # curl deadlocks in setlocale() whenever ASan's runtime is preloaded, and Java needs its own signals.

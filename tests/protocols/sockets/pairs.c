@@ -158,6 +158,36 @@ int with_client(enum kind kind, void (*client)(int fd), pid_t *pid)
 	return fd;
 }
 
+void __asan_unpoison_memory_region(const volatile void *start, size_t size) __attribute__((weak));
+
+/* ASan does not see a cancellation, and would find the dead frames' red zones in later ones. */
+static void forget_frames(void *top)
+{
+	const size_t depth = 64 << 10;
+
+	if (__asan_unpoison_memory_region)
+		__asan_unpoison_memory_region((char *)top - depth, depth);
+}
+
+static void *(*cancellable)(void *);
+
+static void *run_cancellable(void *argument)
+{
+	pthread_cleanup_push(forget_frames, __builtin_frame_address(0));
+	cancellable(argument);
+	pthread_cleanup_pop(0);
+	return NULL;
+}
+
+pthread_t start_cancellable(void *(*run)(void *), void *argument)
+{
+	pthread_t thread;
+
+	cancellable = run;
+	OK(pthread_create(&thread, NULL, run_cancellable, argument));
+	return thread;
+}
+
 void fork_briefly(void)
 {
 	pid_t child = fork();

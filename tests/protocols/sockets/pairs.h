@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -49,6 +50,8 @@ void expect_end(int fd);
 short await_events(int fd, short events);
 /* Starts a process that connects and runs `client`. Returns the accepted end. */
 int with_client(enum kind kind, void (*client)(int fd), pid_t *pid);
+/* For one thread at a time, which is to be cancelled. */
+pthread_t start_cancellable(void *(*run)(void *), void *argument);
 void fork_briefly(void);
 void await_child(pid_t child);
 uint64_t now_ms(void);

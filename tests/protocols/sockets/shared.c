@@ -82,7 +82,7 @@ static void dup2_takes_one_step(enum kind kind)
 
 	open_pair(kind, ends);
 	copy = dup(ends[0]);
-	OK(pthread_create(&thread, NULL, send_for_ever, &copy));
+	thread = start_cancellable(send_for_ever, &copy);
 	for (int i = 0; i < 5000 || sends < 5000; i++)
 		CHECK(dup2(ends[i % 2], copy) == copy);
 	CHECK(!pthread_cancel(thread) && !pthread_join(thread, NULL));

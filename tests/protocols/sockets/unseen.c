@@ -290,7 +290,8 @@ static void half_a_read_can_be_ended(enum kind kind)
 	open_sdp_pair(kind, ends);
 	answer.fd = ends[0];
 	signal(SIGUSR1, ignore);
-	CHECK(write(ends[0], "12", 2) == 2 && !pthread_create(&thread, NULL, wait_for_more, NULL));
+	CHECK(write(ends[0], "12", 2) == 2);
+	thread = start_cancellable(wait_for_more, NULL);
 	for (int signals = 0; !poll(&answer, 1, 5); signals++)
 		CHECK(signals < 1000 && !pthread_kill(thread, SIGUSR1));
 	CHECK(write(ends[0], "12", 2) == 2);

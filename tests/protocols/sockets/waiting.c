@@ -158,7 +158,7 @@ static void threads_that_block(enum kind kind)
 	void *result;
 
 	open_sdp_pair(kind, ends);
-	CHECK(!pthread_create(&thread, NULL, read_for_ever, NULL));
+	thread = start_cancellable(read_for_ever, NULL);
 	usleep(5000);
 	CHECK(!pthread_cancel(thread) && !pthread_join(thread, &result) &&
 	      result == PTHREAD_CANCELED);
@@ -198,7 +198,7 @@ static void a_busy_thread_can_be_cancelled(enum kind kind)
 		pthread_t thread;
 
 		open_sdp_pair(kind, ends);
-		OK(pthread_create(&thread, NULL, call_for_ever, &way));
+		thread = start_cancellable(call_for_ever, &way);
 		OK(pthread_cancel(thread));
 		while (pthread_tryjoin_np(thread, NULL)) /* these calls keep it moved */
 			CHECK(!send(ends[0], "", 0, 0) && !send(ends[1], "", 0, 0) && !usleep(100));
@@ -261,7 +261,7 @@ static void a_number_moves_again_after_a_cancelled_write(enum kind kind)
 	pthread_t thread;
 
 	open_pair(kind, ends);
-	OK(pthread_create(&thread, NULL, write_for_ever, NULL));
+	thread = start_cancellable(write_for_ever, NULL);
 	while (poll(&(struct pollfd){ ends[0], POLLOUT, 0 }, 1, 0))
 		usleep(1000);
 	CHECK(!pthread_cancel(thread) && !pthread_join(thread, NULL));
