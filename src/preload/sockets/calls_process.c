@@ -98,25 +98,36 @@ static bool survives_exec(int fd)
 	return !(fcntl(fd, F_GETFD) & FD_CLOEXEC);
 }
 
-static void before_new_program(bool replaces_us)
+/* Returns whether it has kept the locks, so that no other thread sends between flush and exec. */
+static bool before_new_program(bool replaces_us)
 {
+	bool keeps_locks = replaces_us && anyv_sockets_are_live();
+
 	(replaces_us ? anyv_tcp_fall_back_all : anyv_tcp_fall_back_inherited)();
 	if (anyv_caller.inside || (anyv_fd_next(0) < 0 && !replaces_us))
-		return;
+		return false;
 	anyv_sockets_lock();
 	for (int fd = 0; !replaces_us && (fd = anyv_fd_next(fd)) >= 0; fd++)
 		if (survives_exec(fd))
 			anyv_relay_start(anyv_fd_find(fd));
 	if (replaces_us)
 		anyv_relay_flush_for_exec();
-	anyv_sockets_unlock();
+	if (!keeps_locks)
+		anyv_sockets_unlock();
+	return keeps_locks;
 }
 
 #define STARTS_PROGRAM(replaces_us, type, name, parameters, ...) \
 	INTERPOSE(type, name, parameters) \
 	{ \
-		before_new_program(replaces_us); \
-		return NEXT(name)(__VA_ARGS__); \
+		bool is_locked = before_new_program(replaces_us); \
+		type result = NEXT(name)(__VA_ARGS__); \
+\
+		if (is_locked) { \
+			anyv_caller.saved_errno = errno; \
+			anyv_sockets_unlock(); \
+		} \
+		return result; \
 	}
 
 #define SPAWN_PARAMETERS \

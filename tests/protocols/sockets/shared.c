@@ -251,6 +251,37 @@ static void exec_closes_as_close_does(enum kind kind)
 	await_child(client);
 }
 
+static void *write_bytes(void *fd)
+{
+	for (;; sends++)
+		put(*(int *)fd, sends, 1);
+	return fd;
+}
+
+static void exec_beside_a_writer(int fd)
+{
+	pthread_t thread;
+
+	OK(fcntl(fd, F_SETFD, FD_CLOEXEC));
+	OK(pthread_create(&thread, NULL, write_bytes, &fd));
+	while (sends < 100)
+		usleep(100);
+	execlp("true", "true", (char *)NULL);
+}
+
+static void exec_stops_other_writers(enum kind kind)
+{
+	pid_t client;
+	int fd = with_client(kind, exec_beside_a_writer, &client);
+	ssize_t got = recv(fd, received, sizeof(received), MSG_WAITALL);
+
+	CHECK(got >= 100);
+	fill(written, 0, (size_t)got);
+	CHECK(!memcmp(received, written, (size_t)got));
+	expect_end(fd);
+	await_child(client);
+}
+
 static void a_connection_waits_for_a_descriptor(enum kind kind)
 {
 	struct sockaddr_in address;
@@ -307,6 +338,7 @@ const struct test_case shared_cases[] = {
 	CASE(a_closed_writer_holds_up_no_other),
 	CASE(exit_waits_for_no_reader),
 	CASE(exec_closes_as_close_does),
+	CASE(exec_stops_other_writers),
 	CASE(a_connection_waits_for_a_descriptor),
 	CASE(exit_fails_no_other_thread),
 	{ 0 },
