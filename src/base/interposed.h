@@ -50,3 +50,6 @@ struct anyv_interposed {
 
 /* The preloaded library defines it, and libibverbs sets it on being loaded. */
 extern const struct anyv_interposed *_Atomic anyverbs_interposed;
+
+/* Of the sockets library, if that is loaded. It needs its connections, so it precedes will_exit. */
+void anyverbs_finish_sockets(void);

@@ -1,5 +1,6 @@
 /* Fork, exec and exit. A QP or a ring stays with its process, so a socket that another will share
  * first becomes the kernel's. */
+#include "base/interposed.h"
 #include "preload/sockets/interpose.h"
 #include "preload/sockets/relay.h"
 
@@ -193,7 +194,7 @@ EXEC_LIST(execle, execve, true)
 EXEC_LIST(execlp, execvpe, false)
 
 /* The kernel would deliver what a process has written, however it ends. */
-static void finish(void)
+void anyverbs_finish_sockets(void)
 {
 	anyv_tcp_fall_back_all();
 	anyv_sockets_finish(anyv_relay_close_proxies);
@@ -201,7 +202,7 @@ static void finish(void)
 
 INTERPOSE(void, _exit, (int status))
 {
-	finish();
+	anyverbs_finish_sockets();
 	NEXT(_exit)(status);
 	__builtin_unreachable();
 }
@@ -214,7 +215,7 @@ __attribute__((destructor)) static void finish_at_exit(void)
 	 * does: without the locks that a blocked thread may hold. */
 	if (anyv_sockets_are_live())
 		fcloseall();
-	finish();
+	anyverbs_finish_sockets();
 }
 
 __attribute__((constructor)) static void start(void)

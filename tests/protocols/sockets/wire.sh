@@ -20,3 +20,14 @@ start_server "${right[@]}" qperf
 run_client "${left[@]}" qperf 198.51.100.2 --time 1 sdp_lat
 grep -Eq 'latency += +[0-9.]+ [num]?s' "$scratch/client" || fail_with_output "qperf gave no result"
 [[ -e $scratch/right/anyverbs-members ]] || fail_with_output "an SDP server did not join the fabric"
+stop_server
+
+# What was written before _exit() arrives. Family 27 is AF_INET_SDP.
+perl=(perl -MSocket -MPOSIX -e 'socket(S, 27, SOCK_STREAM, 0);'
+	-e 'use constant AT => pack_sockaddr_in(7000, inet_aton("198.51.100.2"));')
+# shellcheck disable=SC2016 # Perl's variables
+start_server "${right[@]}" "${perl[@]}" -e 'bind(S, AT) && listen(S, 1) && accept(C, S) or die;' \
+	-e '$all += $got, select(undef, undef, undef, 0.005) while $got = sysread(C, $_, 65536);' \
+	-e 'exit(!defined $got || $all != 1 << 20)'
+run_client "${left[@]}" "${perl[@]}" -e 'connect(S, AT) or die; syswrite(S, "x" x 1024) for 1..1024; _exit(0)'
+wait "$server" || fail_with_output "bytes were lost at _exit"
