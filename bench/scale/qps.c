@@ -133,8 +133,9 @@ void run_latency(unsigned qps)
 	run_processes(2, bounce);
 }
 
-static atomic_uint *turn;
+static uint32_t *beds; /* a futex for each process */
 
+/* A wake that finds nobody asleep is repeated, or two quick processes would never sleep. */
 static void wake_in_turn(unsigned rank)
 {
 	double *times = shared_memory(size * sizeof(*times));
@@ -143,10 +144,12 @@ static void wake_in_turn(unsigned rank)
 	for (unsigned round = 0; round < size; round++) {
 		double start = now_us();
 
-		for (unsigned seen; (seen = *turn) % 2 != rank;)
-			syscall(SYS_futex, turn, FUTEX_WAIT, seen, NULL);
-		++*turn;
-		syscall(SYS_futex, turn, FUTEX_WAKE, 1);
+		if (rank)
+			syscall(SYS_futex, &beds[rank], FUTEX_WAIT, 0, NULL);
+		while (!syscall(SYS_futex, &beds[!rank], FUTEX_WAKE, 1))
+			continue;
+		if (!rank)
+			syscall(SYS_futex, &beds[rank], FUTEX_WAIT, 0, NULL);
 		times[round] = (now_us() - start) / 2;
 	}
 	if (!rank)
@@ -156,7 +159,7 @@ static void wake_in_turn(unsigned rank)
 void run_futex(unsigned rounds)
 {
 	size = rounds;
-	turn = shared_memory(sizeof(*turn));
+	beds = shared_memory(2 * sizeof(*beds));
 	run_processes(2, wake_in_turn);
 }
 
