@@ -201,14 +201,15 @@ static bool put_packet(struct anyv_producer *producer, unsigned flags, const str
 
 	if (!anyv_producer_has_room(producer, lines))
 		return false;
-	entry = anyv_producer_begin(producer, ANYV_ENTRY_PACKET,
-				    flags | (path ? ANYV_ENTRY_PREFACE : 0), lines);
-	bytes = anyv_ring_lines(producer->ring, entry);
+	bytes = producer->ring->lines[anyv_producer_place(producer, lines) % ANYV_RING_LINES];
 	if (path)
 		bytes = mempcpy(bytes, &(struct anyv_preface){ .path = *path },
 				sizeof(struct anyv_preface));
 	if (payload)
 		anyv_spans_gather(payload, bytes);
+	/* Last, or a consumer that spins on the entry would take its line back during the copy. */
+	entry = anyv_producer_begin(producer, ANYV_ENTRY_PACKET,
+				    flags | (path ? ANYV_ENTRY_PREFACE : 0), lines);
 	entry->packet = *packet;
 	anyv_producer_publish(producer, entry);
 	anyv_producer_doorbell(producer);
