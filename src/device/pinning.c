@@ -19,8 +19,6 @@
 /* An adapter faults in every page. Beyond these, the kernel's list of mappings answers instead, so
  * that the cost of a registration does not grow with its size. */
 #define MOST_BYTES_TRIED (16U << 10)
-#define SMALLEST_PAGE (4U << 10)
-#define PAGEMAP_FILE_OR_SHARED (1ULL << 61)
 
 struct pinning_survey {
 	uintptr_t reached;
@@ -135,25 +133,6 @@ static bool survey_quickly(uint64_t start, uint64_t length, struct pinning_surve
 	       anyv_maps_query(pinning()->maps_fd, start, start + length, survey_mapping, survey);
 }
 
-/* For a short range whose pages are present. Before Linux 6.11, the list of mappings takes as long
- * to read as it is. */
-static bool is_known_private(uint64_t start, uint64_t length)
-{
-	uint64_t pages[MOST_BYTES_TRIED / SMALLEST_PAGE + 1], size = (uint64_t)getpagesize();
-	uint64_t first = start / size, count = (start + length - 1) / size - first + 1;
-	int fd = anyv_proc_open("thread-self/pagemap", O_RDONLY);
-	bool is_private;
-
-	if (fd < 0)
-		return false;
-	is_private = pread(fd, pages, count * sizeof(*pages), (off_t)(first * sizeof(*pages))) ==
-		     (ssize_t)(count * sizeof(*pages));
-	close(fd);
-	for (uint64_t i = 0; is_private && i < count; i++)
-		is_private = !(pages[i] & PAGEMAP_FILE_OR_SHARED);
-	return is_private;
-}
-
 static bool is_accessible(uint64_t start, uint64_t length, struct pinning_survey *survey)
 {
 	bool writes = survey->protection == PROT_WRITE;
@@ -161,7 +140,7 @@ static bool is_accessible(uint64_t start, uint64_t length, struct pinning_survey
 	if (length <= MOST_BYTES_TRIED) {
 		if (!anyv_memory_touch(start, length, writes))
 			return false;
-		if (!survey_quickly(start, length, survey) && !is_known_private(start, length))
+		if (!survey_quickly(start, length, survey))
 			anyv_maps_each(start, start + length, survey_mapping, survey);
 		return true;
 	}
