@@ -63,11 +63,14 @@ void anyv_loop_lock(void)
 
 bool anyv_loop_try_lock(void)
 {
-	if (!lock_depth && !anyv_try_lock(&locks()->lock))
+	if (lock_depth++)
+		return true;
+	if (!anyv_try_lock(&locks()->lock)) {
+		lock_depth = 0;
 		return false;
+	}
 	/* Shards are held only briefly, but among many one is nearly always taken. */
-	if (!lock_depth++)
-		enter();
+	enter();
 	return true;
 }
 
@@ -101,13 +104,18 @@ bool anyv_loop_lock_anywhere(void)
 	return false;
 }
 
+/* The depth rises before the lock is taken and falls after it is dropped, so that a signal handler
+ * never waits for its own thread. */
 void anyv_loop_unlock(void)
 {
-	if (--lock_depth)
+	if (lock_depth > 1) {
+		lock_depth--;
 		return;
+	}
 	anyv_for_each_bit (shard, shards_in_use())
 		anyv_unlock(anyv_shard_lock(shard));
 	anyv_unlock(&locks()->lock);
+	lock_depth = 0;
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
