@@ -1,4 +1,5 @@
 // java Echo.java PORT: an NIO echo server, and blocking clients of it that are closed while they read.
+// It goes on until it is killed.
 import java.io.IOException;
 import java.net.InetSocketAddress;
 import java.net.Socket;
@@ -70,8 +71,9 @@ public class Echo {
         InetSocketAddress address = new InetSocketAddress("127.0.0.1", Integer.parseInt(arguments[0]));
         ServerSocketChannel listener = ServerSocketChannel.open().bind(address);
         new Thread(() -> serve(listener)).start();
-        for (int seed = 0; seed < 3; seed++)
+        for (int seed = 0;; seed++) {
             talkThenClose(address, new Random(seed));
-        System.out.println("closed 3 connections");
+            System.out.println("closed connection " + (seed + 1));
+        }
     }
 }

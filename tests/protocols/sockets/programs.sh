@@ -4,11 +4,22 @@
 source ./checks.sh
 export ANYVERBS_SOCKETS=yes PATH=$PATH:/usr/sbin
 
-# moved COUNTER LEAST: the living processes have moved at least that much.
-moved() {
-	local count
-	count=$(anyverbs ps --json | jq "[.processes[].meters.sdp.$1 // 0] | add // 0")
-	((count >= $2)) || fail_with_output "sdp.$1 is $count; expected at least $2"
+# has_moved PROGRAM COUNTER LEAST: its living processes have moved at least that much.
+has_moved() {
+	anyverbs ps --json | jq -e "[.processes[] | select(.name | startswith(\"$1\")).meters.sdp.$2] | add >= $3"
+}
+
+# A ring carries only what its reader is awake for, so the scheduler decides how much of a fixed
+# load moves. Counters are therefore watched under a client that has no end.
+start_load() {
+	anyverbs run -- "$@" >load 2>client &
+	load=$!
+}
+
+stop_load() {
+	kill "$load" || fail_with_output "the client has ended"
+	wait "$load" || true
+	unexplained client
 }
 
 case_twins() {
@@ -36,9 +47,11 @@ case_redis() {
 	serve redis-server --bind $host --port "$port" --save ''
 	run redis-benchmark -h $host -p "$port" -t set,get -n 10000 -c 8 -d 1000 --csv
 	expect client '^"GET","[0-9]'
-	moved connections 16
-	moved bytes_received 100000
-	moved bytes_sent 100000
+	start_load redis-benchmark -h $host -p "$port" -t set,get -n 10000 -c 8 -d 1000 -l
+	eventually has_moved redis-server connections 16
+	eventually has_moved redis-server bytes_received 100000
+	eventually has_moved redis-server bytes_sent 100000
+	stop_load
 	# The client has gone, and the server is shown although it has no queue.
 	equal "$(anyverbs ps --json | jq -c '[.processes[] | .pid, .name, .state, .sends, .qps]')" \
 		"[$server,\"redis-server\",\"running\",0,[]]"
@@ -54,7 +67,10 @@ case_iperf3() {
 	serve iperf3 --server --bind $host --port "$port"
 	run iperf3 --client $host --port "$port" --bytes 256M --parallel 2
 	expect client receiver
-	moved bytes_received 1000000
+	wait_until_idle "$server"
+	start_load iperf3 --client $host --port "$port" --time 0
+	eventually has_moved iperf3 bytes_received 1000000
+	stop_load
 	wait_until_idle "$server"
 	run iperf3 --client $host --port "$port" --bytes 64M --reverse --zerocopy
 	wait_until_idle "$server"
@@ -96,19 +112,21 @@ case_nginx() {
 	equal "$(xargs <client)" 'hello hello'
 	run curl -fsS --noproxy '*' "$url/proxied/small?[1-300]"
 	equal "$(uniq -c client | xargs)" '300 hello'
-	moved bytes_received 1000
+	start_load curl -fsS --noproxy '*' --no-buffer "$url/proxied/small?[1-100000000]"
+	eventually has_moved nginx bytes_received 100000
+	stop_load
+	equal "$(uniq load)" hello
 	curl -fsS --noproxy '*' "$url/large" | cmp - site/large
 	reject server 'anyverbs\[[0-9]+\]: |\[(error|alert|crit)\]'
 }
 
 case_java() {
-	serve java -Xshare:auto -XX:TieredStopAtLevel=1 bin/Echo.java "$port"
-	until grep -q '^closed 3 connections$' server; do
-		reject server 'exception|error'
-		sleep 0.05
-	done
-	moved connections 6
-	moved bytes_received 100000
+	anyverbs run -- java -Xshare:auto -XX:TieredStopAtLevel=1 bin/Echo.java "$port" >server 2>&1 &
+	server=$!
+	eventually grep -q '^closed connection 3$' server
+	eventually has_moved java connections 6
+	eventually has_moved java bytes_received 100000
+	reject server 'exception|error'
 	unexplained server
 }
 
@@ -167,7 +185,7 @@ wake_ups() {
 case_idle() {
 	local before deadline=$((SECONDS + 30))
 	serve socket_cases --idle
-	moved connections 4
+	eventually has_moved socket_cases connections 4
 	equal "$(anyverbs ps --json | jq '.processes | length')" 1
 	until [[ ${before-} == "$(wake_ups "$server")" ]]; do
 		((SECONDS < deadline)) || fail "an idle process keeps waking up"
