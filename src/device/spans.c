@@ -1,6 +1,7 @@
 #include "device/spans.h"
 
 #include "base/settings.h"
+#include "base/shielded.h"
 #include "device/frame.h"
 #include "device/stale.h"
 #include "device/upcalls.h"
@@ -27,7 +28,7 @@ bool anyv_memory_touch(uint64_t address, uint64_t length, bool for_writing)
 }
 
 /* The copy of a packet's payload finds out by itself whether a file has shrunk, and a trial would
- * double its cost. An atomic's word is the CPU's to touch. */
+ * double its cost. An atomic must know beforehand that its result has somewhere to go. */
 static bool needs_trial(uint32_t flags, uint32_t length)
 {
 	return (~flags & (ANYV_KEY_MAY_SHRINK | ANYV_KEY_DIRECT)) || length <= sizeof(uint64_t) ||
@@ -227,6 +228,34 @@ enum anyv_cause anyv_spans_gather(const struct anyv_spans *spans, void *to)
 	if (anyv_unlikely(spans->count != 1) || !is_plain(spans->at))
 		return gather_each(spans, to);
 	anyv_copy_bytes(to, anyv_pointer(spans->at[0].address), spans->at[0].length);
+	return ANYV_FINE;
+}
+
+/* What is guarded only for the checker, or because it was freed, still has its pages. */
+static bool may_lose_pages(const struct anyv_span *span)
+{
+	return span->guarded && (anyv_load(&anyv_own_arena()->keys[span->region].access) &
+				 (ANYV_KEY_MAY_SHRINK | ANYV_KEY_DIRECT)) != ANYV_KEY_DIRECT;
+}
+
+enum anyv_cause anyv_span_load(const struct anyv_span *word, uint64_t *value)
+{
+	if (anyv_unlikely(may_lose_pages(word)))
+		return copy_by_kernel(value, anyv_pointer(word->address), sizeof(*value), false)
+			       ? ANYV_FINE
+			       : blame_loss(word);
+	*value = atomic_load((_Atomic uint64_t *)anyv_pointer(word->address));
+	return ANYV_FINE;
+}
+
+enum anyv_cause anyv_span_swap(const struct anyv_span *word, uint64_t *found, uint64_t desired)
+{
+	if (anyv_unlikely(may_lose_pages(word)))
+		return anyv_shielded_swap(anyv_pointer(word->address), found, desired)
+			       ? ANYV_FINE
+			       : blame_loss(word);
+	atomic_compare_exchange_strong((_Atomic uint64_t *)anyv_pointer(word->address), found,
+				       desired);
 	return ANYV_FINE;
 }
 

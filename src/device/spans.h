@@ -103,6 +103,11 @@ enum anyv_cause anyv_spans_scatter(const struct anyv_spans *spans, const void *f
 				   bool ends_message);
 enum anyv_cause anyv_spans_gather(const struct anyv_spans *spans, void *to);
 
+/* The same for an atomic's word. The second stores `desired` if the word is `*found`, and otherwise
+ * updates that. Hold the loop lock. */
+enum anyv_cause anyv_span_load(const struct anyv_span *word, uint64_t *value);
+enum anyv_cause anyv_span_swap(const struct anyv_span *word, uint64_t *found, uint64_t desired);
+
 /* For a packet's payload. If it cannot simply be read where it is, it becomes a copy, which lasts
  * until the link's next flush. Hold the loop lock. */
 enum anyv_cause anyv_spans_make_plain(struct anyv_spans *payload, uint32_t length);

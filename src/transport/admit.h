@@ -69,16 +69,6 @@ static inline uint64_t anyv_atomic_result(enum anyv_operation operation, uint64_
 	return operation == ANYV_ATOMIC_WRITE || found == compare ? operand : found;
 }
 
-/* Atomics are CPU atomics on the real word, whichever process executes them. This takes effect only
- * if the word is still `*found`, so the answer can be put by first; otherwise it updates that. */
-static inline bool anyv_atomic_try(void *word, uint64_t *found, enum anyv_operation operation,
-				   uint64_t operand, uint64_t compare)
-{
-	return atomic_compare_exchange_strong(
-		(_Atomic uint64_t *)word, found,
-		anyv_atomic_result(operation, *found, operand, compare));
-}
-
 /* Whether a connected packet has the addresses that the QP was told of. */
 static inline bool anyv_responder_is_at(const struct anyv_shared_qp *qp,
 					const struct anyv_path *path)

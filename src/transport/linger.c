@@ -142,17 +142,19 @@ bool anyv_linger_write(struct anyv_qp *qp, const struct anyv_packet *packet, con
 /* `early` is taken for the word's value, so what the CPU has stored since is lost. What another
  * atomic has stored must not be, and processes may share the word; so the fabric counts atomics,
  * and `early` holds only if no other has begun. */
-static void apply_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
-			 struct anyv_resource *resource, _Atomic uint64_t *word,
-			 const struct anyv_withheld *early)
+static enum anyv_cause apply_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
+				    struct anyv_resource *resource, const struct anyv_span *word,
+				    const struct anyv_withheld *early)
 {
 	struct anyv_table *table = anyv_fabric_table();
 	enum anyv_operation operation = packet->opcode & ANYV_OPERATION_MASK;
-	uint64_t found, result;
+	enum anyv_cause cause;
+	uint64_t found;
 
 	atomic_fetch_add(&table->atomics_begun, 1);
-	do {
-		found = atomic_load(word);
+	for (cause = anyv_span_load(word, &found); !cause;) {
+		uint64_t before = found, result;
+
 		resource->address =
 			early && atomic_load(&table->atomics_begun) == early->atomics + 1
 				? early->loaded
@@ -161,38 +163,43 @@ static void apply_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
 					    packet->compare);
 		anyv_store(&qp->shared->parting_value, resource->address);
 		anyv_responder_put_by(qp, ANYV_ATOMIC_ACKNOWLEDGE, packet->psn);
-	} while (result != resource->address &&
-		 !atomic_compare_exchange_strong(word, &found, result));
+		if (result != resource->address)
+			cause = anyv_span_swap(word, &found, result);
+		if (found == before)
+			break;
+	}
 	atomic_fetch_add(&table->atomics_ended, 1);
+	return cause;
 }
 
-bool anyv_linger_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
-			struct anyv_resource *resource, void *word)
+bool anyv_linger_takes_atomic(const struct anyv_packet *packet)
+{
+	return loses_stores() && (packet->opcode & ANYV_OPERATION_MASK) != ANYV_ATOMIC_WRITE;
+}
+
+enum anyv_cause anyv_linger_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
+				   struct anyv_resource *resource, const struct anyv_span *word)
 {
 	struct anyv_responder *responder = &qp->transport->responder;
 	struct anyv_table *table = anyv_fabric_table();
-	uint64_t pause = choose_pause(qp);
-	unsigned ended;
+	uint64_t pause = choose_pause(qp), loaded;
+	unsigned ended = atomic_load(&table->atomics_ended);
 
-	if (!loses_stores() || (packet->opcode & ANYV_OPERATION_MASK) == ANYV_ATOMIC_WRITE)
-		return false;
-	ended = atomic_load(&table->atomics_ended);
 	forget(responder);
 	if (!pause || atomic_load(&table->atomics_begun) != ended ||
-	    !(responder->withheld = malloc(sizeof(*responder->withheld)))) {
-		apply_atomic(qp, packet, resource, word, NULL);
-		return true;
-	}
+	    anyv_span_load(word, &loaded) ||
+	    !(responder->withheld = malloc(sizeof(*responder->withheld))))
+		return apply_atomic(qp, packet, resource, word, NULL);
 	*responder->withheld = (struct anyv_withheld){
 		.has_arrived = true,
 		.last = *packet,
 		.range = { packet->address, sizeof(uint64_t), packet->rkey },
 		.resource = resource,
-		.loaded = atomic_load((_Atomic uint64_t *)word),
+		.loaded = loaded,
 		.atomics = ended,
 	};
 	begin_pause(qp, pause);
-	return true;
+	return ANYV_FINE;
 }
 
 static enum anyv_cause finish_atomic(struct anyv_qp *qp, const struct anyv_withheld *atomic)
@@ -200,11 +207,8 @@ static enum anyv_cause finish_atomic(struct anyv_qp *qp, const struct anyv_withh
 	struct anyv_span word;
 	enum anyv_cause cause = reach(qp, &atomic->range, IBV_ACCESS_REMOTE_ATOMIC, &word);
 
-	if (cause)
+	if (cause || (cause = apply_atomic(qp, &atomic->last, atomic->resource, &word, atomic)))
 		atomic->resource->pending = false;
-	else
-		apply_atomic(qp, &atomic->last, atomic->resource, anyv_pointer(word.address),
-			     atomic);
 	return cause;
 }
 

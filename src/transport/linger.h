@@ -12,12 +12,13 @@
  * word in order. */
 bool anyv_linger_needs_packets(void);
 
-/* Each takes a request that has been admitted under --check. The last two give false if they leave
- * its effect to the caller. */
+/* Each takes a request that has been admitted under --check. The second and third give false if
+ * they leave its effect to the caller; the last is for an atomic that the third has taken. */
 void anyv_linger_read(struct anyv_qp *qp);
 bool anyv_linger_write(struct anyv_qp *qp, const struct anyv_packet *packet, const void *payload);
-bool anyv_linger_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
-			struct anyv_resource *resource, void *word);
+bool anyv_linger_takes_atomic(const struct anyv_packet *packet);
+enum anyv_cause anyv_linger_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
+				   struct anyv_resource *resource, const struct anyv_span *word);
 
 /* Finishes the WRITE or atomic that has arrived, if any. False if it could not be. */
 bool anyv_linger_finish(struct anyv_qp *qp);

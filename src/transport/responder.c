@@ -290,6 +290,31 @@ static bool serve_read(struct request *request)
 	return true;
 }
 
+/* The answer is put by first, so each try takes effect only if the word still gives that answer. */
+static enum anyv_cause apply_atomic(const struct request *request, uint64_t operand,
+				    const struct anyv_span *word, uint64_t *answer)
+{
+	const struct anyv_packet *packet = request->packet;
+	enum anyv_operation operation = packet->opcode & ANYV_OPERATION_MASK;
+	uint64_t found;
+	enum anyv_cause cause = anyv_span_load(word, &found);
+
+	while (!cause) {
+		*answer = found;
+		anyv_store(&request->qp->shared->parting_value, found);
+		anyv_responder_put_by(request->qp,
+				      operation == ANYV_ATOMIC_WRITE ? ANYV_READ_RESPONSE_ONLY
+								     : ANYV_ATOMIC_ACKNOWLEDGE,
+				      packet->psn);
+		cause = anyv_span_swap(
+			word, &found,
+			anyv_atomic_result(operation, found, operand, packet->compare));
+		if (found == *answer)
+			break;
+	}
+	return cause;
+}
+
 static bool serve_atomic(const struct request *request)
 {
 	const struct anyv_packet *packet = request->packet;
@@ -299,6 +324,7 @@ static bool serve_atomic(const struct request *request)
 	struct ibv_sge range = { packet->address, sizeof(uint64_t), packet->rkey };
 	struct anyv_resource *resource;
 	uint64_t operand = packet->operand;
+	enum anyv_cause cause;
 	struct anyv_span word;
 
 	if (operation == ANYV_ATOMIC_WRITE) {
@@ -311,19 +337,14 @@ static bool serve_atomic(const struct request *request)
 	resource = anyv_resource_take(request->qp, packet, 1);
 	if (!resource)
 		return false;
-	if (anyv_unlikely(anyv_checking) &&
-	    anyv_linger_atomic(request->qp, packet, resource, anyv_pointer(word.address)))
+	if (anyv_unlikely(anyv_checking) && anyv_linger_takes_atomic(packet))
+		cause = anyv_linger_atomic(request->qp, packet, resource, &word);
+	else
+		cause = apply_atomic(request, operand, &word, &resource->address);
+	if (anyv_likely(!cause))
 		return true;
-	resource->address = anyv_load((_Atomic uint64_t *)anyv_pointer(word.address));
-	do {
-		anyv_store(&request->qp->shared->parting_value, resource->address);
-		anyv_responder_put_by(request->qp,
-				      operation == ANYV_ATOMIC_WRITE ? ANYV_READ_RESPONSE_ONLY
-								     : ANYV_ATOMIC_ACKNOWLEDGE,
-				      packet->psn);
-	} while (!anyv_atomic_try(anyv_pointer(word.address), &resource->address, operation,
-				  operand, packet->compare));
-	return true;
+	resource->pending = false;
+	return refuse(request, ANYV_NAK_ACCESS, cause);
 }
 
 static bool serve(struct request *request)

@@ -270,16 +270,16 @@ static bool is_acceptable(const struct anyv_qp *qp, const struct anyv_consumer *
 	       !span->guarded;
 }
 
-static void apply_atomic(struct anyv_rma_entry *rma, void *word)
+static void apply_atomic(struct anyv_rma_entry *rma, _Atomic uint64_t *word)
 {
 	enum anyv_operation operation = anyv_atomic_operation(rma->opcode);
-	uint64_t operand = rma->operands[0],
-		 found = __atomic_load_n((uint64_t *)word, __ATOMIC_RELAXED);
+	uint64_t operand = rma->operands[0], found = anyv_load(word);
 
 	do {
 		rma->operands[0] = found;
 		anyv_release(&rma->state, ANYV_RMA_COMMITTED);
-	} while (!anyv_atomic_try(word, &found, operation, operand, rma->operands[1]));
+	} while (!atomic_compare_exchange_strong(
+		word, &found, anyv_atomic_result(operation, found, operand, rma->operands[1])));
 }
 
 /* False if there is no receive for it. */

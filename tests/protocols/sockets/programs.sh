@@ -12,7 +12,7 @@ has_moved() {
 # A ring carries only what its reader is awake for, so the scheduler decides how much of a fixed
 # load moves. Counters are therefore watched under a client that has no end.
 start_load() {
-	anyverbs run -- "$@" >load 2>client &
+	setpriv --pdeathsig KILL anyverbs run -- "$@" >load 2>client &
 	load=$!
 }
 

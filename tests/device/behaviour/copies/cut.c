@@ -2,10 +2,12 @@
  * fails: it does not report bytes that never moved. */
 #include "probe.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #define SIZE (64 * KIB)
 
@@ -13,16 +15,31 @@ static atomic_int checks_left;
 static char path[32];
 
 /* The library does not see O_TRUNC, as it would not see another process. */
+static void count_check(void)
+{
+	if (checks_left && !--checks_left)
+		OK(close(open(path, O_RDWR | O_TRUNC)));
+}
+
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 int madvise(void *address, size_t length, int advice)
 {
 	int result = (int)syscall(SYS_madvise, address, length, (long)advice);
 
-	if ((advice == MADV_POPULATE_READ || advice == MADV_POPULATE_WRITE) && checks_left &&
-	    !--checks_left)
-		OK(close(open(path, O_RDWR | O_TRUNC)));
+	if (advice == MADV_POPULATE_READ || advice == MADV_POPULATE_WRITE)
+		count_check();
 	return result;
 }
+
+/* This comes between an atomic's load and its store. */
+// NOLINTBEGIN(*-reserved-identifier,cert-dcl*)
+int __clone(int (*run)(void *), void *stack, int flags, void *argument);
+int __clone(int (*run)(void *), void *stack, int flags, void *argument)
+{
+	count_check();
+	return ((typeof(&__clone))dlsym(RTLD_NEXT, "__clone"))(run, stack, flags, argument);
+}
+// NOLINTEND(*-reserved-identifier,cert-dcl*)
 
 /* False if the request made fewer checks. */
 static bool cut_after(int checks, enum ibv_wr_opcode opcode, bool at_requester, size_t length)
@@ -62,7 +79,7 @@ static bool cut_after(int checks, enum ibv_wr_opcode opcode, bool at_requester, 
 						   : IBV_WC_REM_ACCESS_ERR);
 	else if (!was_cut && is_send(opcode))
 		expect(ep->recv_cq, 0, IBV_WC_SUCCESS);
-	if (!was_cut)
+	if (!was_cut && !is_atomic(opcode))
 		CHECK_FILLED(ep->buffer, length, 2);
 	RELEASE(ep->qp);
 	return was_cut;
@@ -78,6 +95,30 @@ static void cut_at_each_check(void)
 			continue;
 }
 
+static void on_child(int number)
+{
+	(void)number;
+	abort();
+}
+
+static void cut_under_atomic(void)
+{
+	struct sigaction action;
+	int checks = 1;
+
+	signal(SIGCHLD, on_child);
+	OK(sigaction(SIGBUS, &(struct sigaction){ .sa_handler = SIG_IGN }, NULL));
+	while (cut_after(checks, IBV_WR_ATOMIC_FETCH_AND_ADD, false, 8))
+		checks++;
+	CHECK(checks > 1);
+	OK(sigaction(SIGBUS, NULL, &action));
+	CHECK(action.sa_handler == SIG_IGN);
+	CHECK(side.active || waitpid(-1, NULL, WNOHANG | __WCLONE) < 0);
+	signal(SIGCHLD, SIG_DFL);
+	meet();
+}
+
 CASES({ "cut.send", PAIR, cut_at_each_check, IBV_WR_SEND },
       { "cut.write", PAIR, cut_at_each_check, IBV_WR_RDMA_WRITE },
-      { "cut.read", PAIR, cut_at_each_check, IBV_WR_RDMA_READ })
+      { "cut.read", PAIR, cut_at_each_check, IBV_WR_RDMA_READ },
+      { "cut.atomic", PAIR, cut_under_atomic, 0 })
