@@ -82,13 +82,28 @@ static bool parse_line(const char *at, struct anyv_mapping *mapping)
 	return mapping->start < mapping->end;
 }
 
+/* As anyv_maps_feed(). */
+static int take_line(struct anyv_maps_reader *reader)
+{
+	if (reader->is_smaps && *reader->line >= 'A' && *reader->line <= 'Z') {
+		if (!begins(reader->line, "VmFlags:") || !anyv_mapping_length(&reader->mapping))
+			return 0;
+		reader->mapping.is_advised_random = strstr(reader->line, " rr");
+	} else if (!parse_line(reader->line, &reader->mapping)) {
+		return -EPROTO;
+	} else if (reader->is_smaps) {
+		return 0;
+	}
+	return !reader->visit(&reader->mapping, reader->context);
+}
+
 int anyv_maps_feed(struct anyv_maps_reader *reader, const char *text, size_t length)
 {
 	while (length) {
 		const char *newline = memchr(text, '\n', length);
 		size_t part = newline ? (size_t)(newline - text) : length;
 		size_t kept = ANYV_MIN(part, sizeof(reader->line) - 1 - reader->used);
-		struct anyv_mapping mapping;
+		int result;
 
 		memcpy(reader->line + reader->used, text, kept);
 		reader->used += kept;
@@ -96,10 +111,8 @@ int anyv_maps_feed(struct anyv_maps_reader *reader, const char *text, size_t len
 			break;
 		reader->line[reader->used] = '\0';
 		reader->used = 0;
-		if (!parse_line(reader->line, &mapping))
-			return -EPROTO;
-		if (!reader->visit(&mapping, reader->context))
-			return 1;
+		if ((result = take_line(reader)))
+			return result;
 		text += part + 1;
 		length -= part + 1;
 	}
@@ -121,9 +134,11 @@ static bool visit_if_within(const struct anyv_mapping *mapping, void *context)
 		mapping->end < walk->end);
 }
 
-static int read_text(int fd, struct walk *walk)
+static int read_text(int fd, struct walk *walk, bool is_smaps)
 {
-	struct anyv_maps_reader reader = { .visit = visit_if_within, .context = walk };
+	struct anyv_maps_reader reader = { .visit = visit_if_within,
+					   .context = walk,
+					   .is_smaps = is_smaps };
 	int result = 0;
 
 	while (!result) {
@@ -179,7 +194,8 @@ static bool query_each(int fd, struct walk *walk)
 						 makedev(query.major, query.minor),
 						 (int)(query.permissions & QUERY_PROTECTION),
 						 query.permissions & QUERY_SHARED,
-						 backing_of(query.inode, name) };
+						 backing_of(query.inode, name),
+						 false };
 		if (!visit_if_within(&mapping, walk))
 			return true;
 		walk->start = mapping.end;
@@ -195,7 +211,7 @@ int anyv_maps_each(uintptr_t start, uintptr_t end,
 
 	if (fd < 0)
 		return -errno;
-	error = query_each(fd, &walk) ? 0 : read_text(fd, &walk);
+	error = query_each(fd, &walk) ? 0 : read_text(fd, &walk, false);
 	close(fd);
 	return error;
 }
@@ -244,6 +260,27 @@ bool anyv_maps_is_private(uintptr_t start, size_t length)
 	anyv_maps_each(start, start + length, note_privacy, &is_private);
 	pthread_setcancelstate(cancel_state, NULL);
 	return is_private;
+}
+
+static bool note_advice(const struct anyv_mapping *mapping, void *is_advised)
+{
+	*(bool *)is_advised = mapping->is_advised_random;
+	return false;
+}
+
+bool anyv_maps_is_advised_random(uintptr_t address)
+{
+	int fd = anyv_proc_open("thread-self/smaps", O_RDONLY), cancel_state;
+	bool is_advised = true;
+
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	if (fd >= 0) {
+		read_text(fd, &(struct walk){ address, address + 1, note_advice, &is_advised },
+			  true);
+		close(fd);
+	}
+	pthread_setcancelstate(cancel_state, NULL);
+	return is_advised;
 }
 
 struct anyv_mapping anyv_mapping_clip(const struct anyv_mapping *mapping, uintptr_t start,

@@ -20,12 +20,15 @@ struct anyv_mapping {
 	int protection; /* PROT_* */
 	bool shared;
 	enum anyv_backing backing;
+	bool is_advised_random; /* only from smaps */
 };
 
 struct anyv_maps_reader {
 	/* Called in address order. Returns false to stop. */
 	bool (*visit)(const struct anyv_mapping *mapping, void *context);
 	void *context;
+	bool is_smaps; /* whose mappings each end with a line of flags */
+	struct anyv_mapping mapping;
 	char line[160]; /* the rest of a long path is of no interest */
 	size_t used;
 };
@@ -47,6 +50,9 @@ size_t anyv_maps_segment_length(uintptr_t start);
 
 /* Whether the range has mappings, and none of them is shared. */
 bool anyv_maps_is_private(uintptr_t start, size_t length);
+
+/* False only if the address is known to lack MADV_RANDOM. It is slow. Not a cancellation point. */
+bool anyv_maps_is_advised_random(uintptr_t address);
 
 /* The part of a mapping within [start, end). It has start == end if there is none. */
 struct anyv_mapping anyv_mapping_clip(const struct anyv_mapping *mapping, uintptr_t start,

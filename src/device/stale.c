@@ -254,6 +254,18 @@ void anyv_regions_mark(uintptr_t start, size_t length)
 	visit_overlapping(range_of(start, length), mark, ANYV_MEMORY_UNMAPPED);
 }
 
+static bool is_marked(struct anyv_region *region, struct range overlap,
+		      enum anyv_memory_change change)
+{
+	(void)overlap, (void)change;
+	return region->is_marked;
+}
+
+bool anyv_regions_have_mark(uintptr_t start, size_t length)
+{
+	return visit_overlapping(range_of(start, length), is_marked, ANYV_MEMORY_UNMAPPED);
+}
+
 static bool make_stale_if_marked(struct anyv_region *region, struct range overlap,
 				 enum anyv_memory_change change)
 {

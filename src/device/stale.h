@@ -12,9 +12,10 @@ void anyv_region_watch(struct anyv_region *region);
 void anyv_region_unwatch(struct anyv_region *region);
 bool anyv_regions_prepare_to_watch(void);
 
-/* See unseen.h. The first marks the regions there, and the second makes those pages of marked
- * regions stale. Hold the loop lock. */
+/* See unseen.h. The first marks the regions there, the second says whether any is marked, and the
+ * third makes those pages of marked regions stale. Hold the loop lock. */
 void anyv_regions_mark(uintptr_t start, size_t length);
+bool anyv_regions_have_mark(uintptr_t start, size_t length);
 void anyv_regions_lose_mark(uintptr_t start, size_t length);
 
 /* Any thread that has checked a key of the region. */

@@ -69,10 +69,12 @@ struct anyv_device_state {
 			struct anyv_mapping program, last_sealed;
 		} pinning;
 
-		struct anyv_unseen {
-			bool is_open;
-			int fd; /* -1 where userfaultfd is refused */
-		} unseen;
+		struct anyv_marks {
+			bool is_prepared, advises;
+			int fd; /* a userfaultfd, or -1 */
+			ANYV_LOCK(ANYV_RANK_LEAF)
+			lock; /* a test of the advice changes it for a moment */
+		} marks;
 
 		uint64_t pinned_pages; /* that an adapter would have pinned */
 

@@ -1,20 +1,10 @@
 #include "device/unseen.h"
 
-#include "base/descriptor.h"
-#include "device/pages_maps.h"
+#include "device/mark.h"
 #include "device/stale.h"
 
-#include <fcntl.h>
 #include <link.h>
-#include <linux/userfaultfd.h>
-#include <sys/ioctl.h>
-#include <sys/syscall.h>
 #include <unistd.h>
-
-static struct anyv_unseen *unseen(void)
-{
-	return &anyv_devices()->own.unseen;
-}
 
 static int find_go_note(struct dl_phdr_info *object, size_t size, void *unused)
 {
@@ -75,36 +65,19 @@ void anyv_unseen_watch_stack(uintptr_t start, size_t length)
 		pthread_setspecific(anyv_devices()->stack_key, anyv_devices());
 }
 
-/* Lifting a write protection that was never set only fails where nothing is registered. */
-static bool is_marked(uint64_t start, uint64_t end)
-{
-	struct uffdio_writeprotect lift = { { start, end - start },
-					    UFFDIO_WRITEPROTECT_MODE_DONTWAKE };
-
-	return !ioctl(unseen()->fd, UFFDIO_WRITEPROTECT, &lift) || errno != ENOENT;
-}
-
-/* Whole, so that no mapping is split. */
 static bool mark_mapping(const struct anyv_mapping *mapping, void *marked)
 {
-	struct uffdio_register whole = { .range = { mapping->start, anyv_mapping_length(mapping) },
-					 .mode = UFFDIO_REGISTER_MODE_WP };
+	size_t length = anyv_mapping_length(mapping);
 
-	if (is_marked(mapping->start, mapping->start + (uint64_t)getpagesize()))
-		return true;
-	/* Older regions at these addresses would take the new mark for their own. */
-	anyv_regions_lose_mark(mapping->start, anyv_mapping_length(mapping));
-	return *(bool *)marked = !ioctl(unseen()->fd, UFFDIO_REGISTER, &whole);
-}
-
-static void open_faults(void)
-{
-	int fd = (int)syscall(SYS_userfaultfd, (long)(O_CLOEXEC | UFFD_USER_MODE_ONLY));
-
-	unseen()->is_open = true;
-	unseen()->fd = anyv_fd_keep(fd);
-	if (ioctl(unseen()->fd, UFFDIO_API, &(struct uffdio_api){ .api = UFFD_API }))
-		anyv_fd_drop(&unseen()->fd);
+	if (!anyv_mark_fits(mapping))
+		return *(bool *)marked = false;
+	if (anyv_regions_have_mark(mapping->start, length)) {
+		if (anyv_mark_is_on(mapping->start, mapping->start + (uint64_t)getpagesize()))
+			return true;
+		/* Older regions at these addresses would take the new mark for their own. */
+		anyv_regions_lose_mark(mapping->start, length);
+	}
+	return *(bool *)marked = anyv_mark_set(mapping);
 }
 
 /* Of the file, and of where it lies. 0 for memory that has none. */
@@ -132,10 +105,7 @@ void anyv_unseen_mark(struct anyv_region *region)
 	uint64_t start = region->entry->address;
 	bool marked = true;
 
-	if (!unseen()->is_open)
-		open_faults();
 	region->is_marked =
-		unseen()->fd >= 0 &&
 		!anyv_maps_each(start, start + region->entry->length, mark_mapping, &marked) &&
 		marked;
 	if (!region->is_marked) {
@@ -154,10 +124,5 @@ bool anyv_unseen_was_replaced(const struct anyv_region *region, uint64_t address
 
 	if (hash)
 		return !anyv_maps_each(page, end, hash_files, &hash) && !hash;
-	if (!region->is_marked || is_marked(page, end))
-		return false;
-	/* Before Linux 6.4 the call also fails for a range that spans two mappings. */
-	while (page < end && is_marked(page, page + size))
-		page += size;
-	return page < end;
+	return region->is_marked && !anyv_mark_is_on(page, end);
 }

@@ -2,9 +2,8 @@
  * which makes its own system calls, and of a thread's stack, which glibc does.
  *
  * Each region of such a process is guarded, so that a mapping that has gone does no harm. Its
- * mappings are also registered with a userfaultfd that catches no fault: a new mapping at the same
- * address is not, which tells the two apart. Where that is refused, a file is known by its inode.
- */
+ * mappings are also marked, to tell them from new ones. Where that fails, a file is known by its
+ * inode. */
 #pragma once
 
 #include "device/region.h"

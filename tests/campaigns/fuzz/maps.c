@@ -1,4 +1,4 @@
-/* The input is the text of /proc/self/maps. It must read the same whole and in pieces. */
+/* The input is the text of /proc/self/maps or smaps. It must read the same whole and in pieces. */
 #include "base/util.h"
 #include "device/pages_maps.h"
 
@@ -7,9 +7,11 @@
 static bool digest(const struct anyv_mapping *mapping, void *context)
 {
 	uint64_t *sum = context;
-	const uint64_t fields[] = { mapping->start,  mapping->end,    mapping->offset,
-				    mapping->inode,  mapping->device, (uint64_t)mapping->protection,
-				    mapping->shared, mapping->backing };
+	const uint64_t fields[] = {
+		mapping->start,	 mapping->end,	   mapping->offset,
+		mapping->inode,	 mapping->device,  (uint64_t)mapping->protection,
+		mapping->shared, mapping->backing, mapping->is_advised_random
+	};
 
 	if (mapping->start >= mapping->end ||
 	    (mapping->backing == ANYV_BACKING_ANONYMOUS && mapping->inode))
@@ -19,10 +21,10 @@ static bool digest(const struct anyv_mapping *mapping, void *context)
 	return true;
 }
 
-static uint64_t read_in_pieces(const uint8_t *data, size_t size, size_t piece)
+static uint64_t read_in_pieces(const uint8_t *data, size_t size, size_t piece, bool is_smaps)
 {
 	uint64_t sum = 1;
-	struct anyv_maps_reader reader = { .visit = digest, .context = &sum };
+	struct anyv_maps_reader reader = { .visit = digest, .context = &sum, .is_smaps = is_smaps };
 	int result = 0;
 
 	for (size_t at = 0; at < size && !result; at += piece)
@@ -33,7 +35,9 @@ static uint64_t read_in_pieces(const uint8_t *data, size_t size, size_t piece)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	if (read_in_pieces(data, size, size) != read_in_pieces(data, size, size % 13 + 1))
-		abort();
+	for (int is_smaps = 0; is_smaps < 2; is_smaps++)
+		if (read_in_pieces(data, size, size, is_smaps) !=
+		    read_in_pieces(data, size, size % 13 + 1, is_smaps))
+			abort();
 	return 0;
 }

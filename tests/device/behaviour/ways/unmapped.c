@@ -336,6 +336,41 @@ static void the_rest_stays(void)
 	exercise(ep);
 }
 
+/* A page with no neighbour in its mapping, and then each page of three, is replaced alone. */
+static void one_page_replaced(void)
+{
+	long (*call)(long, ...) = dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall");
+	size_t size = (size_t)getpagesize();
+
+	for (size_t round = 0; round < 4; round++) {
+		struct endpoint *ep = CONNECTED(RC);
+		size_t pages = round ? 3 : 1, lost = round ? round - 1 : 0;
+		uint8_t *memory = map_pages(5 * size) + size;
+
+		OK(mprotect(memory - size, size, PROT_NONE) ||
+		   mprotect(memory + pages * size, size, PROT_NONE));
+		use_memory(ep, memory, pages * size, FULL_ACCESS);
+		trade_target(ep, ep->iova, ep->mr->rkey);
+		if (side.active)
+			perform(ep, IBV_WR_RDMA_WRITE, 0, pages * size);
+		meet();
+		if (side.active)
+			fill(memory, pages * size, MARK);
+		else
+			CHECK(call(SYS_mmap, memory + lost * size, size, PROT_READ | PROT_WRITE,
+				   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0L) != -1);
+		meet();
+		for (size_t i = 1; side.active && i < pages; i++)
+			perform(ep, IBV_WR_RDMA_WRITE, (lost + i) % pages * size, size);
+		if (side.active)
+			expect_failure(ep, request(ep, IBV_WR_RDMA_WRITE, lost * size, 8),
+				       IBV_WC_REM_ACCESS_ERR);
+		meet();
+		if (!side.active)
+			CHECK_BLANK(memory + lost * size, size);
+	}
+}
+
 static void refused_calls_change_nothing(void)
 {
 	struct endpoint *ep = CONNECTED(RC);
@@ -436,6 +471,7 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unseen.move", PAIR, taken_away, MOVE | UNSEEN },
       { "unseen.protect", PAIR, taken_away, PROTECT | UNSEEN },
       { "unseen.detach", PAIR, taken_away, DETACH | UNSEEN },
+      { "unseen.one_page", PAIR, one_page_replaced, 0 },
       { "unseen.the_rest_stays", PAIR, the_rest_stays, 0 },
       { "unmapped.heap.free", PAIR, taken_away, FREE },
       { "unmapped.heap.reallocate", PAIR, taken_away, REALLOCATE },
