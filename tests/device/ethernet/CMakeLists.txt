@@ -1,6 +1,6 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-add_executable(ethernet frames.c)
+add_executable(ethernet frames.c raw.c wire.c)
 target_link_libraries(ethernet harness)
 
 set(run $<TARGET_FILE:anyverbs> run --private --quiet --memlock unlimited)
