@@ -129,7 +129,7 @@ enum anyv_step anyv_assist_share(struct anyv_copy *copy)
 	/* A target that has not even seen the last offer is not looking. */
 	if (producer->peer->is_self || anyv_loop_held() ||
 	    !(woken || anyv_producer_is_consumed(producer, producer->last_assist)) ||
-	    !(anyv_producer_fits(producer, 0) || anyv_producer_reclaim(producer, 0))) {
+	    !anyv_producer_finds_room(producer, 0)) {
 		step = anyv_copy_by_call(copy);
 	} else {
 		/* The last word follows in the next step, when the rest is in place. */

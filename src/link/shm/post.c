@@ -197,7 +197,7 @@ static ANYV_ALWAYS_INLINE char *next_payload(const struct anyv_producer *produce
 {
 	if (!lines)
 		return anyv_ring_entry(producer->ring, producer->produced)->message.payload;
-	return producer->ring->lines[anyv_producer_place(producer, lines) % ANYV_RING_LINES] +
+	return anyv_producer_lines(producer, lines) +
 	       (flags & ANYV_ENTRY_PREFACE ? sizeof(struct anyv_preface) : 0);
 }
 

@@ -201,7 +201,7 @@ static bool put_packet(struct anyv_producer *producer, unsigned flags, const str
 
 	if (!anyv_producer_has_room(producer, lines))
 		return false;
-	bytes = producer->ring->lines[anyv_producer_place(producer, lines) % ANYV_RING_LINES];
+	bytes = anyv_producer_lines(producer, lines);
 	if (path)
 		bytes = mempcpy(bytes, &(struct anyv_preface){ .path = *path },
 				sizeof(struct anyv_preface));

@@ -72,6 +72,12 @@ static inline uint16_t anyv_producer_place(const struct anyv_producer *producer,
 		       : (uint16_t)anyv_align_up(line, ANYV_RING_LINES);
 }
 
+/* Those lines, to be filled before the entry is begun. There is room for them. */
+static inline char *anyv_producer_lines(const struct anyv_producer *producer, uint32_t lines)
+{
+	return producer->ring->lines[anyv_producer_place(producer, lines) % ANYV_RING_LINES];
+}
+
 static inline bool anyv_producer_fits(const struct anyv_producer *producer, uint32_t lines)
 {
 	return producer->produced - producer->reclaimed < ANYV_RING_ENTRIES &&
@@ -93,10 +99,16 @@ void anyv_producer_notify(struct anyv_producer *producer, struct anyv_shared_cq 
 /* Notes that the ring is full, and has the peer empty it. Returns false. */
 bool anyv_producer_block(struct anyv_producer *producer);
 
-static inline bool anyv_producer_has_room(struct anyv_producer *producer, uint32_t lines)
+static inline bool anyv_producer_finds_room(struct anyv_producer *producer, uint32_t lines)
 {
 	return anyv_likely(anyv_producer_fits(producer, lines)) ||
-	       anyv_producer_reclaim(producer, lines) || anyv_producer_block(producer);
+	       anyv_producer_reclaim(producer, lines);
+}
+
+/* The same for a request that has no other way. */
+static inline bool anyv_producer_has_room(struct anyv_producer *producer, uint32_t lines)
+{
+	return anyv_producer_finds_room(producer, lines) || anyv_producer_block(producer);
 }
 
 /* Lends the next entry, for which there is room. */

@@ -41,10 +41,13 @@ bool anyv_queue_request(struct anyv_qp *qp, struct anyv_send *send, const struct
 	uint32_t lines = length > sizeof(producer->ring->entries->rma.payload)
 				 ? anyv_lines_for(false, length)
 				 : 0;
-	struct anyv_entry *entry;
+	struct anyv_entry *entry = anyv_ring_entry(producer->ring, producer->produced);
 
-	if (!may_queue(qp, send, producer, remote) ||
-	    !(anyv_producer_fits(producer, lines) || anyv_producer_reclaim(producer, lines)))
+	if (!may_queue(qp, send, producer, remote) || !anyv_producer_finds_room(producer, lines))
+		return false;
+	if (!(anyv_send_traits(send) & ANYV_FILLS_BUFFER) &&
+	    anyv_unlikely(anyv_spans_gather(local, lines ? anyv_producer_lines(producer, lines)
+							 : entry->rma.payload)))
 		return false;
 	send->first_psn =
 		queued ? queued_at(qp, queued - 1)->first_psn + queued_at(qp, queued - 1)->packets
@@ -67,13 +70,8 @@ bool anyv_queue_request(struct anyv_qp *qp, struct anyv_send *send, const struct
 	entry->rma.length = length;
 	entry->rma.address = send->remote.address;
 	entry->rma.immediate = send->immediate;
-	if (!(anyv_send_traits(send) & ANYV_FILLS_BUFFER)) {
-		if (anyv_unlikely(
-			    anyv_spans_gather(local, anyv_rma_payload(producer->ring, entry)))) {
-			producer->produced_line = entry->line;
-			return false;
-		}
-	} else if (anyv_send_traits(send) & ANYV_ATOMIC) {
+	if ((anyv_send_traits(send) & ANYV_ATOMIC) &&
+	    (anyv_send_traits(send) & ANYV_FILLS_BUFFER)) {
 		entry->rma.operands[0] = anyv_send_operand(send);
 		entry->rma.operands[1] = send->remote.compare_add;
 	}
