@@ -8,6 +8,9 @@
 
 enum { PLAIN_TRAITS = ANYV_WRITES | ANYV_READS | ANYV_ATOMIC | ANYV_FILLS_BUFFER };
 
+/* Room for the packets of one 64 KiB write, or for a shorter message from each of many threads. */
+enum { SPARE_LINES = (72 << 10) / ANYV_CACHE_LINE, SPARE_ENTRIES = ANYV_RING_ENTRIES / 4 };
+
 /* Packets would put as many of the waiting READs and atomics in flight as the QP allows. */
 static bool fits_resources(struct anyv_qp *qp)
 {
@@ -137,6 +140,26 @@ static bool resolve(struct anyv_qp *qp, const struct anyv_send *send, struct any
 	return true;
 }
 
+static bool has_room_to_spare(const struct anyv_producer *producer)
+{
+	return producer->produced - producer->reclaimed <= ANYV_RING_ENTRIES - SPARE_ENTRIES &&
+	       (uint16_t)(producer->produced_line - producer->reclaimed_line) <=
+		       ANYV_RING_LINES - SPARE_LINES;
+}
+
+/* An empty, fenced request completes when the ring has room to spare, or another request follows.
+ * From this a socket learns that its next message will not have to wait in this process. */
+static bool awaits_room(struct anyv_qp *qp, const struct anyv_send *send)
+{
+	struct anyv_producer *producer = anyv_direct_of(qp)->target.producer;
+
+	if (send->length || !(send->flags & IBV_SEND_FENCE) || qp->sq.tail - qp->sq.done > 1 ||
+	    has_room_to_spare(producer))
+		return false;
+	anyv_producer_reclaim(producer, 0);
+	return !has_room_to_spare(producer) && !anyv_producer_block(producer);
+}
+
 static ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_step move(struct anyv_qp *qp, struct anyv_send *send)
 {
 	struct anyv_direct *direct = anyv_direct_of(qp);
@@ -180,7 +203,7 @@ static ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_step move(struct anyv_qp *qp, str
 		return step == ANYV_STEP_DONE ? ANYV_STEP_AGAIN : step;
 	}
 	if (direct->copied == send->length)
-		return ANYV_STEP_DONE;
+		return awaits_room(qp, send) ? ANYV_STEP_WAIT : ANYV_STEP_DONE;
 	if (anyv_producer_would_overtake(producer, ~0U, remote.at))
 		return ANYV_STEP_WAIT;
 	return traits & ANYV_ATOMIC ? apply_scattered_atomic(producer, send, &local, mapped)

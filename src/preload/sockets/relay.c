@@ -155,6 +155,7 @@ static ssize_t transfer(struct relay *relay, bool sends, char *bytes, size_t len
 	ssize_t result;
 
 	anyv_io_start(&io, &message, flags | MSG_DONTWAIT);
+	io.may_queue = true; /* the proxy has accepted them already */
 	result = sends ? socket->ops->send(socket, &io) : socket->ops->receive(socket, &io);
 	relay->was_reset |= result < 0 && result != -EAGAIN && result != -EPIPE;
 	return result;

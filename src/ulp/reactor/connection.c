@@ -56,7 +56,8 @@ static void on_probed(struct anyv_request *request, const struct ibv_wc *wc)
 		conn->error = -ETIMEDOUT;
 }
 
-void anyv_conn_probe(struct anyv_conn *conn)
+/* An empty RDMA write needs no key and no receive. */
+static void probe(struct anyv_conn *conn)
 {
 	struct ibv_send_wr write = { .wr_id = (uintptr_t)&conn->probe,
 				     .opcode = IBV_WR_RDMA_WRITE,
@@ -76,7 +77,7 @@ static void ring_keepalive(struct anyv_alarm *alarm)
 
 	if (conn->keepalives)
 		anyv_meter_add(conn->keepalives, 1);
-	anyv_conn_probe(conn);
+	probe(conn);
 	anyv_conn_keep_alive(conn, conn->keepalive_ns);
 }
 

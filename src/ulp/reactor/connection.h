@@ -58,9 +58,6 @@ void anyv_conn_accept(struct anyv_conn *conn, const struct rdma_cm_event *reques
  * again after 0.32 ms, in place of the CM's 655 ms. */
 void anyv_conn_hasten_retries(struct anyv_conn *conn);
 
-/* Posts an empty RDMA write, unless one is in flight. It needs no key and no receive, and its
- * completion retires every earlier send. For a connection that can send. */
-void anyv_conn_probe(struct anyv_conn *conn);
 /* RDMA has no keepalive, so a host that has vanished shows only when something is sent to it. This
  * probes at an interval, or with 0 no more. No answer closes the connection with -ETIMEDOUT. */
 void anyv_conn_keep_alive(struct anyv_conn *conn, uint64_t interval_ns);

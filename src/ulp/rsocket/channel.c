@@ -148,12 +148,20 @@ static ssize_t receive(struct anyv_sock *sock, struct anyv_io *io)
 	return (ssize_t)done;
 }
 
+static void finish_write(struct anyv_request *request, const struct ibv_wc *wc)
+{
+	struct anyv_rs_channel *channel = CHANNEL_OF(request, write);
+
+	if (wc->status != IBV_WC_SUCCESS)
+		anyv_conn_close(&channel->sock.conn, -ECONNRESET);
+	anyv_sock_delivered(&channel->sock);
+}
+
 static void reclaim_quarter(struct anyv_request *request, const struct ibv_wc *wc)
 {
 	struct anyv_rs_channel *channel = CHANNEL_OF(request, reclaim);
 
-	if (wc->status != IBV_WC_SUCCESS)
-		anyv_conn_close(&channel->sock.conn, -ECONNRESET);
+	finish_write(&channel->write, wc);
 	if (channel->quarters_in_flight-- == QUARTERS)
 		anyv_socket_changed(&channel->sock.socket, POLLOUT);
 }
@@ -182,16 +190,18 @@ void anyv_rs_post_staged(struct anyv_rs_channel *channel, struct ibv_send_wr *wr
 
 	complete.sg_list = &payload;
 	complete.num_sge = 1;
-	complete.send_flags = length <= channel->sizes.inline_size ? IBV_SEND_INLINE : 0;
+	complete.wr_id = (uintptr_t)&channel->write;
+	complete.send_flags =
+		IBV_SEND_SIGNALED | (length <= channel->sizes.inline_size ? IBV_SEND_INLINE : 0);
 	channel->quarter_used += (uint32_t)anyv_align_up(length, ANYV_CACHE_LINE);
 	if (channel->quarter_used == channel->quarter_size) {
 		complete.wr_id = (uintptr_t)&channel->reclaim;
-		complete.send_flags |= IBV_SEND_SIGNALED;
 		channel->quarter = (channel->quarter + 1) % QUARTERS;
 		channel->quarter_used = 0;
 		channel->quarters_in_flight++;
 	}
 	post(channel, &complete);
+	anyv_sock_posted(&channel->sock, length);
 }
 
 /* A span's length is written last. The peer leaves its slot alone until we have filled it. */
@@ -240,9 +250,15 @@ static ssize_t send_bytes(struct anyv_sock *sock, struct anyv_io *io)
 
 	if (io->flags & MSG_OOB)
 		return -EOPNOTSUPP;
-	for (struct iovec room;
-	     io->left && anyv_sock_is_live(sock) && (room = find_room(channel)).iov_len;)
-		post_data(channel, (uint32_t)anyv_io_take(io, room.iov_base, room.iov_len));
+	while (io->left && anyv_sock_is_live(sock)) {
+		struct iovec room = find_room(channel);
+		size_t most = room.iov_len ? anyv_sock_allowance(sock, io) : 0;
+
+		if (!most)
+			break;
+		post_data(channel,
+			  (uint32_t)anyv_io_take(io, room.iov_base, ANYV_MIN(room.iov_len, most)));
+	}
 	return io->left == wanted ? -EAGAIN : (ssize_t)(wanted - io->left);
 }
 
@@ -409,6 +425,7 @@ static void begin(struct anyv_sock *sock, struct anyv_sock *listener)
 		.max_inline_data = ANYV_MAX(sizes->inline_size, ANYV_RS_MAPPING_SIZE),
 	};
 	channel->receive.done = take_message;
+	channel->write.done = finish_write;
 	channel->reclaim.done = reclaim_quarter;
 	channel->farewell.done = finish_farewell;
 	channel->quarter_size =

@@ -33,7 +33,7 @@ struct anyv_rs_channel {
 	uint32_t quarter_size, quarter_used, quarter, quarters_in_flight;
 
 	struct anyv_list regions; /* of anyv_rs_map() */
-	struct anyv_request receive, reclaim, farewell;
+	struct anyv_request receive, write, reclaim, farewell;
 };
 
 extern const struct anyv_sock_protocol anyv_rs_protocol;

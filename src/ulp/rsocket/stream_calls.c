@@ -92,8 +92,11 @@ static ssize_t write_mapped(struct anyv_socket *socket, struct anyv_io *io)
 
 	while (io->left && !(step = anyv_sock_send_error(&channel->sock))) {
 		struct iovec rest = anyv_io_span(io);
+		size_t most = anyv_sock_allowance(&channel->sock, io);
 
-		step = anyv_rs_write_mapped(channel, rest.iov_base, rest.iov_len, write->offset);
+		step = most ? anyv_rs_write_mapped(channel, rest.iov_base,
+						   ANYV_MIN(rest.iov_len, most), write->offset)
+			    : -EAGAIN;
 		if (step < 0)
 			break;
 		write->offset += anyv_io_skip(io, (size_t)step);

@@ -18,6 +18,8 @@ static void on_sent(struct anyv_request *request, const struct ibv_wc *wc)
 	struct anyv_buffers *pool = anyv_sdp_pool_of(&stream->out.pool, buffer);
 
 	stream->out.in_flight -= buffer->length;
+	if (buffer->length)
+		anyv_sock_delivered(&stream->sock);
 	if (wc->status != IBV_WC_SUCCESS || buffer->offset == ANYV_SDP_ABORT) {
 		anyv_conn_close(&stream->sock.conn, -ECONNRESET);
 	} else if (buffer->offset == ANYV_SDP_DISCONN) {
@@ -80,11 +82,13 @@ bool anyv_sdp_emit(struct anyv_sdp *stream, uint32_t credits, struct anyv_sdp_me
 	buffer->length = message->payload;
 	if (length <= stream->sock.conn.cap.max_inline_data)
 		flags |= IBV_SEND_INLINE;
-	if (!pool->available || message->type == ANYV_SDP_DISCONN ||
+	if (payload || !pool->available || message->type == ANYV_SDP_DISCONN ||
 	    message->type == ANYV_SDP_ABORT)
 		flags |= IBV_SEND_SIGNALED;
 	if (anyv_buffer_send(pool, buffer, length, flags, stream->sock.conn.queue))
 		anyv_conn_close(&stream->sock.conn, -ECONNRESET);
+	if (payload)
+		anyv_sock_posted(&stream->sock, message->payload);
 	stream->out.was_full |= !anyv_sdp_is_writable(stream);
 	return true;
 }
@@ -213,10 +217,12 @@ ssize_t anyv_sdp_send(struct anyv_sock *sock, struct anyv_io *io)
 		expect_bulk(stream);
 		pay_debts(stream);
 	}
-	while (io->left && !stream->source.region) {
+	for (size_t most;
+	     io->left && anyv_sdp_is_writable(stream) && (most = anyv_sock_allowance(sock, io));) {
 		struct anyv_sdp_message message = { .type = ANYV_SDP_DATA };
 
-		message.payload = (uint32_t)ANYV_MIN(io->left, payload_room(stream));
+		message.payload =
+			(uint32_t)ANYV_MIN(ANYV_MIN(io->left, most), payload_room(stream));
 		if (io->flags & MSG_OOB && message.payload == io->left)
 			message.flags = ANYV_SDP_URGENT_PRESENT | ANYV_SDP_URGENT_PENDING;
 		if (!anyv_sdp_emit(stream, ANYV_SDP_DATA_CREDITS, &message, io))

@@ -152,16 +152,6 @@ static unsigned poll_stream(struct anyv_sock *sock)
 	return anyv_sdp_read_events(stream) | (anyv_sdp_is_writable(stream) ? POLLOUT : 0);
 }
 
-/* Most sends are not signalled, so it takes a probe to learn that they have arrived. */
-static size_t undelivered(struct anyv_sock *sock)
-{
-	if (anyv_sdp_of(sock)->out.in_flight && anyv_sock_is_live(sock)) {
-		anyv_conn_probe(&sock->conn);
-		anyv_queue_reap(sock->conn.queue);
-	}
-	return anyv_sdp_of(sock)->out.in_flight;
-}
-
 static int control(struct anyv_sock *sock, unsigned long request, int *value)
 {
 	size_t found = 0;
@@ -171,7 +161,7 @@ static int control(struct anyv_sock *sock, unsigned long request, int *value)
 	else if (request == FIONREAD)
 		found = anyv_sdp_readable(anyv_sdp_of(sock));
 	else if (request == SIOCOUTQ)
-		found = undelivered(sock);
+		found = anyv_sdp_of(sock)->out.in_flight;
 	else if (request != SIOCOUTQNSD)
 		return -ENOTTY;
 	if (sock->state == ANYV_SOCK_LISTENING && request != SIOCATMARK)

@@ -15,9 +15,7 @@ enum {
 	ANYV_SDP_RECEIVES = 32,
 	ANYV_SDP_AMPLE_CREDITS = ANYV_SDP_RECEIVES * 3 / 4, /* with more, a peer needs no update */
 	ANYV_SDP_SENDS = 16,
-	/* Buffers start small, which keeps a quiet connection cheap, and grow for bulk data. A
-	 * whole window still fits a ring of anyv0, so it outlives its sender even if the reader is
-	 * stopped. */
+	/* Buffers start small, which keeps a quiet connection cheap, and grow for bulk data. */
 	ANYV_SDP_SMALL_BUFFER = 4 << 10,
 	ANYV_SDP_BULK_BUFFER = 8 << 10,
 	ANYV_SDP_LARGEST_BUFFER = 64 << 10,

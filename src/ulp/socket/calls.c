@@ -5,6 +5,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+/* A signal or a time-out ends the wait for a delivery only after this much more. */
+#define DELIVERY_PATIENCE (100 * ANYV_MS)
+
 int anyv_fd_enter(int fd, struct anyv_socket **entered)
 {
 	struct anyv_socket *socket = anyv_fd_lock(fd);
@@ -310,23 +313,41 @@ static ssize_t go_on_in_kernel(struct anyv_io *io, bool sends)
 	return (ssize_t)(wanted - io->left);
 }
 
+static void await_delivery(struct anyv_socket *socket, struct anyv_io *io, uint32_t last,
+			   bool hurries)
+{
+	uint64_t end;
+
+	while (!hurries && (int32_t)(last - socket->delivered) > 0)
+		hurries = block(socket, io, 0, true);
+	end = anyv_now() + DELIVERY_PATIENCE;
+	while ((int32_t)(last - socket->delivered) > 0 && anyv_now() < end)
+		anyv_socket_block(socket, NULL, DELIVERY_PATIENCE);
+}
+
 ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
 			      ssize_t (*step)(struct anyv_socket *socket, struct anyv_io *io))
 {
 	ssize_t total = 0, result;
+	uint32_t last = 0;
 	bool looked = false;
 
 	io->flags |= socket->nonblocking ? MSG_DONTWAIT : 0;
+	io->may_queue = !(io->flags & MSG_DONTWAIT);
 	io->timeout = socket->send_timeout;
 	for (;;) {
 		result = step(socket, io);
-		if (result > 0)
+		if (result > 0) {
 			total += result;
+			last = socket->posted;
+		}
 		if (result == -EAGAIN && !(result = await(socket, io, &looked)))
 			continue;
 		if (result <= 0 || !io->left || socket->type != SOCK_STREAM)
 			break;
 	}
+	if (total && io->may_queue && socket->delivered != socket->posted)
+		await_delivery(socket, io, last, result < 0);
 	return conclude(socket, total, result);
 }
 

@@ -34,7 +34,8 @@ struct anyv_io {
 	uint64_t timeout, deadline;
 	int fd;
 	bool waited;
-	bool copies; /* the protocol has chosen not to lend these buffers */
+	bool may_queue; /* nobody is told that the bytes are sent before they are delivered */
+	bool copies;	/* the protocol has chosen not to lend these buffers */
 };
 
 /* For a protocol that calls another's operations. Returns 0, -EMSGSIZE or -EINVAL. */
@@ -99,6 +100,9 @@ struct anyv_socket {
 	const struct anyv_socket_ops *ops;
 	int family, type;
 	int error; /* positive, for SO_ERROR. The protocol sets it; send and receive take it */
+	/* The protocol may count its messages. A blocking send waits until its own are delivered.
+	 */
+	uint32_t posted, delivered;
 
 	/* The layer's; a protocol may read them. */
 	int fd; /* one of its descriptors, or -1 */

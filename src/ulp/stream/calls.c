@@ -116,7 +116,10 @@ static unsigned poll_sock(struct anyv_socket *socket)
 		events |= POLLOUT | POLLHUP;
 	if (sock->write_shut || sock->peer_closed || sock->state == ANYV_SOCK_ENDED)
 		events |= POLLOUT;
-	return sock->state < ANYV_SOCK_OPEN ? events : events | sock->protocol->poll(sock);
+	if (sock->state < ANYV_SOCK_OPEN)
+		return events;
+	return events |
+	       (sock->protocol->poll(sock) & (anyv_sock_has_room(sock) ? ~0U : ~(unsigned)POLLOUT));
 }
 
 static int shut_sock(struct anyv_socket *socket, int how)

@@ -160,6 +160,7 @@ static void on_closed(struct anyv_conn *conn, int error)
 	bool was_open = sock->state == ANYV_SOCK_OPEN;
 
 	sock->state = was_open ? ANYV_SOCK_ENDED : ANYV_SOCK_IDLE;
+	sock->socket.delivered = sock->socket.posted; /* or they never will be */
 	sock->protocol->closed(sock);
 	anyv_alarm_stop(conn->reactor, &sock->deadline);
 	set_lingering(sock, false);

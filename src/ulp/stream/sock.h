@@ -61,6 +61,12 @@ struct anyv_sock {
 	struct anyv_conn conn;
 	struct anyv_task service, offer;
 	struct anyv_alarm deadline;
+
+	/* delivery.c's */
+	enum { ANYV_SOCK_UNKNOWN, ANYV_SOCK_NEAR, ANYV_SOCK_FAR } distance;
+	unsigned burst; /* packets posted since all were delivered */
+	bool awaits_room, is_reaping;
+	struct anyv_request sounding, room;
 };
 
 /* All are called with the socket's lock. Only those that say so may be NULL. */
@@ -133,6 +139,15 @@ int anyv_sock_make(const struct anyv_sock_protocol *protocol, int family, int nu
 		   struct anyv_socket **socket);
 /* 0 if it takes bytes now. Otherwise why not, which may be -EAGAIN. */
 int anyv_sock_send_error(struct anyv_sock *sock);
+
+/* delivery.c. A protocol asks before each message how many of the program's bytes it may hold.
+ * It posts that signalled, and tells of the posting and of the completion. */
+
+size_t anyv_sock_allowance(struct anyv_sock *sock, const struct anyv_io *io);
+void anyv_sock_posted(struct anyv_sock *sock, size_t length);
+void anyv_sock_delivered(struct anyv_sock *sock);
+/* False while it is known that there is no allowance. */
+bool anyv_sock_has_room(const struct anyv_sock *sock);
 
 /* life.c, for the protocols */
 

@@ -199,7 +199,9 @@ int anyv_queue_send(struct anyv_queue *queue, const struct ibv_send_wr *chain)
 
 int anyv_queue_reap(struct anyv_queue *queue)
 {
-	if (queue->stream && queue->stream->advert.region && next() % 2)
+	const struct work *work = at(&queue->sends, queue->delivered);
+
+	if (work->opcode != IBV_WR_SEND && next() % 2)
 		deliver(queue);
 	return call_back_sends(queue);
 }
@@ -317,7 +319,6 @@ int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval,
 unsigned anyv_sockets_next_shard(unsigned shard) { return shard; }
 void anyv_socket_meters_publish(struct anyv_socket_meters *meters) {}
 void anyv_conn_keep_alive(struct anyv_conn *conn, uint64_t interval_ns) {}
-void anyv_conn_probe(struct anyv_conn *conn) {}
 void anyv_explain(const char *format, ...) {}
 // NOLINTEND(misc-unused-parameters,readability-non-const-parameter)
 // clang-format on
@@ -351,8 +352,10 @@ static void send_some(struct anyv_queue *end, size_t size, int flags)
 {
 	struct iovec piece = { pattern + end->written % PERIOD, size };
 	struct anyv_io io = { .flags = flags, .piece = &piece, .left = size };
-	ssize_t result = anyv_sock_ops.send(&end->stream->sock.socket, &io);
+	ssize_t result;
 
+	io.may_queue = size % 2;
+	result = anyv_sock_ops.send(&end->stream->sock.socket, &io);
 	REQUIRE(result < 0 ? io.left == size : io.left == size - (size_t)result);
 	end->written += size - io.left;
 }

@@ -450,9 +450,10 @@ static void *read_for_ever(void *fd)
 enum { LAST_WORDS = 1 << 20 };
 static uint8_t words[LAST_WORDS + 1];
 
-static void exit_beside_a_reader(const struct sockaddr_in *address, pid_t peer)
+static void exit_beside_a_reader(const struct sockaddr_in *address, pid_t peer, int tell)
 {
 	int fd = rsocket(AF_INET, SOCK_STREAM, 0);
+	ssize_t sent;
 	pthread_t reader;
 
 	set(fd, SOL_SOCKET, SO_SNDBUF, 8 * LAST_WORDS);
@@ -461,7 +462,8 @@ static void exit_beside_a_reader(const struct sockaddr_in *address, pid_t peer)
 	OK(pthread_create(&reader, NULL, read_for_ever, &fd));
 	OK(kill(peer, SIGSTOP));
 	usleep(10000);
-	CHECK_EQ(rsend(fd, words, LAST_WORDS, 0), LAST_WORDS);
+	CHECK_GE(sent = rsend(fd, words, LAST_WORDS, MSG_DONTWAIT), 1);
+	CHECK_EQ(write(tell, &sent, sizeof(sent)), sizeof(sent));
 	raise(SIGSTOP);
 	exit(0);
 }
@@ -476,17 +478,19 @@ static void exit_delivers_from_a_socket_in_use(void)
 	OK(fflush(NULL));
 	if (!(reader = fork())) {
 		int fd = bound(SOCK_STREAM, &address);
+		ssize_t sent, got;
 
 		set(fd, SOL_SOCKET, SO_RCVBUF, 8 * LAST_WORDS);
 		OK(rlisten(fd, 1));
 		CHECK_EQ(write(told[1], &address, sizeof(address)), sizeof(address));
 		say(fd = raccept(fd, NULL, NULL), "go");
-		_exit(rrecv(fd, words, sizeof(words), MSG_WAITALL) != LAST_WORDS ||
+		got = rrecv(fd, words, sizeof(words), MSG_WAITALL);
+		_exit(read(told[0], &sent, sizeof(sent)) < 0 || got != sent ||
 		      rrecv(fd, words, 1, 0));
 	}
 	CHECK_EQ(read(told[0], &address, sizeof(address)), sizeof(address));
 	if (!(writer = fork()))
-		exit_beside_a_reader(&address, reader);
+		exit_beside_a_reader(&address, reader, told[1]);
 	CHECK(waitpid(writer, NULL, WUNTRACED) == writer && !kill(writer, SIGCONT));
 	usleep(50000);
 	OK(kill(reader, SIGCONT));

@@ -13,12 +13,15 @@ add_test(NAME sdp.streams.ipv6
 	COMMAND ${harness}/isolated ${run} -- $<TARGET_FILE:sdp_streams> ::1)
 set_tests_properties(sdp.streams.ipv6 PROPERTIES TIMEOUT 120)
 
-# An ordinary socket program, built as those of tests/protocols/sockets are.
+# Ordinary socket programs, built as those of tests/protocols/sockets are.
 add_executable(sdp_losses losses.c ../sockets/pairs.c)
-target_link_libraries(sdp_losses check)
-target_compile_options(sdp_losses PRIVATE -fno-sanitize=all)
-target_link_options(sdp_losses PRIVATE -fno-sanitize=all -pthread)
-add_test(NAME sdp.losses COMMAND ${run} --sockets -- $<TARGET_FILE:sdp_losses>)
-set_tests_properties(sdp.losses PROPERTIES TIMEOUT 120)
+add_executable(sdp_abrupt ../sockets/abrupt.c)
+foreach(name losses abrupt)
+	target_link_libraries(sdp_${name} check)
+	target_compile_options(sdp_${name} PRIVATE -fno-sanitize=all)
+	target_link_options(sdp_${name} PRIVATE -fno-sanitize=all -pthread)
+	add_test(NAME sdp.${name} COMMAND ${run} --sockets -- $<TARGET_FILE:sdp_${name}>)
+	set_tests_properties(sdp.${name} PROPERTIES TIMEOUT 120)
+endforeach()
 
 quick(streams$)

@@ -31,3 +31,14 @@ start_server "${right[@]}" "${perl[@]}" -e 'bind(S, AT) && listen(S, 1) && accep
 	-e 'exit(!defined $got || $all != 1 << 20)'
 run_client "${left[@]}" "${perl[@]}" -e 'connect(S, AT) or die; syswrite(S, "x" x 1024) for 1..1024; _exit(0)'
 wait "$server" || fail_with_output "bytes were lost at _exit"
+
+# So does what a blocking write has accepted, when the writer is killed. At this MTU it is more
+# than a first congestion window.
+ip -n left link set wire0 mtu 1500
+ip -n right link set wire0 mtu 1500
+# shellcheck disable=SC2016
+start_server "${right[@]}" "${perl[@]}" -e 'bind(S, AT) && listen(S, 1) && accept(C, S) or die; alarm 10;' \
+	-e '$all += sysread(C, $_, 65536) || die while $all < 60000'
+run_client "${left[@]}" sh -c '"$@"; [ $? = 137 ]' - "${perl[@]}" \
+	-e 'connect(S, AT) or die; syswrite(S, "x" x 60000) == 60000 and kill KILL => $$'
+wait "$server" || fail_with_output "bytes were lost with a killed writer"
