@@ -8,8 +8,6 @@
 #include <unistd.h>
 #include <valgrind/valgrind.h>
 
-/* Sanitizers would take the child for a fork, and its stack for a stranger's. */
-#define UNWATCHED __attribute__((no_sanitize("address", "thread")))
 // NOLINTNEXTLINE(*-reserved-identifier,cert-dcl*)
 int __clone(int (*run)(void *), void *stack, int flags, void *argument, ...);
 
@@ -23,26 +21,27 @@ struct kernel_action {
 
 enum { HAS_RESTORER = 0x04000000 };
 
-struct swap {
-	uint64_t *word, *found, desired;
-	enum { NOT_TRIED, TRIED, MADE } stage;
+struct job {
+	anyv_word_operation *operate;
+	_Atomic uint64_t *word;
+	void *context;
+	enum { NOT_TRIED, TRIED, DONE } stage;
 };
 
-static UNWATCHED void make_swap(volatile struct swap *swap)
+static ANYV_SHIELDED void do_job(volatile struct job *job)
 {
-	swap->stage = TRIED;
-	__atomic_compare_exchange_n(swap->word, swap->found, swap->desired, false, __ATOMIC_SEQ_CST,
-				    __ATOMIC_SEQ_CST);
-	swap->stage = MADE;
+	job->stage = TRIED;
+	job->operate(job->word, job->context);
+	job->stage = DONE;
 }
 
-static UNWATCHED void end_child(int signal)
+static ANYV_SHIELDED void end_child(int signal)
 {
 	(void)signal;
 	syscall(SYS_exit, 0L);
 }
 
-static UNWATCHED int run_child(void *swap)
+static ANYV_SHIELDED int run_child(void *job)
 {
 	static const struct kernel_action action = { end_child, HAS_RESTORER, end_child, 0 };
 	static const uint64_t faults = 1U << (SIGBUS - 1) | 1U << (SIGSEGV - 1);
@@ -50,7 +49,7 @@ static UNWATCHED int run_child(void *swap)
 	syscall(SYS_rt_sigaction, (long)SIGBUS, &action, NULL, sizeof(faults));
 	syscall(SYS_rt_sigaction, (long)SIGSEGV, &action, NULL, sizeof(faults));
 	syscall(SYS_rt_sigprocmask, (long)SIG_UNBLOCK, &faults, NULL, sizeof(faults));
-	make_swap(swap);
+	do_job(job);
 	return 0;
 }
 
@@ -65,25 +64,24 @@ static void await_child(pid_t child)
 	syscall(SYS_wait4, (long)child, NULL, (long)__WALL, NULL);
 }
 
-// NOLINTNEXTLINE(readability-non-const-parameter)
-bool anyv_shielded_swap(uint64_t *word, uint64_t *found, uint64_t desired)
+bool anyv_shielded_run(anyv_word_operation *operate, _Atomic uint64_t *word, void *context)
 {
 	/* With no exit signal, the child escapes the program's SIGCHLD and wait(). */
 	const int flags = CLONE_VM | CLONE_FILES | CLONE_FS | CLONE_UNTRACED;
 	static _Alignas(16) char stack[64 << 10]; /* a signal frame holds every register */
-	struct swap swap = { word, found, desired, NOT_TRIED };
+	struct job job = { operate, word, context, NOT_TRIED };
 	uint64_t all = UINT64_MAX, mask;
 	int saved_errno = errno;
 	long child;
 
 	/* Or the program's handlers could run in the child. */
 	syscall(SYS_rt_sigprocmask, (long)SIG_SETMASK, &all, &mask, sizeof(mask));
-	child = RUNNING_ON_VALGRIND ? -1 : __clone(run_child, stack + sizeof(stack), flags, &swap);
+	child = RUNNING_ON_VALGRIND ? -1 : __clone(run_child, stack + sizeof(stack), flags, &job);
 	if (child > 0)
 		await_child((pid_t)child);
 	syscall(SYS_rt_sigprocmask, (long)SIG_SETMASK, &mask, NULL, sizeof(mask));
 	errno = saved_errno;
-	if (swap.stage == NOT_TRIED)
-		make_swap(&swap);
-	return swap.stage == MADE;
+	if (job.stage == NOT_TRIED)
+		do_job(&job);
+	return job.stage == DONE;
 }

@@ -1,7 +1,6 @@
 #include "device/spans.h"
 
 #include "base/settings.h"
-#include "base/shielded.h"
 #include "device/frame.h"
 #include "device/stale.h"
 #include "device/upcalls.h"
@@ -238,24 +237,13 @@ static bool may_lose_pages(const struct anyv_span *span)
 				 (ANYV_KEY_MAY_SHRINK | ANYV_KEY_DIRECT)) != ANYV_KEY_DIRECT;
 }
 
-enum anyv_cause anyv_span_load(const struct anyv_span *word, uint64_t *value)
+enum anyv_cause anyv_span_operate(const struct anyv_span *word, anyv_word_operation *operate,
+				  void *context)
 {
-	if (anyv_unlikely(may_lose_pages(word)))
-		return copy_by_kernel(value, anyv_pointer(word->address), sizeof(*value), false)
-			       ? ANYV_FINE
-			       : blame_loss(word);
-	*value = atomic_load((_Atomic uint64_t *)anyv_pointer(word->address));
-	return ANYV_FINE;
-}
-
-enum anyv_cause anyv_span_swap(const struct anyv_span *word, uint64_t *found, uint64_t desired)
-{
-	if (anyv_unlikely(may_lose_pages(word)))
-		return anyv_shielded_swap(anyv_pointer(word->address), found, desired)
-			       ? ANYV_FINE
-			       : blame_loss(word);
-	atomic_compare_exchange_strong((_Atomic uint64_t *)anyv_pointer(word->address), found,
-				       desired);
+	if (anyv_likely(!may_lose_pages(word)))
+		operate(anyv_pointer(word->address), context);
+	else if (!anyv_shielded_run(operate, anyv_pointer(word->address), context))
+		return blame_loss(word);
 	return ANYV_FINE;
 }
 

@@ -1,6 +1,7 @@
 /* Scatter/gather lists turned into checked ranges of their owner's memory. */
 #pragma once
 
+#include "base/shielded.h"
 #include "device/key.h"
 
 #include <sys/uio.h>
@@ -103,10 +104,9 @@ enum anyv_cause anyv_spans_scatter(const struct anyv_spans *spans, const void *f
 				   bool ends_message);
 enum anyv_cause anyv_spans_gather(const struct anyv_spans *spans, void *to);
 
-/* The same for an atomic's word. The second stores `desired` if the word is `*found`, and otherwise
- * updates that. Hold the loop lock. */
-enum anyv_cause anyv_span_load(const struct anyv_span *word, uint64_t *value);
-enum anyv_cause anyv_span_swap(const struct anyv_span *word, uint64_t *found, uint64_t desired);
+/* The same for an atomic's word. Hold the loop lock. */
+enum anyv_cause anyv_span_operate(const struct anyv_span *word, anyv_word_operation *operate,
+				  void *context);
 
 /* For a packet's payload. If it cannot simply be read where it is, it becomes a copy, which lasts
  * until the link's next flush. Hold the loop lock. */

@@ -139,36 +139,51 @@ bool anyv_linger_write(struct anyv_qp *qp, const struct anyv_packet *packet, con
 	return true;
 }
 
+struct lingering_atomic {
+	struct anyv_qp *qp;
+	const struct anyv_packet *packet;
+	const struct anyv_withheld *early;
+	uint64_t *answer;
+};
+
 /* `early` is taken for the word's value, so what the CPU has stored since is lost. What another
  * atomic has stored must not be, and processes may share the word; so the fabric counts atomics,
  * and `early` holds only if no other has begun. */
+static ANYV_SHIELDED void store_result(_Atomic uint64_t *word, void *context)
+{
+	const struct lingering_atomic *atomic = context;
+	const struct anyv_packet *packet = atomic->packet;
+	const struct anyv_withheld *early = atomic->early;
+	uint64_t found = atomic_load(word), answer, result;
+
+	do {
+		answer = early && atomic_load(&anyv_fabric_table()->atomics_begun) ==
+						 early->atomics + 1
+				 ? early->loaded
+				 : found;
+		result = anyv_atomic_result(packet->opcode & ANYV_OPERATION_MASK, answer,
+					    packet->operand, packet->compare);
+		anyv_store(&atomic->qp->shared->parting_value, answer);
+		anyv_responder_put_by(atomic->qp, ANYV_ATOMIC_ACKNOWLEDGE, packet->psn);
+	} while (result != answer && !atomic_compare_exchange_strong(word, &found, result));
+	*atomic->answer = answer;
+}
+
+static ANYV_SHIELDED void load_word(_Atomic uint64_t *word, void *value)
+{
+	*(uint64_t *)value = atomic_load(word);
+}
+
 static enum anyv_cause apply_atomic(struct anyv_qp *qp, const struct anyv_packet *packet,
 				    struct anyv_resource *resource, const struct anyv_span *word,
 				    const struct anyv_withheld *early)
 {
-	struct anyv_table *table = anyv_fabric_table();
-	enum anyv_operation operation = packet->opcode & ANYV_OPERATION_MASK;
+	struct lingering_atomic atomic = { qp, packet, early, &resource->address };
 	enum anyv_cause cause;
-	uint64_t found;
 
-	atomic_fetch_add(&table->atomics_begun, 1);
-	for (cause = anyv_span_load(word, &found); !cause;) {
-		uint64_t before = found, result;
-
-		resource->address =
-			early && atomic_load(&table->atomics_begun) == early->atomics + 1
-				? early->loaded
-				: found;
-		result = anyv_atomic_result(operation, resource->address, packet->operand,
-					    packet->compare);
-		anyv_store(&qp->shared->parting_value, resource->address);
-		anyv_responder_put_by(qp, ANYV_ATOMIC_ACKNOWLEDGE, packet->psn);
-		if (result != resource->address)
-			cause = anyv_span_swap(word, &found, result);
-		if (found == before)
-			break;
-	}
-	atomic_fetch_add(&table->atomics_ended, 1);
+	atomic_fetch_add(&anyv_fabric_table()->atomics_begun, 1);
+	cause = anyv_span_operate(word, store_result, &atomic);
+	atomic_fetch_add(&anyv_fabric_table()->atomics_ended, 1);
 	return cause;
 }
 
@@ -187,7 +202,7 @@ enum anyv_cause anyv_linger_atomic(struct anyv_qp *qp, const struct anyv_packet 
 
 	forget(responder);
 	if (!pause || atomic_load(&table->atomics_begun) != ended ||
-	    anyv_span_load(word, &loaded) ||
+	    anyv_span_operate(word, load_word, &loaded) ||
 	    !(responder->withheld = malloc(sizeof(*responder->withheld))))
 		return apply_atomic(qp, packet, resource, word, NULL);
 	*responder->withheld = (struct anyv_withheld){

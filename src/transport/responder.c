@@ -290,29 +290,30 @@ static bool serve_read(struct request *request)
 	return true;
 }
 
-/* The answer is put by first, so each try takes effect only if the word still gives that answer. */
-static enum anyv_cause apply_atomic(const struct request *request, uint64_t operand,
-				    const struct anyv_span *word, uint64_t *answer)
-{
-	const struct anyv_packet *packet = request->packet;
-	enum anyv_operation operation = packet->opcode & ANYV_OPERATION_MASK;
-	uint64_t found;
-	enum anyv_cause cause = anyv_span_load(word, &found);
+struct served_atomic {
+	const struct request *request;
+	uint64_t operand, *answer;
+};
 
-	while (!cause) {
-		*answer = found;
-		anyv_store(&request->qp->shared->parting_value, found);
-		anyv_responder_put_by(request->qp,
+/* The answer is put by first, so each try takes effect only if the word still gives that answer. */
+static ANYV_SHIELDED void apply_atomic(_Atomic uint64_t *word, void *context)
+{
+	const struct served_atomic *atomic = context;
+	const struct anyv_packet *packet = atomic->request->packet;
+	enum anyv_operation operation = packet->opcode & ANYV_OPERATION_MASK;
+	struct anyv_qp *qp = atomic->request->qp;
+	uint64_t found = anyv_load(word);
+
+	do {
+		anyv_store(&qp->shared->parting_value, found);
+		anyv_responder_put_by(qp,
 				      operation == ANYV_ATOMIC_WRITE ? ANYV_READ_RESPONSE_ONLY
 								     : ANYV_ATOMIC_ACKNOWLEDGE,
 				      packet->psn);
-		cause = anyv_span_swap(
-			word, &found,
-			anyv_atomic_result(operation, found, operand, packet->compare));
-		if (found == *answer)
-			break;
-	}
-	return cause;
+	} while (!atomic_compare_exchange_strong(
+		word, &found,
+		anyv_atomic_result(operation, found, atomic->operand, packet->compare)));
+	*atomic->answer = found;
 }
 
 static bool serve_atomic(const struct request *request)
@@ -340,7 +341,9 @@ static bool serve_atomic(const struct request *request)
 	if (anyv_unlikely(anyv_checking) && anyv_linger_takes_atomic(packet))
 		cause = anyv_linger_atomic(request->qp, packet, resource, &word);
 	else
-		cause = apply_atomic(request, operand, &word, &resource->address);
+		cause = anyv_span_operate(
+			&word, apply_atomic,
+			&(struct served_atomic){ request, operand, &resource->address });
 	if (anyv_likely(!cause))
 		return true;
 	resource->pending = false;

@@ -12,6 +12,7 @@
 #define SIZE (64 * KIB)
 
 static atomic_int checks_left;
+static _Atomic uint64_t *_Atomic contended;
 static char path[32];
 
 /* The library does not see O_TRUNC, as it would not see another process. */
@@ -31,12 +32,14 @@ int madvise(void *address, size_t length, int advice)
 	return result;
 }
 
-/* This comes between an atomic's load and its store. */
+/* This comes just before an atomic. */
 // NOLINTBEGIN(*-reserved-identifier,cert-dcl*)
 int __clone(int (*run)(void *), void *stack, int flags, void *argument);
 int __clone(int (*run)(void *), void *stack, int flags, void *argument)
 {
 	count_check();
+	if (contended)
+		atomic_fetch_add(contended, 1);
 	return ((typeof(&__clone))dlsym(RTLD_NEXT, "__clone"))(run, stack, flags, argument);
 }
 // NOLINTEND(*-reserved-identifier,cert-dcl*)
@@ -118,7 +121,28 @@ static void cut_under_atomic(void)
 	meet();
 }
 
+/* Starting the child takes far longer than a thread of the program needs to change the word. */
+static void contended_atomic(void)
+{
+	struct endpoint *ep = CONNECTED(RC);
+	int file = memfd_create("contended", MFD_CLOEXEC);
+	struct ibv_send_wr *wr;
+
+	OK(ftruncate(file, SIZE));
+	use_memory(ep, mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), SIZE,
+		   FULL_ACCESS);
+	contended = side.active ? NULL : (_Atomic uint64_t *)word_at(ep, 0);
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	wr = request(ep, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, 8);
+	wr->wr.atomic.compare_add = 100;
+	if (side.active)
+		complete(ep, wr);
+	meet();
+	CHECK_EQ(*word_at(ep, 0), side.active ? 1 : 101);
+}
+
 CASES({ "cut.send", PAIR, cut_at_each_check, IBV_WR_SEND },
       { "cut.write", PAIR, cut_at_each_check, IBV_WR_RDMA_WRITE },
       { "cut.read", PAIR, cut_at_each_check, IBV_WR_RDMA_READ },
-      { "cut.atomic", PAIR, cut_under_atomic, 0 })
+      { "cut.atomic", PAIR, cut_under_atomic, 0 },
+      { "cut.contended_atomic", PAIR, contended_atomic, 0 })
