@@ -22,6 +22,9 @@ struct request {
 static void send_fatal_nak(struct anyv_qp *qp, uint32_t psn, enum anyv_syndrome syndrome,
 			   enum anyv_cause cause)
 {
+	/* The answer was put by before a store that has failed. */
+	if ((anyv_load(&qp->shared->parting) & ANYV_PSN_MASK) == psn)
+		anyv_store(&qp->shared->parting, 0);
 	qp->transport->responder.message = 0;
 	if (syndrome == ANYV_NAK_ACCESS)
 		anyv_qp_count(qp, ANYV_INCIDENT_DENIAL);

@@ -44,6 +44,16 @@ int __clone(int (*run)(void *), void *stack, int flags, void *argument)
 }
 // NOLINTEND(*-reserved-identifier,cert-dcl*)
 
+static void use_file(struct endpoint *ep)
+{
+	int file = memfd_create("cut", MFD_CLOEXEC);
+
+	OK(ftruncate(file, SIZE));
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", file);
+	use_memory(ep, mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), SIZE,
+		   FULL_ACCESS);
+}
+
 /* False if the request made fewer checks. */
 static bool cut_after(int checks, enum ibv_wr_opcode opcode, bool at_requester, size_t length)
 {
@@ -56,12 +66,7 @@ static bool cut_after(int checks, enum ibv_wr_opcode opcode, bool at_requester, 
 	     at_requester ? "requester" : "target", checks);
 	check_connection(ep);
 	if (has_file) {
-		int file = memfd_create("cut", MFD_CLOEXEC);
-
-		OK(ftruncate(file, SIZE));
-		snprintf(path, sizeof(path), "/proc/self/fd/%d", file);
-		use_memory(ep, mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), SIZE,
-			   FULL_ACCESS);
+		use_file(ep);
 		checks_left = checks;
 	}
 	if (is_source)
@@ -125,12 +130,9 @@ static void cut_under_atomic(void)
 static void contended_atomic(void)
 {
 	struct endpoint *ep = CONNECTED(RC);
-	int file = memfd_create("contended", MFD_CLOEXEC);
 	struct ibv_send_wr *wr;
 
-	OK(ftruncate(file, SIZE));
-	use_memory(ep, mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), SIZE,
-		   FULL_ACCESS);
+	use_file(ep);
 	contended = side.active ? NULL : (_Atomic uint64_t *)word_at(ep, 0);
 	trade_target(ep, ep->iova, ep->mr->rkey);
 	wr = request(ep, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, 8);
@@ -141,8 +143,28 @@ static void contended_atomic(void)
 	CHECK_EQ(*word_at(ep, 0), side.active ? 1 : 101);
 }
 
+/* A rule drops each side's first packet. The target's is the refusal, and it ends before it can
+ * repeat it. */
+static void refusal_is_lost(void)
+{
+	struct endpoint *ep = ENDPOINT(RC);
+
+	ep->attr.timeout = 12;
+	connect_sides(ep);
+	use_file(ep);
+	checks_left = !side.active;
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	if (!side.active) {
+		expect_event(IBV_EVENT_QP_ACCESS_ERR, ep->qp);
+		raise(SIGKILL);
+	}
+	post(ep, request(ep, IBV_WR_RDMA_WRITE, 0, 8));
+	CHECK(next_completion(ep->send_cq).status != IBV_WC_SUCCESS);
+}
+
 CASES({ "cut.send", PAIR, cut_at_each_check, IBV_WR_SEND },
       { "cut.write", PAIR, cut_at_each_check, IBV_WR_RDMA_WRITE },
       { "cut.read", PAIR, cut_at_each_check, IBV_WR_RDMA_READ },
       { "cut.atomic", PAIR, cut_under_atomic, 0 },
-      { "cut.contended_atomic", PAIR, contended_atomic, 0 })
+      { "cut.contended_atomic", PAIR, contended_atomic, 0 },
+      { "lost_refusal", FATAL, refusal_is_lost, 0 })
