@@ -53,8 +53,8 @@ static bool has_advice(uint64_t page)
 	uint64_t neighbour = first == page ? page + size : first;
 
 	if ((first != page && !joins_next(first)) || !advise(neighbour, size, MADV_RANDOM))
-		return anyv_maps_is_advised_random(page);
-	if (joins_next(first) || anyv_maps_is_advised_random(page))
+		return anyv_maps_is_advised(page);
+	if (joins_next(first) || anyv_maps_is_advised(page))
 		return true;
 	advise(neighbour, size, MADV_NORMAL);
 	return false;

@@ -88,7 +88,8 @@ static int take_line(struct anyv_maps_reader *reader)
 	if (reader->is_smaps && *reader->line >= 'A' && *reader->line <= 'Z') {
 		if (!begins(reader->line, "VmFlags:") || !anyv_mapping_length(&reader->mapping))
 			return 0;
-		reader->mapping.is_advised_random = strstr(reader->line, " rr");
+		reader->mapping.is_advised =
+			strstr(reader->line, " rr") || strstr(reader->line, " sr");
 	} else if (!parse_line(reader->line, &reader->mapping)) {
 		return -EPROTO;
 	} else if (reader->is_smaps) {
@@ -264,11 +265,11 @@ bool anyv_maps_is_private(uintptr_t start, size_t length)
 
 static bool note_advice(const struct anyv_mapping *mapping, void *is_advised)
 {
-	*(bool *)is_advised = mapping->is_advised_random;
+	*(bool *)is_advised = mapping->is_advised;
 	return false;
 }
 
-bool anyv_maps_is_advised_random(uintptr_t address)
+bool anyv_maps_is_advised(uintptr_t address)
 {
 	int fd = anyv_proc_open("thread-self/smaps", O_RDONLY), cancel_state;
 	bool is_advised = true;

@@ -20,7 +20,7 @@ struct anyv_mapping {
 	int protection; /* PROT_* */
 	bool shared;
 	enum anyv_backing backing;
-	bool is_advised_random; /* only from smaps */
+	bool is_advised; /* only from smaps */
 };
 
 struct anyv_maps_reader {
@@ -51,8 +51,9 @@ size_t anyv_maps_segment_length(uintptr_t start);
 /* Whether the range has mappings, and none of them is shared. */
 bool anyv_maps_is_private(uintptr_t start, size_t length);
 
-/* False only if the address is known to lack MADV_RANDOM. It is slow. Not a cancellation point. */
-bool anyv_maps_is_advised_random(uintptr_t address);
+/* False only if the address is known to lack MADV_RANDOM, and MADV_SEQUENTIAL, which replaces it.
+ * It is slow. Not a cancellation point. */
+bool anyv_maps_is_advised(uintptr_t address);
 
 /* The part of a mapping within [start, end). It has start == end if there is none. */
 struct anyv_mapping anyv_mapping_clip(const struct anyv_mapping *mapping, uintptr_t start,

@@ -65,19 +65,27 @@ void anyv_unseen_watch_stack(uintptr_t start, size_t length)
 		pthread_setspecific(anyv_devices()->stack_key, anyv_devices());
 }
 
-static bool mark_mapping(const struct anyv_mapping *mapping, void *marked)
+struct marking {
+	uint64_t first_page; /* of the region */
+	bool is_whole;
+};
+
+static bool mark_mapping(const struct anyv_mapping *mapping, void *context)
 {
+	struct marking *marking = context;
 	size_t length = anyv_mapping_length(mapping);
+	/* Another thread may be replacing any page outside the region. */
+	uint64_t page = ANYV_MAX(mapping->start, marking->first_page);
 
 	if (!anyv_mark_fits(mapping))
-		return *(bool *)marked = false;
+		return marking->is_whole = false;
 	if (anyv_regions_have_mark(mapping->start, length)) {
-		if (anyv_mark_is_on(mapping->start, mapping->start + (uint64_t)getpagesize()))
+		if (anyv_mark_is_on(page, page + (uint64_t)getpagesize()))
 			return true;
 		/* Older regions at these addresses would take the new mark for their own. */
 		anyv_regions_lose_mark(mapping->start, length);
 	}
-	return *(bool *)marked = anyv_mark_set(mapping);
+	return marking->is_whole = anyv_mark_set(mapping);
 }
 
 /* Of the file, and of where it lies. 0 for memory that has none. */
@@ -103,11 +111,11 @@ static bool hash_files(const struct anyv_mapping *mapping, void *common)
 void anyv_unseen_mark(struct anyv_region *region)
 {
 	uint64_t start = region->entry->address;
-	bool marked = true;
+	struct marking marking = { start - start % (uint64_t)getpagesize(), true };
 
 	region->is_marked =
-		!anyv_maps_each(start, start + region->entry->length, mark_mapping, &marked) &&
-		marked;
+		!anyv_maps_each(start, start + region->entry->length, mark_mapping, &marking) &&
+		marking.is_whole;
 	if (!region->is_marked) {
 		uint32_t hash = NO_HASH_YET;
 

@@ -7,11 +7,11 @@
 static bool digest(const struct anyv_mapping *mapping, void *context)
 {
 	uint64_t *sum = context;
-	const uint64_t fields[] = {
-		mapping->start,	 mapping->end,	   mapping->offset,
-		mapping->inode,	 mapping->device,  (uint64_t)mapping->protection,
-		mapping->shared, mapping->backing, mapping->is_advised_random
-	};
+	const uint64_t fields[] = { mapping->start,	mapping->end,
+				    mapping->offset,	mapping->inode,
+				    mapping->device,	(uint64_t)mapping->protection,
+				    mapping->shared,	mapping->backing,
+				    mapping->is_advised };
 
 	if (mapping->start >= mapping->end ||
 	    (mapping->backing == ANYV_BACKING_ANONYMOUS && mapping->inode))

@@ -371,6 +371,18 @@ static void one_page_replaced(void)
 	}
 }
 
+static void advised(void)
+{
+	struct endpoint *ep = CONNECTED(RC);
+
+	use_memory(ep, map_pages(SIZE), SIZE, FULL_ACCESS);
+	OK(madvise(ep->buffer, SIZE, MADV_SEQUENTIAL));
+	trade_target(ep, ep->iova, ep->mr->rkey);
+	if (side.active)
+		perform(ep, IBV_WR_RDMA_WRITE, 0, 8);
+	meet();
+}
+
 static void refused_calls_change_nothing(void)
 {
 	struct endpoint *ep = CONNECTED(RC);
@@ -472,6 +484,7 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unseen.protect", PAIR, taken_away, PROTECT | UNSEEN },
       { "unseen.detach", PAIR, taken_away, DETACH | UNSEEN },
       { "unseen.one_page", PAIR, one_page_replaced, 0 },
+      { "unseen.advised", PAIR, advised, 0 },
       { "unseen.the_rest_stays", PAIR, the_rest_stays, 0 },
       { "unmapped.heap.free", PAIR, taken_away, FREE },
       { "unmapped.heap.reallocate", PAIR, taken_away, REALLOCATE },
