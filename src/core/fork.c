@@ -7,6 +7,7 @@
 #include "cm/state.h"
 #include "device/context.h"
 #include "device/pages.h"
+#include "device/stale.h"
 #include "link/roce/wire.h"
 #include "link/state.h"
 #include "observe/rules.h"
@@ -49,7 +50,7 @@ static void forget_device(struct anyv_device_own *own)
 {
 	free(own->qp_numbers.objects);
 	free(own->srq_numbers.objects);
-	free(anyv_load(&own->regions));
+	anyv_regions_forget();
 	free(own->keys.slots);
 	anyv_list_free(&own->heap.quarantine);
 	for (unsigned i = 0; i < ANYV_MAX_GROUPS; i++)

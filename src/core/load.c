@@ -35,6 +35,7 @@ __attribute__((constructor)) static void introduce_library(void)
 	};
 
 	anyv_fork_install_handlers();
+	anyv_memory_identify_allocator();
 	anyv_unseen_prepare(&anyverbs_interposed);
 	if (&anyverbs_interposed)
 		anyv_release(&anyverbs_interposed, &interposed);

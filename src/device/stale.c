@@ -3,12 +3,16 @@
  * class has granules at least as long as it is. */
 #include "device/stale.h"
 
+#include "device/pages_move.h"
 #include "device/pause.h"
 #include "device/unseen.h"
 #include "observe/check/check.h"
 
+#include <dlfcn.h>
+#include <gnu/libc-version.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { BUCKET_BITS = 14, BUCKETS = 1 << BUCKET_BITS };
@@ -34,7 +38,9 @@ typedef bool visitor(struct anyv_region *region, struct range overlap,
 		     enum anyv_memory_change change);
 static visitor make_stale;
 
-void *tc_malloc(size_t size) __attribute__((weak, visibility("default")));
+// NOLINTNEXTLINE(*-reserved-identifier,cert-dcl*)
+size_t __sanitizer_get_allocated_size(const void *block)
+	__attribute__((weak, visibility("default")));
 
 static struct range range_of(uint64_t start, uint64_t length)
 {
@@ -62,13 +68,37 @@ static unsigned bucket_of(unsigned class, uint64_t granule)
 	return (unsigned)(granule + class * 0x9e37U) % BUCKETS;
 }
 
+/* glibc's and the sanitizers' pass no interposer. */
+void anyv_memory_identify_allocator(void)
+{
+	Dl_info allocator, libc;
+
+	anyv_devices()->allocator_calls_libc = !__sanitizer_get_allocated_size &&
+					       dladdr((void *)malloc, &allocator) &&
+					       dladdr((void *)gnu_get_libc_version, &libc) &&
+					       allocator.dli_fbase != libc.dli_fbase;
+}
+
 bool anyv_regions_prepare_to_watch(void)
 {
-	struct anyv_device_own *own = &anyv_devices()->own;
+	struct anyv_region_index *index;
 
-	if (!anyv_load(&own->regions))
-		anyv_release(&own->regions, calloc(1, sizeof(struct anyv_region_index)));
-	return anyv_load(&own->regions);
+	if (anyv_load(&anyv_devices()->own.regions))
+		return true;
+	index = anyv_scratch_map(sizeof(*index));
+	/* A child lacks the keys that it points to, and one of _Fork() runs no handler. */
+	if (index)
+		madvise(index, sizeof(*index), MADV_WIPEONFORK);
+	anyv_release(&anyv_devices()->own.regions, index);
+	return index;
+}
+
+void anyv_regions_forget(void)
+{
+	struct anyv_region_index *index = atomic_exchange(&anyv_devices()->own.regions, NULL);
+
+	if (index)
+		anyv_scratch_unmap(index, sizeof(*index));
 }
 
 static void set_watched(struct anyv_region *region, bool watched)
@@ -285,8 +315,8 @@ static ANYV_COLD bool prepare_for(struct range range, enum anyv_memory_change ch
 
 	if (anyv_inner_locks)
 		return visit_overlapping(range, guard, change);
-	/* Nor can tcmalloc, which discards with a lock that the loop lock's holder may need. */
-	if (change == ANYV_MEMORY_DISCARDED && tc_malloc)
+	/* Nor can an allocator. Some discard with a lock that the loop lock's holder may need. */
+	if (change == ANYV_MEMORY_DISCARDED && anyv_devices()->allocator_calls_libc)
 		return visit_overlapping(range, make_stale, change);
 	anyv_loop_lock();
 	/* Queued requests, a peer's and our own, meet the memory as it was. */

@@ -12,6 +12,10 @@ void anyv_region_watch(struct anyv_region *region);
 void anyv_region_unwatch(struct anyv_region *region);
 bool anyv_regions_prepare_to_watch(void);
 
+/* The first on loading, and the second in a forked child. */
+void anyv_memory_identify_allocator(void);
+void anyv_regions_forget(void);
+
 /* See unseen.h. The first marks the regions there, the second says whether any is marked, and the
  * third makes those pages of marked regions stale. Hold the loop lock. */
 void anyv_regions_mark(uintptr_t start, size_t length);

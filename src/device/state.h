@@ -94,8 +94,8 @@ struct anyv_device_state {
 	unsigned srq_count;
 	uint32_t last_pd, last_cq, last_channel, last_opened_qp, last_revision, last_stream;
 	uint32_t last_wq_table;
-	/* Set on loading; see unseen.h. */
-	bool unmaps_unseen, has_stack_key;
+	/* Set on loading; see stale.h and unseen.h. */
+	bool allocator_calls_libc, unmaps_unseen, has_stack_key;
 	pthread_key_t stack_key;
 	struct anyv_interface_fakes fakes;
 	uint32_t port_events_reported; /* no destroy call waits for these */

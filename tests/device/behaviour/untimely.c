@@ -4,10 +4,14 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
+#include <linux/ioctl.h>
+#include <linux/userfaultfd.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #define SIZE (64 * KIB)
 
@@ -18,12 +22,14 @@ static bool exiting;
 static uint8_t *vacated;
 extern void (*after_dlclose)(void);
 
-/* The library knows tcmalloc by this name. */
-__attribute__((visibility("default"))) void *tc_malloc(size_t size);
-void *tc_malloc(size_t size)
+#ifndef ANYV_SANITIZED
+/* The program seems to have an allocator of its own. */
+void *__libc_malloc(size_t size); // NOLINT(*-reserved-identifier,cert-dcl*)
+__attribute__((visibility("default"))) void *malloc(size_t size)
 {
-	return malloc(size);
+	return __libc_malloc(size);
 }
+#endif
 
 static void run_before_fork(void)
 {
@@ -84,6 +90,21 @@ static void discard_in_child(void)
 	perform(sender, IBV_WR_RDMA_WRITE, 0, 8);
 }
 
+/* No fork handler runs for it. */
+static void unmap_in_raw_child(void)
+{
+	pid_t child;
+
+	connect_both();
+	child = (pid_t)syscall(SYS_clone, (long)SIGCHLD, 0L, 0L, 0L, 0L);
+	if (!child) {
+		discard();
+		_exit(munmap(target->buffer, SIZE));
+	}
+	await_child(child);
+	perform(sender, IBV_WR_RDMA_WRITE, 0, 8);
+}
+
 static void *discard_when_asked(void *unused)
 {
 	WAIT_UNTIL(step == 1);
@@ -111,6 +132,33 @@ static void discard_by_allocator(void)
 	step = 3;
 	OK(pthread_join(thread, NULL));
 	expect_failure(sender, request(sender, IBV_WR_RDMA_WRITE, 0, 8), IBV_WC_REM_ACCESS_ERR);
+}
+
+static uint8_t *_Atomic neighbour;
+
+/* Replaces the neighbour once the library has looked its mapping up. */
+__attribute__((visibility("default"))) int ioctl(int fd, unsigned long request, void *argument);
+int ioctl(int fd, unsigned long request, void *argument)
+{
+	uint8_t *page = request == UFFDIO_WRITEPROTECT ? atomic_exchange(&neighbour, NULL) : NULL;
+
+	if (page)
+		CHECK(mmap(page, SIZE, PROT_READ | PROT_WRITE,
+			   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == page);
+	return (int)syscall(SYS_ioctl, (long)fd, request, argument);
+}
+
+/* Another thread's buffer has merged with two of this one's. */
+static void neighbour_goes_during_registration(void)
+{
+	uint8_t *memory = map_pages(4 * SIZE) + SIZE;
+
+	connect_both();
+	OK(mprotect(memory - SIZE, SIZE, PROT_NONE));
+	use_memory(sender, memory + SIZE, SIZE, FULL_ACCESS);
+	neighbour = memory;
+	OWN(ibv_reg_mr(side.pd, memory + 2 * SIZE, SIZE, FULL_ACCESS));
+	perform(sender, IBV_WR_RDMA_WRITE, 0, 8);
 }
 
 static void map_and_register(void)
@@ -182,6 +230,8 @@ static void create_during_exit(void)
 }
 
 CASES({ "untimely.discard_in_child", SOLO, discard_in_child, 0 },
+      { "untimely.unmap_in_raw_child", SOLO, unmap_in_raw_child, 0 },
       { "untimely.discard_by_allocator", SOLO, discard_by_allocator, 0 },
       { "untimely.register_during_dlclose", SOLO, register_during_dlclose, 0 },
-      { "untimely.create_during_exit", SOLO, create_during_exit, 0 })
+      { "untimely.create_during_exit", SOLO, create_during_exit, 0 },
+      { "unseen.neighbour_goes", SOLO, neighbour_goes_during_registration, 0 })
