@@ -13,7 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static struct anyv_marks *marks(void)
+static struct anyv_mapping_marks *marks(void)
 {
 	return &anyv_devices()->own.marks;
 }

@@ -69,7 +69,7 @@ struct anyv_device_state {
 			struct anyv_mapping program, last_sealed;
 		} pinning;
 
-		struct anyv_marks {
+		struct anyv_mapping_marks {
 			bool is_prepared, advises;
 			int fd; /* a userfaultfd, or -1 */
 			ANYV_LOCK(ANYV_RANK_LEAF)

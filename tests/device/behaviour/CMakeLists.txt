@@ -96,7 +96,7 @@ behaviour_test(unseen.without_preload ${run} --quiet -- env -u LD_PRELOAD ${ways
 behaviour_test(unseen.confined $<TARGET_FILE:confined> ${run} --quiet -- $<TARGET_FILE:behaviour_as_go> unseen)
 behaviour_test(thread_stack.confined $<TARGET_FILE:confined> ${run} --quiet -- ${ways} unmapped.thread_stack)
 set(copies $<TARGET_FILE:behaviour_copies>)
-behaviour_test(copies ${run} --quiet -- ${copies} --except held)
+behaviour_test(copies ${run} --quiet -- ${copies} --except held --except lost_refusal)
 behaviour_test(lost_refusal ${run} --quiet --fault packet=drop,nth=1 -- ${copies} lost_refusal)
 behaviour_test(cut.ring ${run} --quiet --memory ring -- ${copies} cut)
 behaviour_test(cut.confined $<TARGET_FILE:confined> ${run} --quiet -- ${copies} cut)
