@@ -27,11 +27,16 @@
 #define MAX_LENGTH (1ULL << 40)
 /* A move makes up to three mappings of one. This leaves most of vm.max_map_count to the program. */
 #define MAX_HANDLES 8192
+/* Pages that have gone back never merge with their neighbours again. So every so many
+ * deregistrations the mappings are counted, and beyond this nothing more moves. */
+#define MAX_MAPPINGS 32768
+#define COUNT_INTERVAL 1024
 #define MAX_STACK_GUARD 65536
 
 struct anyv_pages {
 	struct anyv_pages *next; /* by rising start */
 	uintptr_t start, end;
+	bool was_refused; /* so it is no surprise if its pages are not in the store */
 };
 
 struct anyv_part {
@@ -251,7 +256,8 @@ static int move_range(uintptr_t start, uintptr_t end)
 	struct survey survey = { .start = start, .end = end };
 	int error = anyv_maps_each(start, end, collect_movable, &survey);
 
-	if (survey.movable.count && anyv_devices()->page_handle_count > MAX_HANDLES)
+	if (survey.movable.count && (anyv_devices()->page_handle_count > MAX_HANDLES ||
+				     anyv_devices()->mapping_count > MAX_MAPPINGS))
 		error = -EMLINK;
 	for (size_t i = 0; i < survey.movable.count && !error; i++)
 		error = move_in(&survey.movable.items[i].mapping);
@@ -267,7 +273,7 @@ static const char *obstacle(int error)
 	case EFBIG:
 		return "a file size limit is set (ulimit -f)";
 	case EMLINK:
-		return "too many regions have moved already";
+		return "too many regions have moved already, or the process has too many mappings";
 	default:
 		return strerror(-error);
 	}
@@ -297,6 +303,7 @@ struct anyv_pages *anyv_pages_share(uintptr_t start, size_t length)
 
 	int error = move_range(range.start, range.end);
 
+	pages->was_refused = error;
 	if (error)
 		anyv_explain("reg_mr: --memory mapped leaves %zu bytes at %p on the copy path: %s",
 			     length, anyv_pointer(start), obstacle(error));
@@ -399,11 +406,13 @@ static void sweep(void)
 	parts_free(&stored);
 }
 
-/* False if some of its pages are not where they were put. They may then be anywhere. */
+/* False if some of its pages are not where they were put. They may then be anywhere. What the
+ * program has grown the mapping by goes too. */
 static bool move_out_in_place(const struct anyv_pages *range)
 {
-	struct anyv_parts stored = stored_between(range->start, range->end);
+	struct anyv_parts stored = stored_between(range->start, range->end + 1);
 	size_t found = 0;
+	bool in_place;
 
 	for (size_t i = 0; i < stored.count; i++) {
 		struct anyv_mapping part =
@@ -411,10 +420,17 @@ static bool move_out_in_place(const struct anyv_pages *range)
 
 		found += anyv_mapping_length(&part);
 	}
-	if (found == range->end - range->start)
+	in_place = found == range->end - range->start || range->was_refused;
+	if (in_place)
 		move_out_uncovered(&stored);
 	parts_free(&stored);
-	return found == range->end - range->start;
+	return in_place;
+}
+
+static bool count_mapping(const struct anyv_mapping *mapping, void *count)
+{
+	(void)mapping;
+	return ++*(unsigned *)count <= MAX_MAPPINGS;
 }
 
 void anyv_pages_unshare(struct anyv_pages *pages)
@@ -427,10 +443,16 @@ void anyv_pages_unshare(struct anyv_pages *pages)
 	if (*link) {
 		*link = pages->next;
 		anyv_devices()->page_handle_count--;
-		if (store()->open && (!anyv_devices()->page_handles || !move_out_in_place(pages)))
+		if (store()->open && (!move_out_in_place(pages) ||
+				      (!anyv_devices()->page_handles && store()->mapped)))
 			sweep();
 		if (!anyv_devices()->page_handles && !store()->mapped)
 			close_store();
+		if (++anyv_devices()->pages_unshared % COUNT_INTERVAL == 0) {
+			anyv_devices()->mapping_count = 0;
+			anyv_maps_each(0, UINTPTR_MAX, count_mapping,
+				       &anyv_devices()->mapping_count);
+		}
 	}
 	free(pages);
 }

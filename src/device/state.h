@@ -102,7 +102,7 @@ struct anyv_device_state {
 
 	/* For --memory mapped; see pages.c. */
 	struct anyv_pages *page_handles;
-	unsigned page_handle_count;
+	unsigned page_handle_count, pages_unshared, mapping_count;
 	struct anyv_store {
 		bool open;
 		int fd;

@@ -286,6 +286,47 @@ static void all_regions_share_one_descriptor(void)
 	CHECK(holds(memory, ANYV_COUNT(pages), 'a'));
 }
 
+static void a_grown_part_comes_back(void)
+{
+	char *memory = filled(4, 'a');
+	struct anyv_pages *pages = share(memory, 2 * PAGE);
+
+	CHECK_EQ(munmap(memory + 2 * PAGE, 2 * PAGE), 0);
+	CHECK_EQ(mremap(memory, 2 * PAGE, 4 * PAGE, 0), memory);
+	CHECK_EQ(mprotect(memory + 2 * PAGE, PAGE, PROT_READ), 0);
+	unshare_pages(pages);
+	for (size_t i = 0; i < 4; i++)
+		CHECK(is_anonymous(memory + i * PAGE));
+}
+
+/* After as many deregistrations as the library lets pass before it counts the mappings. */
+static bool moves_in_the_end(char *page)
+{
+	struct anyv_extent extent;
+	struct anyv_pages *pages;
+	bool moves;
+
+	for (int i = 0; i < 1024; i++)
+		unshare_pages(share(page + PAGE, PAGE));
+	pages = share(page, PAGE);
+	moves = !anyv_pages_find((uintptr_t)page, PAGE, &extent) && !close(extent.fd);
+	unshare_pages(pages);
+	return moves;
+}
+
+/* Each range that has moved leaves a mapping behind. */
+static void moves_leave_mappings_to_the_program(void)
+{
+	const size_t count = 33000;
+	char *page = map_at(NULL, count + 1, MAP_PRIVATE, -1), *crowd = page + PAGE;
+
+	for (size_t i = 0; i < count; i += 2)
+		CHECK_EQ(mprotect(crowd + i * PAGE, PAGE, PROT_READ), 0);
+	CHECK(!moves_in_the_end(page));
+	CHECK_EQ(mprotect(crowd, count * PAGE, PROT_READ), 0);
+	CHECK(moves_in_the_end(page));
+}
+
 static void a_child_gets_its_own_copy_as_of_the_fork(void)
 {
 	char *memory = filled(64, 'a'), go = 0;
@@ -372,6 +413,8 @@ int main(void)
 		TEST(a_late_peer_reaches_nothing),
 		TEST(a_sparse_region_stays_sparse),
 		TEST(all_regions_share_one_descriptor),
+		TEST(a_grown_part_comes_back),
+		TEST(moves_leave_mappings_to_the_program),
 		TEST(a_child_gets_its_own_copy_as_of_the_fork),
 		TEST(a_file_size_limit_only_stops_the_move),
 		TEST(the_programs_own_memfd_is_found),
