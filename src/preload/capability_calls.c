@@ -10,7 +10,6 @@
 #include <linux/capability.h>
 #include <linux/securebits.h>
 #include <sched.h>
-#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <string.h>
@@ -136,17 +135,12 @@ int capset(void *header, const void *data)
 	return (int)spread(NEXT(capset)(header, data));
 }
 
-/* It passes on four words, however many there are. */
 DECLARE_NEXT(prctl)
 __attribute__((no_sanitize_address)) int prctl(int option, ...)
 {
 	long words[4];
-	va_list rest;
 
-	va_start(rest, option);
-	for (size_t i = 0; i < ANYV_COUNT(words); i++)
-		words[i] = va_arg(rest, long);
-	va_end(rest);
+	ANYV_READ_WORDS(words, option);
 	return (int)after_prctl(option,
 				NEXT(prctl)(option, words[0], words[1], words[2], words[3]));
 }

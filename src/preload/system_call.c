@@ -2,8 +2,6 @@
 
 #include "preload/next.h"
 
-#include <stdarg.h>
-
 long syscall(long number, ...);
 DECLARE_NEXT(syscall)
 
@@ -12,16 +10,11 @@ long anyv_next_syscall(long number, const long *words)
 	return NEXT(syscall)(number, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
-/* It passes on six words, however many there are. */
 __attribute__((no_sanitize_address)) long syscall(long number, ...)
 {
 	long words[ANYV_SYSCALL_WORDS];
-	va_list rest;
 
-	va_start(rest, number);
-	for (int i = 0; i < ANYV_SYSCALL_WORDS; i++)
-		words[i] = va_arg(rest, long);
-	va_end(rest);
+	ANYV_READ_WORDS(words, number);
 	switch (number) {
 	case SYS_madvise:
 	case SYS_mmap:

@@ -1,5 +1,6 @@
 /* Interposers that copy and close descriptors, and stdio on ours. */
 #include "preload/sockets/interpose.h"
+#include "preload/system_call.h"
 
 #include <fcntl.h>
 #include <stdarg.h>
@@ -153,18 +154,13 @@ static void note_system_call(long number, const long *arguments)
 	}
 }
 
-/* libuv and others close this way, to avoid a cancellation point. Like libc's, it reads six
- * arguments however many it was given. */
+/* libuv and others close this way, to avoid a cancellation point. */
 long syscall(long number, ...) __attribute__((no_sanitize("address")));
 INTERPOSE(long, syscall, (long number, ...))
 {
-	long arguments[6];
-	va_list rest;
+	long arguments[ANYV_SYSCALL_WORDS];
 
-	va_start(rest, number);
-	for (size_t i = 0; i < ANYV_COUNT(arguments); i++)
-		arguments[i] = va_arg(rest, long);
-	va_end(rest);
+	ANYV_READ_WORDS(arguments, number);
 	if (number == SYS_close && anyv_tracks((int)arguments[0]))
 		return close((int)arguments[0]);
 	if (number == SYS_close_range && !anyv_caller.inside)

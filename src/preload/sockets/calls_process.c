@@ -3,6 +3,7 @@
 #include "base/interposed.h"
 #include "preload/sockets/interpose.h"
 #include "preload/sockets/relay.h"
+#include "preload/system_call.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -51,17 +52,12 @@ void anyv_will_be_confined(void)
 	anyv_proxy_look_once();
 }
 
-/* It passes on four words, however many there are. */
 int prctl(int option, ...) __attribute__((no_sanitize("address")));
 INTERPOSE(int, prctl, (int option, ...))
 {
 	long words[4];
-	va_list rest;
 
-	va_start(rest, option);
-	for (size_t i = 0; i < ANYV_COUNT(words); i++)
-		words[i] = va_arg(rest, long);
-	va_end(rest);
+	ANYV_READ_WORDS(words, option);
 	if (option == PR_SET_SECCOMP)
 		anyv_will_be_confined();
 	return NEXT(prctl)(option, words[0], words[1], words[2], words[3]);
