@@ -6,7 +6,6 @@
 #include <aio.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -44,7 +43,7 @@ INTERPOSE(ssize_t, read, (int fd, void *data, size_t size))
 
 INTERPOSE(ssize_t, write, (int fd, const void *data, size_t size))
 {
-	SERVE_SEND(fd, anyv_fd_sendto(fd, data, size, 0, NULL, 0));
+	SERVE(fd, ssize_t, anyv_fd_sendto(fd, data, size, 0, NULL, 0));
 	TRANSFER(send, fd, BUFFER(data, size), 0, NEXT(write)(fd, data, size));
 }
 
@@ -68,7 +67,7 @@ INTERPOSE(ssize_t, readv, (int fd, const struct iovec *pieces, int count))
 
 INTERPOSE(ssize_t, writev, (int fd, const struct iovec *pieces, int count))
 {
-	SERVE_SEND(fd, transfer_vector(fd, pieces, count, true));
+	SERVE(fd, ssize_t, transfer_vector(fd, pieces, count, true));
 	TRANSFER(send, fd, VECTOR(pieces, count), 0, NEXT(writev)(fd, pieces, count));
 }
 
@@ -83,7 +82,7 @@ INTERPOSE(ssize_t, recv, (int fd, void *data, size_t size, int flags))
 
 INTERPOSE(ssize_t, send, (int fd, const void *data, size_t size, int flags))
 {
-	SERVE_SEND(fd, anyv_fd_sendto(fd, data, size, flags, NULL, 0));
+	SERVE(fd, ssize_t, anyv_fd_sendto(fd, data, size, flags, NULL, 0));
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	TRANSFER(send, fd, BUFFER(data, size), flags, NEXT(send)(fd, data, size, flags));
 }
@@ -111,7 +110,7 @@ INTERPOSE(ssize_t, sendto,
 	  (int fd, const void *data, size_t size, int flags, __CONST_SOCKADDR_ARG address,
 	   socklen_t length))
 {
-	SERVE_SEND(fd, anyv_fd_sendto(fd, data, size, flags, address.__sockaddr__, length));
+	SERVE(fd, ssize_t, anyv_fd_sendto(fd, data, size, flags, address.__sockaddr__, length));
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	TRANSFER(send, fd, BUFFER(data, size), flags,
 		 or_unaddressed(NEXT(sendto)(fd, data, size, flags, address, length), fd,
@@ -148,7 +147,7 @@ static void hand_back_passed(const struct msghdr *message)
 
 INTERPOSE(ssize_t, sendmsg, (int fd, const struct msghdr *message, int flags))
 {
-	SERVE_SEND(fd, message ? anyv_fd_sendmsg(fd, message, flags) : -EFAULT);
+	SERVE(fd, ssize_t, message ? anyv_fd_sendmsg(fd, message, flags) : -EFAULT);
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	if (message && message->msg_control)
 		hand_back_passed(message);
@@ -229,16 +228,17 @@ ssize_t __recvfrom_chk(int fd, void *data, size_t size, size_t room, int flags,
 	return recvfrom(fd, data, size, flags, address, length);
 }
 
-static ssize_t send_file(int fd, int file, off_t *offset, size_t count)
+static ANYV_HAS_CLEANUP ssize_t send_file(int fd, int file, off_t *offset, size_t count)
 {
 	off_t position = offset ? *offset : lseek(file, 0, SEEK_CUR);
+	struct _pthread_cleanup_buffer scratch;
 	ssize_t result = 0;
 	size_t total = 0;
 	char *chunk;
 
 	if (position < 0)
 		return offset || errno == ESPIPE ? -EINVAL : -errno;
-	chunk = malloc(FILE_CHUNK);
+	chunk = anyv_scratch_take(&scratch, FILE_CHUNK);
 	if (!chunk)
 		return -ENOMEM;
 	while (total < count) {
@@ -254,7 +254,7 @@ static ssize_t send_file(int fd, int file, off_t *offset, size_t count)
 		if (result < got)
 			break;
 	}
-	free(chunk);
+	anyv_scratch_free(&scratch);
 	if (offset)
 		*offset = position;
 	else

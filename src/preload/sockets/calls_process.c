@@ -1,6 +1,7 @@
 /* Fork, exec and exit. A QP or a ring stays with its process, so a socket that another will share
  * first becomes the kernel's. */
 #include "base/interposed.h"
+#include "base/signals.h"
 #include "preload/sockets/interpose.h"
 #include "preload/sockets/relay.h"
 #include "preload/system_call.h"
@@ -109,7 +110,9 @@ static bool before_new_program(bool replaces_us)
 			anyv_relay_start(anyv_fd_find(fd));
 	if (replaces_us)
 		anyv_relay_flush_for_exec();
-	if (!keeps_locks)
+	if (keeps_locks)
+		anyv_signals_release(); /* or the new program might find one blocked */
+	else
 		anyv_sockets_unlock();
 	return keeps_locks;
 }
@@ -121,6 +124,7 @@ static bool before_new_program(bool replaces_us)
 		type result = NEXT(name)(__VA_ARGS__); \
 \
 		if (is_locked) { \
+			anyv_signals_hold(); \
 			anyv_caller.saved_errno = errno; \
 			anyv_sockets_unlock(); \
 		} \

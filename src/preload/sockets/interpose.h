@@ -43,8 +43,6 @@ static inline int anyv_note_copy(int fd)
 	} while (0)
 
 #define SERVE(fd, type, call) SERVE_IF(anyv_serves(fd), type, call)
-/* The layer never writes to its own sockets, so with the lock this is a signal handler's call. */
-#define SERVE_SEND(fd, call) SERVE_IF(anyv_fd_is_socket(fd), ssize_t, call)
 
 /* Returns from the interposer, with what a TCP connection's rings have moved or else with the
  * result of the kernel's call. `direction` is send or receive. */

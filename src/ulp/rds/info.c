@@ -142,7 +142,7 @@ static int copy_answer(struct anyv_rds_socket *asker, FILE *rows, int file)
 	while (pread(file, &end, sizeof(end), 0) <= 0 || !end) {
 		if (anyv_now() > deadline)
 			return -EAGAIN;
-		anyv_socket_block(&asker->base, NULL, ANYV_MS / 4);
+		anyv_socket_block(&asker->base, NULL, ANYV_MS / 4, NULL);
 	}
 	for (long at = sizeof(end); (got = pread(file, bytes, sizeof(bytes), at)) > 0; at += got)
 		fwrite(bytes, (size_t)got, 1, rows);

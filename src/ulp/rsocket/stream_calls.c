@@ -39,7 +39,7 @@ void anyv_rs_settle(int fd, bool closing)
 	    channel->sock.socket.references == 1)
 		anyv_sock_hang_up(&channel->sock);
 	while (channel->farewells && anyv_now() < deadline)
-		anyv_socket_block(&channel->sock.socket, NULL, SETTLE_PATIENCE);
+		anyv_socket_block(&channel->sock.socket, NULL, SETTLE_PATIENCE, NULL);
 	anyv_fd_leave(&channel->sock.socket);
 }
 

@@ -84,6 +84,7 @@ struct anyv_sdp_source {
 	struct ibv_mr *region; /* NULL once it is over */
 	uint32_t length, taken, sequence;
 	bool busy; /* until the writer has seen the result */
+	bool is_cancelled;
 	uint8_t penalty, writes_to_skip;
 };
 

@@ -3,6 +3,8 @@
 #include "observe/log.h"
 #include "ulp/sdp/stream.h"
 
+#include <sched.h>
+
 /* A writer must not wait for a program that is not reading. Our sink gives the buffer back by
  * itself; another's is asked to. */
 #define SINK_PATIENCE (2 * ANYV_MS)
@@ -10,6 +12,8 @@
 /* A READ cannot be taken back, so a time-out that ends one resets the connection. It is given at
  * least this long, which is more than a QP's retries. */
 #define READ_PATIENCE (5 * ANYV_SECOND)
+/* The same for a signal handler that jumps out of the call. All sockets wait meanwhile. */
+#define JUMP_PATIENCE ANYV_SECOND
 
 enum {
 	LONGEST_LOAN = 4 << 20,
@@ -69,10 +73,36 @@ static bool advertise(struct anyv_sdp *stream, struct anyv_io *io, struct iovec 
 		return false;
 	}
 	source->region = region;
+	source->is_cancelled = false;
 	source->length = message.size;
 	source->taken = message.payload;
 	source->sequence = message.sequence;
 	return true;
+}
+
+/* After a jump the buffer is the program's again, so the transfer must end first. */
+static void end_transfer(struct anyv_sdp *stream, struct ibv_mr *const *region)
+{
+	uint64_t deadline = anyv_now() + JUMP_PATIENCE;
+
+	for (anyv_sock_serve(&stream->sock); *region; sched_yield()) {
+		if (anyv_now() > deadline && stream->sock.conn.state != ANYV_CONN_CLOSING) {
+			anyv_explain(
+				"SDP: reset a connection: a signal handler jumped out of a zero-copy transfer, and the peer did not answer");
+			anyv_conn_close(&stream->sock.conn, -ECONNRESET);
+		}
+		anyv_sockets_serve(true);
+	}
+}
+
+static void undo_loan(struct anyv_socket *socket)
+{
+	struct anyv_sdp *stream = anyv_sdp_of(anyv_sock_of(socket));
+
+	if (stream->source.region && !stream->source.is_cancelled)
+		stream->out.debts |= ANYV_SDP_OWE_CANCEL;
+	end_transfer(stream, &stream->source.region);
+	stream->source.busy = false;
 }
 
 /* The buffer cannot be taken back without the peer's word, since its READ would then fail. */
@@ -91,14 +121,15 @@ static int await_repayment(struct anyv_sdp *stream, struct anyv_io *io)
 		if (now >= deadline)
 			break;
 		taken = source->taken;
-		error = anyv_socket_block(&stream->sock.socket, io, deadline - now);
+		error = anyv_socket_block(&stream->sock.socket, io, deadline - now, undo_loan);
 	}
 	if (source->region) {
+		source->is_cancelled = true;
 		stream->out.debts |= ANYV_SDP_OWE_CANCEL;
 		anyv_sock_serve(&stream->sock);
 	}
 	while (source->region)
-		(void)anyv_socket_block(&stream->sock.socket, NULL, 0);
+		(void)anyv_socket_block(&stream->sock.socket, NULL, 0, undo_loan);
 	return error;
 }
 
@@ -224,6 +255,16 @@ static bool post_read(struct anyv_sdp *stream, void *place, uint32_t length)
 	return true;
 }
 
+static void end_read(struct anyv_socket *socket)
+{
+	struct anyv_sdp *stream = anyv_sdp_of(anyv_sock_of(socket));
+
+	end_transfer(stream, &stream->advert.region);
+	stream->advert.busy = false;
+	if (stream->advert.left)
+		anyv_socket_changed(socket, POLLIN);
+}
+
 static void await_read(struct anyv_sdp *stream, uint64_t timeout)
 {
 	uint64_t limit = timeout ? ANYV_MAX(timeout, READ_PATIENCE) : 0, start = anyv_now();
@@ -234,11 +275,10 @@ static void await_read(struct anyv_sdp *stream, uint64_t timeout)
 			anyv_explain("SDP: reset a connection: an RDMA READ outlasted SO_RCVTIMEO");
 			anyv_conn_close(&stream->sock.conn, -ETIMEDOUT);
 		}
-		(void)anyv_socket_block(&stream->sock.socket, NULL, limit ? ANYV_SECOND : 0);
+		(void)anyv_socket_block(&stream->sock.socket, NULL, limit ? ANYV_SECOND : 0,
+					end_read);
 	}
-	stream->advert.busy = false;
-	if (stream->advert.left)
-		anyv_socket_changed(&stream->sock.socket, POLLIN);
+	end_read(&stream->sock.socket);
 }
 
 size_t anyv_sdp_pull(struct anyv_sdp *stream, struct anyv_io *io)

@@ -1,4 +1,6 @@
 /* The calls that make, connect and close sockets and move their data, with their blocking rules. */
+#include "base/signals.h"
+#include "observe/log.h"
 #include "ulp/socket/layer.h"
 
 #include <pthread.h>
@@ -10,11 +12,19 @@
 
 int anyv_fd_enter(int fd, struct anyv_socket **entered)
 {
-	struct anyv_socket *socket = anyv_fd_lock(fd);
+	struct anyv_socket *socket;
+	int error;
+
+	if (anyv_unlikely(anyv_caller.inside)) {
+		anyv_explain(
+			"a signal handler that could not be put off has interrupted a socket call, and may not make another");
+		return -EDEADLK;
+	}
+	socket = anyv_fd_lock(fd);
 	/* A socket that a child has inherited comes with no reactor. */
-	int error = !socket || !socket->type || socket->released
-			    ? -EBADF
-			    : anyv_sockets_start_shard(socket->shard);
+	error = !socket || !socket->type || socket->released
+			? -EBADF
+			: anyv_sockets_start_shard(socket->shard);
 
 	if (error) {
 		anyv_sockets_unlock();
@@ -41,11 +51,12 @@ static int check_descriptor(const struct anyv_socket *socket, const struct anyv_
 }
 
 /* A call's time-out runs from its first wait. */
-static int block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit, bool cancellable)
+static int block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit, bool cancellable,
+		 anyv_socket_undo *undo)
 {
-	struct anyv_wait_state wait = { .deadline = ANYV_NEVER,
-					.cancellable = cancellable,
-					.held = socket };
+	struct anyv_wait_state wait = {
+		.deadline = ANYV_NEVER, .cancellable = cancellable, .held = socket, .undo = undo
+	};
 	int result, error;
 
 	if (io && io->flags & MSG_DONTWAIT)
@@ -75,9 +86,10 @@ static int block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit,
 	return io ? result : 0;
 }
 
-int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns)
+int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns,
+		      anyv_socket_undo *undo)
 {
-	return block(socket, io, limit_ns, false);
+	return block(socket, io, limit_ns, false, undo);
 }
 
 /* After -EAGAIN. Returns 0 to try again, which even a call that may not wait does once, since what
@@ -85,7 +97,7 @@ int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t l
 static int await(struct anyv_socket *socket, struct anyv_io *io, bool *looked)
 {
 	if (!(io->flags & MSG_DONTWAIT) || *looked)
-		return block(socket, io, 0, true);
+		return block(socket, io, 0, true, NULL);
 	*looked = true;
 	anyv_sockets_serve(false);
 	return socket->substituted ? -EBADF : 0;
@@ -98,6 +110,7 @@ int anyv_fd_socket(anyv_socket_maker *make, int family, int type, int protocol)
 	unsigned shard;
 
 	anyv_sockets_lock();
+	anyv_signals_wrap();
 	shard = kind == SOCK_STREAM ? anyv_caller.shard : 0;
 	result = anyv_sockets_start_shard(shard);
 	if (!result)
@@ -219,7 +232,7 @@ int anyv_fd_accept(int fd, struct sockaddr *address, socklen_t *length, int flag
 	io.timeout = socket->receive_timeout;
 	anyv_sockets_serve(true);
 	while ((result = take_child(socket, &child)) == -EAGAIN &&
-	       !(result = block(socket, &io, 0, true)))
+	       !(result = block(socket, &io, 0, true, NULL)))
 		continue;
 	if (!result) {
 		child->receive_timeout = socket->receive_timeout;
@@ -239,7 +252,7 @@ static int await_connection(struct anyv_socket *socket, int fd)
 	int result = 0;
 
 	while (!result && !(anyv_socket_events(socket) & (POLLOUT | POLLERR | POLLHUP)))
-		result = block(socket, &io, 0, true);
+		result = block(socket, &io, 0, true, NULL);
 	if (socket->substituted) /* which only a connected one can be */
 		return 0;
 	return result == -EAGAIN ? -EINPROGRESS : result ? result : anyv_socket_take_error(socket);
@@ -264,7 +277,7 @@ static void linger(struct anyv_socket *socket)
 	uint64_t end = anyv_now() + (unsigned)socket->linger.l_linger * ANYV_SECOND;
 
 	while (anyv_socket_unsent(socket) && anyv_now() < end)
-		anyv_socket_block(socket, NULL, ANYV_MS);
+		anyv_socket_block(socket, NULL, ANYV_MS, NULL);
 }
 
 int anyv_fd_close(int fd)
@@ -319,10 +332,10 @@ static void await_delivery(struct anyv_socket *socket, struct anyv_io *io, uint3
 	uint64_t end;
 
 	while (!hurries && (int32_t)(last - socket->delivered) > 0)
-		hurries = block(socket, io, 0, true);
+		hurries = block(socket, io, 0, true, NULL);
 	end = anyv_now() + DELIVERY_PATIENCE;
 	while ((int32_t)(last - socket->delivered) > 0 && anyv_now() < end)
-		anyv_socket_block(socket, NULL, DELIVERY_PATIENCE);
+		anyv_socket_block(socket, NULL, DELIVERY_PATIENCE, NULL);
 }
 
 ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
@@ -360,8 +373,6 @@ ssize_t anyv_fd_sendmsg(int fd, const struct msghdr *message, int flags)
 	bool signals, goes_on;
 
 	pthread_testcancel();
-	if (anyv_unlikely(anyv_caller.inside || anyv_caller.postponed) && !result)
-		return anyv_handler_postpone(fd, &io);
 	if (result || (result = anyv_fd_enter(fd, &socket)))
 		return result;
 	io.fd = fd;

@@ -1,6 +1,6 @@
 /* The socket calls, by descriptor. Each has libc's arguments and returns -errno on failure, which
- * is -EBADF for a descriptor that is not ours. Any thread, without a lock. A signal handler that
- * has interrupted one may only send. */
+ * is -EBADF for a descriptor that is not ours. Any thread, without a lock. Signal handlers run
+ * only while a call has no lock, so they may make calls too, or jump out. */
 #pragma once
 
 #include "ulp/socket/socket.h"

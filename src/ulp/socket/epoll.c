@@ -270,6 +270,12 @@ static int ask_kernel(struct set *set, struct epoll_event *events, int most)
 	return ANYV_MAX(others, 0);
 }
 
+static void end_wait(struct anyv_socket *file)
+{
+	awaited = NULL;
+	tend_doorbell(ANYV_CONTAINER(file, struct set, file));
+}
+
 static int wait_on(struct set *set, struct epoll_event *events, int most, int64_t timeout_ns,
 		   const sigset_t *mask)
 {
@@ -279,7 +285,8 @@ static int wait_on(struct set *set, struct epoll_event *events, int most, int64_
 					.deadline = anyv_deadline(timeout_ns),
 					.mask = mask,
 					.cancellable = true,
-					.held = &set->file };
+					.held = &set->file,
+					.undo = end_wait };
 	uint64_t now = anyv_now();
 	bool asks;
 
@@ -348,9 +355,8 @@ int anyv_epoll_wait_with(__typeof__(epoll_pwait) *kernel_wait, int epoll,
 		set->file.references++;
 		awaited = set;
 		result = wait_on(set, events, most, timeout_ns, mask);
-		awaited = NULL;
 		anyv_sockets_hold(set->shards);
-		tend_doorbell(set);
+		end_wait(&set->file);
 		anyv_socket_put(&set->file);
 	}
 	anyv_sockets_unlock();

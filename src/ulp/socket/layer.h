@@ -2,6 +2,7 @@
  * lock. */
 #pragma once
 
+#include "base/cleanup.h"
 #include "base/lock.h"
 #include "base/timer.h"
 #include "ulp/completion/spin.h"
@@ -17,7 +18,7 @@
 #define ANYV_ALL_SHARDS ((1U << ANYV_SOCKET_SHARDS) - 1)
 
 struct anyv_caller {
-	bool inside; /* it has a lock, so its libc calls are our own, or a signal handler's */
+	bool inside;		/* it has a lock, so its libc calls are our own */
 	unsigned held, awaited; /* shards, as bits */
 	unsigned shard;		/* of the streams that it makes */
 	/* Wakers in different shards race for it. */
@@ -30,7 +31,6 @@ struct anyv_caller {
 	sem_t semaphore;
 	struct anyv_spin spin;
 	struct anyv_node nodes[ANYV_SOCKET_SHARDS];
-	char *postponed; /* what its signal handlers have written; or NULL */
 };
 
 extern ANYV_THREAD_LOCAL struct anyv_caller anyv_caller;
@@ -64,7 +64,8 @@ extern struct anyv_socket_shard anyv_socket_shards[ANYV_SOCKET_SHARDS];
 
 /* process.c */
 
-/* Between them a thread cannot be cancelled, and errno is kept. The first takes every lock. */
+/* Between them a thread cannot be cancelled, its signal handlers are put off, and errno is kept.
+ * The first takes every lock. */
 void anyv_sockets_lock(void);
 void anyv_sockets_lock_shards(unsigned shards);
 void anyv_sockets_unlock(void);
@@ -85,13 +86,12 @@ void anyv_sockets_finish(void (*first)(void));
 /* Runs just before a fork. */
 extern void (*anyv_sockets_before_fork)(void);
 
-/* service.c. The last four are for the shards that are held. All but the kick may let others in. */
+/* service.c. The last three are for the shards that are held. All but the kick may let others in.
+ */
 
 int anyv_service_start(struct anyv_socket_shard *shard);
 void anyv_service_stop(struct anyv_socket_shard *shard);
 void anyv_service_after_fork(struct anyv_socket_shard *shard);
-/* Serves completions on a program's thread; with `thorough`, descriptors and alarms too. */
-void anyv_sockets_serve(bool thorough);
 /* Tells the service threads that the program is making calls. */
 void anyv_sockets_kick(void);
 /* Both, after an operation, which may have made work that they have not seen. */
@@ -103,12 +103,10 @@ void anyv_sockets_run_tasks(void);
 
 void anyv_socket_meters_after_fork(void);
 
-/* handler.c. Both are called with no lock, as far as the interrupted code is not counted. */
+/* scratch.c. Both need no lock. A jump or a cancellation frees it too. */
 
-/* For a signal handler that has interrupted a call: keeps the bytes until that gives up its lock.
- */
-ssize_t anyv_handler_postpone(int fd, struct anyv_io *io);
-void anyv_handler_send_postponed(void);
+void *anyv_scratch_take(struct _pthread_cleanup_buffer *owner, size_t size);
+void anyv_scratch_free(struct _pthread_cleanup_buffer *owner);
 
 /* wait.c. A wait is in the shards that are held. */
 
@@ -120,6 +118,7 @@ struct anyv_wait_state {
 	bool restarts;		  /* SA_RESTART applies */
 	bool cancellable;	  /* as far as the caller's own state allows */
 	struct anyv_socket *held; /* put if the thread is cancelled or jumps out */
+	anyv_socket_undo *undo;	  /* runs before that; or NULL */
 };
 
 #define ANYV_WAIT_SPARE (1 + ANYV_SOCKET_SHARDS)

@@ -3,7 +3,6 @@
 
 #include <limits.h>
 #include <pthread.h>
-#include <stdlib.h>
 
 enum { ON_STACK = 64 };
 
@@ -47,21 +46,24 @@ static int ask_kernel(struct pollfd *fds, nfds_t count, const struct anyv_wait_s
 }
 
 /* `counts` says whether the results end the wait; without it, any does. */
-static int poll_until(struct pollfd *fds, nfds_t count, int64_t timeout_ns, const sigset_t *mask,
-		      bool (*counts)(struct pollfd *fds, nfds_t count))
+static ANYV_HAS_CLEANUP int poll_until(struct pollfd *fds, nfds_t count, int64_t timeout_ns,
+				       const sigset_t *mask,
+				       bool (*counts)(struct pollfd *fds, nfds_t count))
 {
 	struct pollfd few[ON_STACK + ANYV_WAIT_SPARE];
 	struct anyv_wait_state wait = { .kernel = few,
 					.deadline = anyv_deadline(timeout_ns),
 					.mask = mask,
 					.cancellable = true };
+	struct _pthread_cleanup_buffer scratch;
 	nfds_t first = 0;
 	int result;
 
 	pthread_testcancel();
 	if (count > INT_MAX)
 		return -EINVAL;
-	if (count > ON_STACK && !(wait.kernel = calloc(count + ANYV_WAIT_SPARE, sizeof(*fds))))
+	if (count > ON_STACK &&
+	    !(wait.kernel = anyv_scratch_take(&scratch, (count + ANYV_WAIT_SPARE) * sizeof(*fds))))
 		return -ENOMEM;
 	while (first < count && !anyv_fd_is_socket(fds[first].fd))
 		first++;
@@ -92,7 +94,7 @@ static int poll_until(struct pollfd *fds, nfds_t count, int64_t timeout_ns, cons
 	}
 	anyv_sockets_unlock();
 	if (wait.kernel != few)
-		free(wait.kernel);
+		anyv_scratch_free(&scratch);
 	return result;
 }
 
@@ -161,23 +163,24 @@ static int scatter(fd_set *const sets[SETS], const struct pollfd *fds, nfds_t co
 	return ready;
 }
 
-int anyv_fd_select(int limit, fd_set *read, fd_set *write, fd_set *except, int64_t timeout_ns,
-		   const sigset_t *mask)
+ANYV_HAS_CLEANUP int anyv_fd_select(int limit, fd_set *read, fd_set *write, fd_set *except,
+				    int64_t timeout_ns, const sigset_t *mask)
 {
 	fd_set *const sets[SETS] = { read, write, except };
 	struct pollfd few[ON_STACK], *fds = few;
+	struct _pthread_cleanup_buffer scratch;
 	nfds_t count = limit > ON_STACK ? gather(limit, sets, NULL) : 0;
 	int result;
 
 	if (limit < 0)
 		return -EINVAL;
-	if (count > ON_STACK && !(fds = calloc(count, sizeof(*fds))))
+	if (count > ON_STACK && !(fds = anyv_scratch_take(&scratch, count * sizeof(*fds))))
 		return -ENOMEM;
 	count = gather(limit, sets, fds);
 	result = poll_until(fds, count, timeout_ns, mask, counts_for_select);
 	if (result >= 0)
 		result = scatter(sets, fds, count);
 	if (fds != few)
-		free(fds);
+		anyv_scratch_free(&scratch);
 	return result;
 }

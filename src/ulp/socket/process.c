@@ -1,4 +1,5 @@
 /* The shards' locks, and what the process's threads, forks and exit mean for its sockets. */
+#include "base/signals.h"
 #include "observe/log.h"
 #include "ulp/socket/layer.h"
 
@@ -60,6 +61,7 @@ void anyv_sockets_hold(unsigned shards)
 
 void anyv_sockets_lock_shards(unsigned shards)
 {
+	anyv_signals_hold();
 	anyv_caller.inside = true;
 	atomic_signal_fence(memory_order_seq_cst);
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &anyv_caller.cancel_state);
@@ -85,9 +87,8 @@ void anyv_sockets_unlock(void)
 	atomic_signal_fence(memory_order_seq_cst);
 	anyv_caller.inside = false;
 	atomic_signal_fence(memory_order_seq_cst);
-	if (anyv_unlikely(anyv_caller.postponed))
-		anyv_handler_send_postponed();
 	pthread_setcancelstate(cancel_state, NULL);
+	anyv_signals_release();
 }
 
 int anyv_sockets_start_shard(unsigned shard)
@@ -147,7 +148,6 @@ static void after_fork_in_child(void)
 	anyv_wait_forget_caller();
 	anyv_for_each_shard (shard, ANYV_ALL_SHARDS)
 		anyv_service_after_fork(shard);
-	anyv_caller.postponed = NULL;
 	process.lingering = process.pid = 0;
 	process.exits = false;
 	process.callers = process.has_key && !pthread_setspecific(process.key, &process);
@@ -236,7 +236,9 @@ void anyv_sockets_flush(void)
 				EXIT_PATIENCE / ANYV_SECOND);
 			return;
 		} else if (!is_flushed()) {
+			anyv_signals_release(); /* a handler may want to end this sooner */
 			poll(fds, count, 10);
+			anyv_signals_hold();
 		}
 	}
 }

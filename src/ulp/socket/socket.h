@@ -140,11 +140,20 @@ typedef int anyv_socket_maker(int family, int type, int protocol, struct anyv_so
  * every arrival, and POLLOUT when room returns. POLLERR and POLLHUP reach every waiter. */
 void anyv_socket_changed(struct anyv_socket *socket, unsigned events);
 
+/* Ends what a call has begun, when a signal handler jumps out of it. It has every lock. */
+typedef void anyv_socket_undo(struct anyv_socket *socket);
+
 /* For a send or receive that has lent the program's buffer to the peer. Gives up the lock until
  * the socket may have changed (0), or returns -EAGAIN (MSG_DONTWAIT or the time-out) or -EINTR. An
  * RDS socket's time-out gives -ETIMEDOUT, as on Linux.
- * With no `io`, only a change ends it. It also returns 0 after `limit_ns`, unless that is 0. */
-int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns);
+ * With no `io`, only a change ends it. It also returns 0 after `limit_ns`, unless that is 0.
+ * `undo` may be NULL. */
+int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns,
+		      anyv_socket_undo *undo);
+
+/* Serves the completions of the shards that are held; with `thorough`, descriptors and alarms too.
+ * For the layer and for an undo. It may let others in, unless it has every lock. */
+void anyv_sockets_serve(bool thorough);
 
 /* Never NULL in a maker, an operation or a callback. The second is the first shard's. */
 struct anyv_reactor *anyv_socket_reactor(const struct anyv_socket *socket);

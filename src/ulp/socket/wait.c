@@ -1,7 +1,6 @@
 /* How a program's thread waits: it spins on the reactor, then sleeps on it, so that no second
  * thread is on the path of a message. In each shard at most one thread does either; the rest wait
  * to be woken. */
-#include "base/cleanup.h"
 #include "ulp/reactor/kept.h"
 #include "ulp/socket/layer.h"
 
@@ -158,18 +157,6 @@ static int spin(const struct anyv_wait_state *wait, uint64_t start, uint64_t *la
 	return PENDING;
 }
 
-static void abandon(void *held)
-{
-	if (anyv_caller.inside) /* a jump just before the locks were given up, or after */
-		return;
-	anyv_sockets_lock();
-	stop_waiting();
-	if (held)
-		anyv_socket_put(held);
-	anyv_sockets_attend();
-	anyv_sockets_unlock();
-}
-
 static int block(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t count)
 {
 	struct timespec time = anyv_timespec(wait->deadline);
@@ -193,19 +180,15 @@ static int block(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t 
 }
 
 /* Sleeps in ppoll(), or without `fds` on the semaphore, to which the kernel applies SA_RESTART. */
-static ANYV_HAS_CLEANUP int sleep_on(const struct anyv_wait_state *wait, struct pollfd *fds,
-				     nfds_t count)
+static int sleep_on(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t count)
 {
-	struct _pthread_cleanup_buffer cleanup;
 	struct absence absence;
 	int result;
 
 	anyv_store(&anyv_caller.state, fds ? ANYV_IN_POLL : ANYV_ON_SEMAPHORE);
-	_pthread_cleanup_push(&cleanup, abandon, wait->held);
 	absence = step_out(wait->cancellable);
 	result = anyv_caller.awaited ? block(wait, fds, count) : PENDING;
 	step_in(absence);
-	_pthread_cleanup_pop(&cleanup, 0);
 	if (!is_woken())
 		anyv_store(&anyv_caller.state, ANYV_AWAKE);
 	return result;
@@ -292,11 +275,40 @@ static int abandon_outer_wait(void)
 	return 0;
 }
 
-static int wait_from(const struct anyv_wait_state *wait, uint64_t start)
+struct stay {
+	struct _pthread_cleanup_buffer cleanup;
+	const struct anyv_wait_state *wait;
+	int cancel_state;
+};
+
+/* The thread is cancelled, or a signal handler jumps out of the call. */
+static void abandon(void *pointer)
 {
+	struct stay *stay = pointer;
+	const struct anyv_wait_state *wait = stay->wait;
+
+	if (anyv_caller.inside) /* the handler was not put off */
+		return;
+	anyv_sockets_lock();
+	anyv_caller.cancel_state = stay->cancel_state;
+	stop_waiting();
+	if (wait->undo)
+		wait->undo(wait->held);
+	if (wait->held)
+		anyv_socket_put(wait->held);
+	anyv_sockets_attend();
+	/* A handler that was put off meanwhile may jump too, and must not come here again. */
+	_pthread_cleanup_pop(&stay->cleanup, 0);
+	anyv_sockets_unlock();
+}
+
+static ANYV_HAS_CLEANUP int wait_from(const struct anyv_wait_state *wait, uint64_t start)
+{
+	struct stay stay = { .wait = wait, .cancel_state = anyv_caller.cancel_state };
 	uint64_t *last_look = NULL;
 	int result = PENDING;
 
+	_pthread_cleanup_push(&stay.cleanup, abandon, &stay);
 	anyv_store(&anyv_caller.state, ANYV_AWAKE);
 	anyv_caller.awaited = anyv_caller.held;
 	anyv_for_each_shard (shard, anyv_caller.held) {
@@ -312,6 +324,7 @@ static int wait_from(const struct anyv_wait_state *wait, uint64_t start)
 		anyv_sockets_serve(false); /* what its operation has deferred */
 	while (result == PENDING)
 		result = is_woken() ? 0 : sleep_once(wait);
+	_pthread_cleanup_pop(&stay.cleanup, 0);
 	anyv_caller.was_nested &= anyv_caller.awaited != 0;
 	stop_waiting();
 	anyv_spin_learn(&anyv_caller.spin, anyv_now() - start);

@@ -319,6 +319,7 @@ int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval,
 unsigned anyv_sockets_next_shard(unsigned shard) { return shard; }
 void anyv_socket_meters_publish(struct anyv_socket_meters *meters) {}
 void anyv_conn_keep_alive(struct anyv_conn *conn, uint64_t interval_ns) {}
+void anyv_sockets_serve(bool thorough) {}
 void anyv_explain(const char *format, ...) {}
 // NOLINTEND(misc-unused-parameters,readability-non-const-parameter)
 // clang-format on
@@ -449,9 +450,10 @@ static void step(bool may_block)
 }
 
 /* A lender or a reader waits. Among honest peers, only the alarms are needed to end that. */
-int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns)
+int anyv_socket_block(struct anyv_socket *socket, struct anyv_io *io, uint64_t limit_ns,
+		      anyv_socket_undo *undo)
 {
-	(void)io;
+	(void)io, (void)undo;
 	clock_ns += limit_ns / 8 + 1;
 	if (input < input_end) {
 		step(false);

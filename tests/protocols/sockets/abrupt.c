@@ -1,8 +1,11 @@
-/* abrupt [PATTERN]: writers that are killed, on AF_INET_SDP or, with -DRSOCKET, on rsockets. */
+/* abrupt [PATTERN]: writers that are killed, and calls that signal handlers interrupt or leave.
+ * It uses AF_INET_SDP and RDS or, with -DRSOCKET, rsockets. */
 #include "harness/check.h"
 
 #include <netinet/in.h>
 #include <poll.h>
+#include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -10,18 +13,21 @@
 #include <sys/mman.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #ifdef RSOCKET
 #include <rdma/rsocket.h>
 #define CALL(name) r##name
 #define FAMILY AF_INET
+#define DATAGRAMS AF_INET, SOCK_DGRAM
 #else
 #define CALL(name) name
 #define FAMILY 27
+#define DATAGRAMS AF_RDS, SOCK_SEQPACKET
 #endif
 
-enum { CONNECTIONS = 48, PERIOD = 251, LONGEST = 1 << 20 };
+enum { CONNECTIONS = 48, JUMPS = 100, PERIOD = 251, LONGEST = 1 << 20 };
 
 static struct {
 	struct sockaddr_in address;
@@ -138,12 +144,240 @@ static void blocking_writes_outlive_their_writer(void)
 	outlive_the_writer(10000, 0);
 }
 
+static int ends[2];
+static sigjmp_buf before_the_call;
+static volatile sig_atomic_t handled;
+
+static void jump_back(int number)
+{
+	handled++;
+	siglongjmp(before_the_call, number);
+}
+
+/* In a child, which a hang ends and whose handlers and sockets go with it. */
+static void run_apart(void (*run)(void))
+{
+	pid_t child = fork();
+	timer_t timer;
+	int listener;
+
+	if (child) {
+		expect_status(child, 0);
+		return;
+	}
+	OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){ .sigev_signo = SIGKILL }, &timer));
+	OK(timer_settime(timer, 0, &(struct itimerspec){ .it_value = { 25, 0 } }, NULL));
+	CHECK(signal(SIGALRM, jump_back) != SIG_ERR); /* before any socket */
+	listener = open_listener();
+	ends[0] = dial();
+	ends[1] = CALL(accept)(listener, NULL, NULL);
+	run();
+	exit(0);
+}
+
+static void ring_in(long microseconds)
+{
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ .it_value = { 0, microseconds } }, NULL));
+}
+
+/* Times out of `call` at many moments. */
+static void jump_out_of(void (*call)(void))
+{
+	int state;
+
+	for (handled = 0; handled < JUMPS;) {
+		if (sigsetjmp(before_the_call, true))
+			continue;
+		for (ring_in(1 + handled * 7 % 200);;)
+			call();
+	}
+	OK(pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, &state));
+	CHECK_EQ(state, PTHREAD_CANCEL_ENABLE);
+}
+
+static void exchange(void)
+{
+	CHECK_EQ(CALL(send)(ends[0], "x", 1, 0), 1);
+	CHECK_GE(CALL(recv)(ends[1], got, sizeof(got), 0), 1);
+}
+
+/* Waits that have been short make the next one spin. */
+static void wait_briefly(void)
+{
+	struct pollfd many[100];
+
+	for (int i = 0; i < 100; i++)
+		many[i] = (struct pollfd){ .fd = ends[0], .events = POLLIN };
+	OK(CALL(poll)(many, 100, 0));
+	FAILS(CALL(recv)(ends[0], got, 1, 0), EAGAIN);
+}
+
+/* The end comes only if no call that was left still holds the socket. */
+static void expect_an_orderly_close(void)
+{
+	ssize_t length;
+
+	OK(CALL(close)(ends[0]));
+	while ((length = CALL(recv)(ends[1], got, sizeof(got), 0)))
+		CHECK_GE(length, 1);
+}
+
+static void leave_short_calls(void)
+{
+	OK(CALL(setsockopt)(ends[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){ 0, 20 },
+			    sizeof(struct timeval)));
+	jump_out_of(exchange);
+	jump_out_of(wait_briefly);
+	expect_an_orderly_close();
+}
+
+static void connect_anew(void)
+{
+	static volatile int fd = -1;
+	int last = fd;
+
+	fd = -1;
+	if (last >= 0)
+		OK(CALL(close)(last));
+	fd = CALL(socket)(FAMILY, SOCK_STREAM, 0);
+	FAILS(CALL(connect)(fd, (void *)&shared->address, sizeof(shared->address)), ECONNREFUSED);
+}
+
+static void leave_connects(void)
+{
+	shared->address.sin_port = htons(1);
+	jump_out_of(connect_anew);
+	exchange();
+}
+
+static void write_much(void)
+{
+	CHECK_EQ(CALL(send)(ends[0], pattern, LONGEST, 0), LONGEST);
+}
+
+static void read_much(void)
+{
+	CHECK_GE(CALL(recv)(ends[1], got, LONGEST, 0), 1);
+}
+
+static void *read_to_the_end(void *unused)
+{
+	for (ssize_t length; (length = CALL(recv)(ends[1], got, LONGEST, 0));)
+		CHECK_GE(length, 1);
+	return unused;
+}
+
+static void *write_until_told(void *stops)
+{
+	while (!*(_Atomic bool *)stops)
+		write_much();
+	OK(CALL(close)(ends[0]));
+	return NULL;
+}
+
+static pthread_t start_deaf(void *(*run)(void *), void *argument)
+{
+	sigset_t all, saved;
+	pthread_t thread;
+
+	sigfillset(&all);
+	OK(pthread_sigmask(SIG_SETMASK, &all, &saved));
+	OK(pthread_create(&thread, NULL, run, argument));
+	OK(pthread_sigmask(SIG_SETMASK, &saved, NULL));
+	return thread;
+}
+
+/* On SDP these lend the program's buffers. */
+static void leave_long_writes(void)
+{
+	pthread_t reader = start_deaf(read_to_the_end, NULL);
+
+	jump_out_of(write_much);
+	OK(CALL(close)(ends[0]));
+	OK(pthread_join(reader, NULL));
+}
+
+static void leave_long_reads(void)
+{
+	_Atomic bool stops = false;
+	pthread_t writer = start_deaf(write_until_told, (void *)&stops);
+
+	jump_out_of(read_much);
+	stops = true;
+	read_to_the_end(NULL);
+	OK(pthread_join(writer, NULL));
+}
+
+static void leave_datagrams(void)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET,
+				       .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
+
+	ends[0] = ends[1] = CALL(socket)(DATAGRAMS, 0);
+	OK(CALL(bind)(ends[0], (void *)&address, sizeof(address)));
+	OK(CALL(getsockname)(ends[0], (void *)&address, &(socklen_t){ sizeof(address) }));
+	OK(CALL(connect)(ends[0], (void *)&address, sizeof(address)));
+	jump_out_of(exchange);
+	exchange();
+}
+
+static void a_handler_jumps_out_of_any_call(void)
+{
+	void (*const parts[])(void) = { leave_short_calls, leave_connects, leave_long_writes,
+					leave_long_reads, leave_datagrams };
+
+	for (size_t i = 0; i < sizeof(parts) / sizeof(parts[0]); i++) {
+		note("part %zu", i);
+		run_apart(parts[i]);
+	}
+}
+
+static void echo_in_handler(int number, siginfo_t *info, void *context)
+{
+	int saved_errno = errno;
+	char byte;
+
+	CHECK(number == SIGALRM && info->si_code == SI_KERNEL && context);
+	CHECK_EQ(CALL(send)(ends[1], "y", 1, 0), 1);
+	CHECK_EQ(CALL(poll)(&(struct pollfd){ ends[0], POLLIN, 0 }, 1, -1), 1);
+	CHECK(CALL(recv)(ends[0], &byte, 1, 0) == 1 && byte == 'y');
+	handled++;
+	errno = saved_errno;
+}
+
+/* With these flags, a signal that is put off must neither come back at once nor use up the handler.
+ */
+static void interrupt_calls(void)
+{
+	const int flags = (int)(SA_SIGINFO | SA_RESETHAND | SA_NODEFER | SA_RESTART);
+	struct sigaction action = { .sa_sigaction = echo_in_handler, .sa_flags = flags }, old;
+
+	OK(sigaction(SIGALRM, NULL, &old));
+	CHECK(old.sa_handler == jump_back && !(old.sa_flags & SA_SIGINFO));
+	CHECK(signal(SIGALRM, jump_back) == jump_back);
+	for (int round = handled = 0; round < JUMPS; round++) {
+		OK(sigaction(SIGALRM, &action, &old));
+		CHECK(old.sa_handler == (round ? SIG_DFL : jump_back));
+		OK(sigaction(SIGALRM, NULL, &old));
+		CHECK(old.sa_sigaction == echo_in_handler && (old.sa_flags & flags) == flags);
+		for (ring_in(20); handled == round;)
+			exchange();
+	}
+}
+
+static void a_handler_makes_any_call(void)
+{
+	run_apart(interrupt_calls);
+}
+
 int main(int argc, char **argv)
 {
 	const struct test tests[] = {
 		TEST(long_writes_outlive_their_writer),
 		TEST(short_writes_outlive_their_writer),
 		TEST(blocking_writes_outlive_their_writer),
+		TEST(a_handler_jumps_out_of_any_call),
+		TEST(a_handler_makes_any_call),
 	};
 
 	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1,
