@@ -1,5 +1,6 @@
 #include "preload/tcp/epoll.h"
 
+#include "base/signals.h"
 #include "base/timer.h"
 #include "observe/log.h"
 #include "preload/tcp/kernel.h"
@@ -18,7 +19,7 @@
 #define PLAIN_EVENTS (READABLE | WRITABLE | EPOLLPRI | EPOLLRDHUP | EPOLLERR | EPOLLHUP)
 #define NOT_REPORTED UINT32_MAX
 
-static ANYV_THREAD_LOCAL volatile bool holds_lock;
+static ANYV_THREAD_LOCAL volatile bool holds_lock, holds_signals;
 
 /* Only its waiter may put changes off: drop_unwanted() needs the set and its members to stay as the
  * kernel has just seen them. */
@@ -32,9 +33,15 @@ static bool has_other_waiter(const struct anyv_tcp_file *set)
 /* False in a signal handler that has interrupted a holder. */
 static bool lock(struct anyv_tcp_file *set)
 {
+	/* A filter may forbid the calls that put a handler off. */
+	bool may_hold_signals = !anyv_load(&anyv_tcp_state->has_stopped);
+
 	if (holds_lock)
 		return false;
+	if (may_hold_signals)
+		anyv_signals_hold();
 	holds_lock = true;
+	holds_signals = may_hold_signals;
 	while (atomic_exchange_explicit(&set->locked, true, memory_order_acquire))
 		sched_yield();
 	if (has_other_waiter(set))
@@ -44,8 +51,12 @@ static bool lock(struct anyv_tcp_file *set)
 
 static void unlock(struct anyv_tcp_file *set)
 {
+	bool held_signals = holds_signals;
+
 	anyv_release(&set->locked, false);
 	holds_lock = false;
+	if (held_signals)
+		anyv_signals_release();
 }
 
 static int control(int epoll, int operation, int fd, const struct epoll_event *event)

@@ -1,5 +1,6 @@
 #include "preload/tcp/move.h"
 
+#include "base/signals.h"
 #include "base/timer.h"
 #include "observe/log.h"
 #include "preload/tcp/handshake.h"
@@ -43,6 +44,13 @@ void anyv_tcp_ring_doorbell(void)
 	ANYV_KERNEL(futex, (long)&anyv_tcp_state->doorbell, FUTEX_WAKE_PRIVATE, 1);
 }
 
+/* A signal handler that jumped out would leave it counted for ever. */
+static void add_user(struct anyv_tcp_move *move)
+{
+	anyv_signals_hold();
+	atomic_fetch_add(&move->users, 1);
+}
+
 /* The TCP thread detaches a move from its file before it looks for users. */
 static struct anyv_tcp_move *hold_in_any_phase(struct anyv_tcp_file *file)
 {
@@ -50,7 +58,7 @@ static struct anyv_tcp_move *hold_in_any_phase(struct anyv_tcp_file *file)
 
 	if (!move)
 		return NULL;
-	atomic_fetch_add(&move->users, 1);
+	add_user(move);
 	if (atomic_load(&file->move) == move)
 		return move;
 	anyv_move_drop(move);
@@ -71,6 +79,7 @@ void anyv_move_drop(struct anyv_tcp_move *move)
 {
 	if (atomic_fetch_sub(&move->users, 1) == 1 && atomic_load(&move->phase) == ANYV_MOVE_ENDED)
 		anyv_tcp_ring_doorbell();
+	anyv_signals_release();
 }
 
 void anyv_move_ask(struct anyv_tcp_move *move, enum anyv_tcp_request request)
@@ -115,7 +124,7 @@ static struct anyv_tcp_move *claim(void)
 		if (anyv_load(&move->phase) != ANYV_MOVE_FREE)
 			continue;
 		anyv_tcp_raise(&anyv_tcp_state->move_count, i + 1);
-		atomic_fetch_add(&move->users, 1);
+		add_user(move);
 		if (atomic_compare_exchange_strong(&move->phase, &phase, ANYV_MOVE_CLAIMED))
 			return move;
 		anyv_move_drop(move);
@@ -158,6 +167,7 @@ static void offer(struct anyv_tcp_file *file, bool sends)
 		anyv_tcp_start_thread();
 	if (atomic_load(&anyv_tcp_state->thread) != ANYV_RUNNING || !(move = claim()))
 		return;
+	anyv_signals_wrap();
 	atomic_store(&move->file, file);
 	/* Whoever stops all moves, or makes it fall back, says so and then looks for a move. */
 	if (atomic_load(&anyv_tcp_state->has_stopped) ||

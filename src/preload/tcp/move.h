@@ -11,7 +11,8 @@ struct anyv_tcp_offer {
 
 /* Counts a call, and starts a move if that makes the connection busy. Then as the next. */
 struct anyv_tcp_move *anyv_move_use(struct anyv_tcp_file *file, bool sends);
-/* NULL unless it has moved. The rings stay mapped until it is dropped. */
+/* NULL unless it has moved. Until it is dropped, the rings stay mapped and the thread's signal
+ * handlers are put off. */
 struct anyv_tcp_move *anyv_move_hold(struct anyv_tcp_file *file);
 void anyv_move_drop(struct anyv_tcp_move *move);
 

@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/epoll.h>
@@ -420,6 +421,47 @@ static void forks_leave_no_mappings(enum kind kind)
 	CHECK(count_mappings() < before + ROUNDS / 2);
 }
 
+static sigjmp_buf before_the_calls;
+
+static void jump_back(int number)
+{
+	siglongjmp(before_the_calls, number);
+}
+
+static void exchange_until_a_jump(const int ends[2], int epoll)
+{
+	if (sigsetjmp(before_the_calls, true))
+		return;
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ .it_value.tv_usec = 100 }, NULL));
+	for (char bytes[8];;) {
+		CHECK(write(ends[0], "x", 1) == 1);
+		CHECK(epoll_wait(epoll, &(struct epoll_event){ 0 }, 1, PATIENCE_MS) == 1);
+		CHECK(read(ends[1], bytes, sizeof(bytes)) > 0);
+	}
+}
+
+static void jumps_leave_no_mappings(enum kind kind)
+{
+	enum { ROUNDS = 30 };
+	uint64_t deadline = now_ms() + PATIENCE_MS;
+	unsigned before = 0;
+
+	CHECK(signal(SIGALRM, jump_back) != SIG_ERR);
+	for (int i = 0; i < ROUNDS; i++) {
+		int ends[2], epoll = epoll_create1(0);
+
+		open_sdp_pair(kind, ends);
+		before = before ? before : count_mappings();
+		OK(epoll_ctl(epoll, EPOLL_CTL_ADD, ends[1],
+			     &(struct epoll_event){ .events = EPOLLIN }));
+		exchange_until_a_jump(ends, epoll);
+		CHECK(!close(ends[0]) && !close(ends[1]) && !close(epoll));
+	}
+	/* Only a move has rings, and ASan keeps mappings for the memory that SDP has freed. */
+	for (; kind != NATIVE && count_mappings() > before + ROUNDS / 4; usleep(1000))
+		CHECK(now_ms() < deadline);
+}
+
 static int doomed = -1;
 
 static void close_doomed(void)
@@ -470,6 +512,7 @@ const struct test_case process_cases[] = {
 	CASE(fork_needs_nothing_of_a_stopped_peer),
 	TCP_CASE(a_handler_forks),
 	TCP_CASE(forks_leave_no_mappings),
+	CASE(jumps_leave_no_mappings),
 	TCP_CASE(it_is_closed_during_a_fork),
 	{ 0 },
 };
