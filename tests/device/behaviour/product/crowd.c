@@ -113,18 +113,32 @@ static void receive(unsigned count)
 	}
 }
 
-/* One sender talks for long enough that the other rings are no longer polled. */
-static void idle_lanes(void)
+/* This process talks to itself for long enough that the other rings are no longer polled. */
+static void idle_rings(void)
 {
+	struct endpoint *talker, *listener;
+
 	set_up();
 	for (size_t i = 0; i < SENDERS; i++)
 		start(&senders[i], SHORT);
+	talker = ENDPOINT(RC);
+	listener = ENDPOINT(.srq = srq, .recv_cq = cq, .size = 4096);
+	aim(talker, address_of(listener));
+	aim(listener, address_of(talker));
+	bring_up(talker, IBV_QPS_RTS);
+	bring_up(listener, IBV_QPS_RTS);
 	for (size_t round = 0; round < 3; round++) {
 		for (size_t i = 0; i < SENDERS; i++)
 			senders[i].allowed += 2;
 		receive(2 * SENDERS);
-		senders[round].allowed += 10000 * DEPTH;
-		receive(10000 * DEPTH);
+		for (unsigned i = 0; i < 20000; i++) {
+			struct ibv_wc wc;
+
+			send_pattern(talker, SHORT, i);
+			wc = next_completion(cq);
+			CHECK_FILLED(pool->buffer + wc.wr_id, SHORT, i);
+			post_to_pool(wc.wr_id);
+		}
 	}
 	for (size_t i = 0; i < SENDERS; i++)
 		senders[i].allowed++;
@@ -162,4 +176,4 @@ static void kills(void)
 	stop(senders);
 }
 
-CASES({ "crowd.idle_lanes", SOLO, idle_lanes, 0 }, { "crowd.kills", SOLO, kills, 0 })
+CASES({ "crowd.idle_rings", SOLO, idle_rings, 0 }, { "crowd.kills", SOLO, kills, 0 })
