@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 
 #define MAX_CASES 1024
-#define WAITS_PER_CASE 4
+#define WAITS_PER_CASE 12
 
 enum verdict { PASSED, FAILED, SKIPPED };
 
