@@ -44,6 +44,19 @@ static bool advise(uint64_t start, uint64_t length, int advice)
 	return !madvise(anyv_pointer(start), length, advice);
 }
 
+/* For a page with no neighbour. Once locked, as an adapter's would be, it is quick to recognise. */
+static bool has_advice_alone(uint64_t page)
+{
+	uint64_t size = (uint64_t)getpagesize();
+
+	if (syscall(SYS_msync, page, size, (long)MS_INVALIDATE) && errno == EBUSY)
+		return true;
+	if (!anyv_maps_is_advised(page))
+		return false;
+	syscall(SYS_mlock2, page, size, (long)MLOCK_ONFAULT);
+	return true;
+}
+
 /* Reading the advice is slow. But giving it to a neighbour splits a mapping that lacks it, so
  * a page that stays joined has it. Hold the lock. */
 static bool has_advice(uint64_t page)
@@ -52,7 +65,9 @@ static bool has_advice(uint64_t page)
 	uint64_t first = joins_next(page) ? page : page - size;
 	uint64_t neighbour = first == page ? page + size : first;
 
-	if ((first != page && !joins_next(first)) || !advise(neighbour, size, MADV_RANDOM))
+	if (first != page && !joins_next(first))
+		return has_advice_alone(page);
+	if (!advise(neighbour, size, MADV_RANDOM))
 		return anyv_maps_is_advised(page);
 	if (joins_next(first) || anyv_maps_is_advised(page))
 		return true;
