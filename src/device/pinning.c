@@ -23,7 +23,8 @@
 struct pinning_survey {
 	uintptr_t reached;
 	int protection;
-	bool refuses_files, found_file, may_shrink;
+	bool refuses_files, found_file;
+	unsigned flags;
 };
 
 static struct anyv_pinning *pinning(void)
@@ -120,7 +121,11 @@ static bool survey_mapping(const struct anyv_mapping *mapping, void *context)
 	if (mapping->start > survey->reached || !(mapping->protection & survey->protection))
 		return false;
 	survey->reached = mapping->end;
-	survey->may_shrink |= can_be_shortened(mapping);
+	/* Past the end of a file, the CPU would raise SIGBUS. */
+	if (can_be_shortened(mapping))
+		survey->flags |= ANYV_KEY_MAY_SHRINK | ANYV_KEY_GUARDED;
+	else if (mapping->shared && mapping->backing == ANYV_BACKING_MEMFD)
+		survey->flags |= ANYV_KEY_SHAREABLE;
 	survey->found_file = survey->refuses_files && mapping->shared &&
 			     mapping->backing != ANYV_BACKING_MEMFD &&
 			     tracks_dirty_pages(mapping->device);
@@ -152,7 +157,7 @@ static bool is_accessible(uint64_t start, uint64_t length, struct pinning_survey
 	       anyv_memory_touch(start + length - 1, 1, writes);
 }
 
-int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, bool *may_shrink)
+int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, unsigned *flags)
 {
 	struct pinning_survey survey = { .reached = start,
 					 .protection = writes ? PROT_WRITE : PROT_READ };
@@ -162,9 +167,9 @@ int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, bool *may_s
 		prepare();
 	survey.refuses_files = writes && pinning()->refuses_files;
 	accessible = is_accessible(start, length, &survey);
-	*may_shrink = survey.may_shrink;
+	*flags = survey.flags;
 	/* For where process_vm_readv is not allowed. */
-	if (survey.may_shrink && anyv_load(&pinning()->memory_fd) <= 0)
+	if ((survey.flags & ANYV_KEY_MAY_SHRINK) && anyv_load(&pinning()->memory_fd) <= 0)
 		anyv_release(&pinning()->memory_fd,
 			     anyv_fd_keep(anyv_proc_open("thread-self/mem", O_RDWR)));
 	if (survey.found_file)

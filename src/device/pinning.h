@@ -4,6 +4,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* 0, or -EFAULT with an explanation. The range is not empty and does not wrap. `may_shrink` says
- * whether it maps a file that any process could shorten. Hold the loop lock. */
-int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, bool *may_shrink);
+/* 0, or -EFAULT with an explanation. The range is not empty and does not wrap. `flags` gets those
+ * of a key that its files call for. Hold the loop lock. */
+int anyv_pinning_check(uint64_t start, uint64_t length, bool writes, unsigned *flags);

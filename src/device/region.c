@@ -70,8 +70,7 @@ static int check_memory(struct anyv_registration *wanted)
 			EINVAL,
 			"reg_mr: addr is %p and length %zu; Linux pins under 2^32 pages, and not the last of all",
 			wanted->address, wanted->length);
-	return anyv_pinning_check(start, length, wanted->access & WRITE_ACCESS,
-				  &wanted->may_shrink);
+	return anyv_pinning_check(start, length, wanted->access & WRITE_ACCESS, &wanted->backing);
 }
 
 /* Each registration counts in full, even where another has the same pages. */
@@ -120,10 +119,7 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 	if (is_unseen || (wanted->access & IBV_ACCESS_ON_DEMAND)) {
 		flags |= ANYV_KEY_GUARDED;
 	} else if (!(flags & ANYV_KEY_NULL)) {
-		flags |= ANYV_KEY_DIRECT | (anyv_checking ? ANYV_KEY_GUARDED : 0);
-		/* Past the end of a file, the CPU would raise SIGBUS. */
-		if (wanted->may_shrink)
-			flags |= ANYV_KEY_MAY_SHRINK | ANYV_KEY_GUARDED;
+		flags |= ANYV_KEY_DIRECT | wanted->backing | (anyv_checking ? ANYV_KEY_GUARDED : 0);
 		if (!region->device_memory)
 			share_pages(region, wanted);
 		/* Valgrind cannot see what peers write. */
@@ -364,7 +360,7 @@ int anyv_region_share(uint32_t slot, uint32_t serial, struct anyv_extent *extent
 	    (anyv_load(&entry->access) & wanted) != wanted)
 		return -ENOENT;
 	if (anyv_pages_find(entry->address, entry->length, extent)) {
-		atomic_fetch_or(&entry->access, ANYV_KEY_UNMAPPABLE);
+		atomic_fetch_and(&entry->access, ~(unsigned)ANYV_KEY_SHAREABLE);
 		return -ENOENT;
 	}
 	region->is_mapped_by_peer = true;

@@ -40,7 +40,7 @@ struct anyv_registration {
 	size_t length;
 	uint64_t iova;
 	unsigned access;
-	bool may_shrink; /* found on checking it; see pinning.h */
+	unsigned backing; /* flags of its key, found on checking it; see pinning.h */
 };
 
 static inline struct anyv_region *anyv_region_of(struct ibv_mr *mr)

@@ -24,9 +24,8 @@ enum anyv_key_flag {
 	ANYV_KEY_DIRECT = 1 << 25, /* plain memory, which a peer may use without the owner's help */
 	ANYV_KEY_REGION = 1 << 26, /* not a window, so it serves as an lkey */
 	ANYV_KEY_NULL = 1 << 27,
-	ANYV_KEY_SHAREABLE = 1 << 28,  /* known to lie in a memfd, at least in part */
-	ANYV_KEY_UNMAPPABLE = 1 << 29, /* known not to */
-	ANYV_KEY_GUARDED = 1 << 30, /* its pages may have gone, so only the kernel touches them */
+	ANYV_KEY_SHAREABLE = 1 << 28, /* some of it lies in a sealed memfd, for peers to map */
+	ANYV_KEY_GUARDED = 1 << 30,   /* its pages may have gone, so only the kernel touches them */
 };
 
 struct anyv_shared_key {

@@ -7,48 +7,36 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Finding out whether ordinary memory is a memfd costs its owner about this many copies. */
-enum { USES_BEFORE_ASKING = 32 };
-
-static bool count_use(struct anyv_peer *peer, uint32_t slot, const struct anyv_shared_key *key)
+/* False if it has been asked for already. */
+static bool note_asking(struct anyv_peer *peer, uint32_t slot, uint32_t serial)
 {
-	uint32_t serial = anyv_load(&key->serial);
-	struct anyv_peer_mapping *mapping;
+	struct anyv_mappings *mappings = anyv_load(&peer->mappings);
 
-	if (!anyv_load(&peer->mappings))
-		anyv_release(&peer->mappings,
-			     anyv_sparse_map(sizeof(struct anyv_mappings), PROT_READ | PROT_WRITE,
-					     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-	if (!anyv_load(&peer->mappings))
-		return false;
-	mapping = &anyv_load(&peer->mappings)->by_slot[slot];
-	if (mapping->used_serial != serial) {
-		mapping->used_serial = serial;
-		mapping->uses =
-			anyv_load(&key->access) & ANYV_KEY_SHAREABLE ? USES_BEFORE_ASKING - 1 : 0;
+	if (!mappings) {
+		mappings = anyv_sparse_map(sizeof(*mappings), PROT_READ | PROT_WRITE,
+					   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		anyv_release(&peer->mappings, mappings);
 	}
-	return mapping->uses < USES_BEFORE_ASKING && ++mapping->uses == USES_BEFORE_ASKING;
+	if (!mappings || mappings->by_slot[slot].asked == serial + 1)
+		return false;
+	mappings->by_slot[slot].asked = serial + 1;
+	return true;
 }
 
-ANYV_OUT_OF_LINE void anyv_mapping_note_use(struct anyv_producer *producer, uint32_t slot)
+ANYV_OUT_OF_LINE void anyv_mapping_ask(struct anyv_peer *peer, uint32_t slot, uint32_t serial)
 {
-	const struct anyv_shared_key *key = &producer->arena->keys[slot];
-	struct anyv_peer *peer = producer->peer;
+	struct anyv_control request = { .type = ANYV_MAP_REQUEST,
+					.map = { .slot = slot, .serial = serial } };
 	bool asks;
 
 	if (!anyv_restartable_works() ||
 	    anyv_load(&anyv_local()->mapping_count) == ANYV_MAX_PEER_MAPPINGS)
 		return;
 	anyv_lock(&peer->lock);
-	asks = count_use(peer, slot, key);
+	asks = note_asking(peer, slot, serial);
 	anyv_unlock(&peer->lock);
 	if (asks)
-		anyv_control_send(
-			peer,
-			(struct anyv_control){
-				.type = ANYV_MAP_REQUEST,
-				.map = { .slot = slot, .serial = anyv_load(&key->serial) } },
-			-1);
+		anyv_control_send(peer, request, -1);
 }
 
 static void grant(struct anyv_peer *peer, struct anyv_control message)

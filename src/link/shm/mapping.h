@@ -15,8 +15,7 @@ struct anyv_peer_mapping {
 	bool writable;
 	uint64_t start, length; /* in the peer's memory */
 	char *local;
-	/* With the peer's lock. */
-	uint32_t used_serial, uses;
+	uint32_t asked; /* one past the serial that was last asked for; with the peer's lock */
 };
 
 struct anyv_mappings {
@@ -24,8 +23,7 @@ struct anyv_mappings {
 	struct anyv_peer_mapping by_slot[ANYV_MAX_KEYS];
 };
 
-/* Counts a use of the region, and may ask for it. */
-void anyv_mapping_note_use(struct anyv_producer *producer, uint32_t slot);
+void anyv_mapping_ask(struct anyv_peer *peer, uint32_t slot, uint32_t serial);
 
 /* The region's mapping, or NULL. Inside the producer, with a key checked that lies in it. */
 static inline const struct anyv_peer_mapping *anyv_mapping_find(struct anyv_producer *producer,
@@ -35,11 +33,11 @@ static inline const struct anyv_peer_mapping *anyv_mapping_find(struct anyv_prod
 	const struct anyv_shared_key *key = &producer->arena->keys[slot %= ANYV_MAX_KEYS];
 	const struct anyv_peer_mapping *mapping = mappings ? &mappings->by_slot[slot] : NULL;
 
-	if (anyv_load(&key->access) & ANYV_KEY_UNMAPPABLE)
+	if (!(anyv_load(&key->access) & ANYV_KEY_SHAREABLE))
 		return NULL;
 	if (mapping && mapping->length && mapping->serial == anyv_load(&key->serial))
 		return mapping->writable || !for_writing ? mapping : NULL;
-	anyv_mapping_note_use(producer, slot);
+	anyv_mapping_ask(producer->peer, slot, anyv_load(&key->serial));
 	return NULL;
 }
 

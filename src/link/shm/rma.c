@@ -88,19 +88,15 @@ static bool apply_atomic(const struct anyv_producer *producer, const struct anyv
 	return true;
 }
 
-static enum anyv_step apply_scattered_atomic(const struct anyv_producer *producer,
-					     const struct anyv_send *send,
-					     const struct anyv_spans *local, uint64_t *word)
+/* The bytes of a request that is short and plain, and so needs no steps; or NULL. */
+static void *plain_bytes(const struct anyv_qp *qp, const struct anyv_send *send)
 {
-	uint64_t value;
+	unsigned traits = anyv_send_traits(send);
 
-	if (send->opcode == IBV_WR_ATOMIC_WRITE && anyv_spans_gather(local, &value))
-		return ANYV_STEP_PACKETS;
-	if (!apply_atomic(producer, send, word, &value))
-		return ANYV_STEP_WAIT;
-	if (send->opcode != IBV_WR_ATOMIC_WRITE)
-		anyv_spans_scatter(local, &value, true);
-	return ANYV_STEP_DONE;
+	if (traits & ~(unsigned)PLAIN_TRAITS || send->length - 1 >= ANYV_MAX_PAYLOAD)
+		return NULL;
+	return anyv_send_bytes(qp, send,
+			       traits & ANYV_FILLS_BUFFER ? ANYV_LOCAL_WRITE : ANYV_LOCAL_READ);
 }
 
 static enum anyv_step copy_some(struct anyv_qp *qp, const struct anyv_send *send,
@@ -167,7 +163,7 @@ static ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_step move(struct anyv_qp *qp, str
 	unsigned traits = anyv_send_traits(send);
 	struct anyv_spans local, remote;
 	enum anyv_step step;
-	void *mapped = NULL;
+	void *mapped = NULL, *bytes = plain_bytes(qp, send);
 
 	if (direct->held) {
 		if (direct->held_epoch != direct->target.epoch)
@@ -191,7 +187,7 @@ static ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_step move(struct anyv_qp *qp, str
 	if (anyv_unlikely(!anyv_direct_is_expected(qp)))
 		return ANYV_STEP_PACKETS;
 	if (anyv_unlikely(send->length && (!anyv_load(&producer->peer->can_copy) ||
-					   ((traits & ANYV_ATOMIC) && !mapped)))) {
+					   ((traits & ANYV_ATOMIC) && !(mapped && bytes))))) {
 		if (send->length <= anyv_local()->ways.longest_queued) {
 			anyv_demand_unserved(producer);
 			anyv_demand_add(producer, 0);
@@ -206,8 +202,10 @@ static ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_step move(struct anyv_qp *qp, str
 		return awaits_room(qp, send) ? ANYV_STEP_WAIT : ANYV_STEP_DONE;
 	if (anyv_producer_would_overtake(producer, ~0U, remote.at))
 		return ANYV_STEP_WAIT;
-	return traits & ANYV_ATOMIC ? apply_scattered_atomic(producer, send, &local, mapped)
-				    : copy_some(qp, send, &local, remote.at[0]);
+	if (traits & ANYV_ATOMIC)
+		return apply_atomic(producer, send, mapped, bytes) ? ANYV_STEP_DONE
+								   : ANYV_STEP_WAIT;
+	return copy_some(qp, send, &local, remote.at[0]);
 }
 
 /* The target checks what is queued, so a region that nobody can map needs no check here. */
@@ -221,22 +219,11 @@ static bool queue_unchecked(struct anyv_qp *qp, struct anyv_send *send, void *by
 
 	local.count = 1;
 	local.at[0] = anyv_span_of((uintptr_t)bytes, remote.length);
-	return (anyv_load(&key->access) & (ANYV_KEY_UNMAPPABLE | ANYV_KEY_GUARDED)) ==
-		       ANYV_KEY_UNMAPPABLE &&
+	return (anyv_load(&key->access) &
+		(ANYV_KEY_DIRECT | ANYV_KEY_SHAREABLE | ANYV_KEY_GUARDED)) == ANYV_KEY_DIRECT &&
 	       (!(anyv_send_traits(send) & (ANYV_READS | ANYV_ATOMIC)) || fits_resources(qp)) &&
 	       (!(anyv_send_traits(send) & ANYV_ATOMIC) || send->length == sizeof(uint64_t)) &&
 	       anyv_queue_request(qp, send, &local, &remote);
-}
-
-/* The bytes of a request that is short and plain, and so needs no steps; or NULL. */
-static void *plain_bytes(const struct anyv_qp *qp, const struct anyv_send *send)
-{
-	unsigned traits = anyv_send_traits(send);
-
-	if (traits & ~(unsigned)PLAIN_TRAITS || send->length - 1 >= ANYV_MAX_PAYLOAD)
-		return NULL;
-	return anyv_send_bytes(qp, send,
-			       traits & ANYV_FILLS_BUFFER ? ANYV_LOCAL_WRITE : ANYV_LOCAL_READ);
 }
 
 static enum anyv_step copy_at_once(struct anyv_qp *qp, const struct anyv_send *send)

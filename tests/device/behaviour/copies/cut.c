@@ -65,6 +65,12 @@ static bool cut_after(int checks, enum ibv_wr_opcode opcode, bool at_requester, 
 	note("opcode %d of %zu bytes, cut at the %s after %d checks", opcode, length,
 	     at_requester ? "requester" : "target", checks);
 	check_connection(ep);
+	/* Time for the requester to map the target, if it can. */
+	for (int i = 0; side.active && is_atomic(opcode) && i < 10; i++) {
+		perform(ep, IBV_WR_RDMA_WRITE, 0, 8);
+		sleep_ms(1);
+	}
+	meet();
 	if (has_file) {
 		use_file(ep);
 		checks_left = checks;
@@ -119,6 +125,8 @@ static void cut_under_atomic(void)
 	while (cut_after(checks, IBV_WR_ATOMIC_FETCH_AND_ADD, false, 8))
 		checks++;
 	CHECK(checks > 1);
+	for (checks = 1; cut_after(checks, IBV_WR_ATOMIC_FETCH_AND_ADD, true, 8); checks++)
+		continue;
 	OK(sigaction(SIGBUS, NULL, &action));
 	CHECK(action.sa_handler == SIG_IGN);
 	CHECK(side.active || waitpid(-1, NULL, WNOHANG | __WCLONE) < 0);
