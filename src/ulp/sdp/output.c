@@ -228,6 +228,6 @@ ssize_t anyv_sdp_send(struct anyv_sock *sock, struct anyv_io *io)
 		if (!anyv_sdp_emit(stream, ANYV_SDP_DATA_CREDITS, &message, io))
 			break;
 	}
-	stream->out.was_full |= io->left != 0;
+	stream->out.was_full |= !anyv_sdp_is_writable(stream);
 	return io->left == offered ? -EAGAIN : (ssize_t)(offered - io->left);
 }

@@ -198,6 +198,33 @@ static void a_relay_carries_bulk_through_a_small_buffer(void)
 	expect_end(ends[0]);
 }
 
+static void talk_then_stop(int fd)
+{
+	for (int i = 0; i < 8; i++) {
+		expect(fd, 0, 100000);
+		put(fd, 0, 100000);
+	}
+	raise(SIGSTOP);
+	expect(fd, 0, shared->accepted);
+}
+
+/* Both directions are stuck: one on the ring to the peer, and the other on the proxy. */
+static void a_relay_rests_while_its_peer_is_stopped(void)
+{
+	pid_t peer;
+	int fd = with_client(NATIVE, talk_then_stop, &peer);
+
+	for (int i = 0; i < 8; i++)
+		put(fd, 0, 100000);
+	CHECK(waitpid(peer, NULL, WUNTRACED) == peer);
+	share(fd);
+	for (; poll(&(struct pollfd){ fd, POLLOUT, 0 }, 1, 30); shared->accepted += 10000)
+		put(fd, shared->accepted, 10000);
+	CHECK(!close(open_socket(NATIVE)) && !kill(peer, SIGCONT));
+	expect(fd, 0, 100000);
+	await_child(peer);
+}
+
 static void a_relay_refuses_urgent_data(void)
 {
 	open_pair(NATIVE, ends);
@@ -290,6 +317,7 @@ int main(void)
 		NAMED(stdio_and_vector_calls_keep_their_place),
 		NAMED(a_relay_passes_on_a_reset),
 		NAMED(a_relay_carries_bulk_through_a_small_buffer),
+		NAMED(a_relay_rests_while_its_peer_is_stopped),
 		NAMED(a_relay_refuses_urgent_data),
 		NAMED(sharing_does_not_fail_a_connect),
 		NAMED(the_end_of_a_relay_is_a_reset),
