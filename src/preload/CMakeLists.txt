@@ -4,7 +4,7 @@ add_library(anyv_view STATIC ${view_sources})
 target_link_libraries(anyv_view PUBLIC anyv_core)
 
 set(calls capability_calls.c descriptor_calls.c exit_calls.c interface_calls.c memory_calls.c
-	signal_calls.c system_call.c view_calls.c view_socket_calls.c view_walk_calls.c)
+	system_call.c view_calls.c view_socket_calls.c view_walk_calls.c)
 add_library(anyverbs-view SHARED ${calls})
 target_link_libraries(anyverbs-view PRIVATE anyv_view ${CMAKE_DL_LIBS})
 target_link_options(anyverbs-view PRIVATE
@@ -13,8 +13,8 @@ target_link_options(anyverbs-view PRIVATE
 # They define libc's functions with looser types, which the optimiser must not match with libc's.
 set_source_files_properties(${calls} PROPERTIES COMPILE_OPTIONS "-fno-lto;-fno-builtin")
 # ThreadSanitizer calls these before it is ready for instrumented code, or misses their handler.
-set_property(SOURCE capability_calls.c memory_calls.c signal_calls.c system_call.c
-	APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+set_property(SOURCE capability_calls.c memory_calls.c system_call.c APPEND PROPERTY COMPILE_OPTIONS
+	-fno-sanitize=thread)
 
 file(GLOB socket_sources CONFIGURE_DEPENDS sockets/*.c tcp/*.c)
 file(GLOB socket_calls CONFIGURE_DEPENDS sockets/calls_*.c)

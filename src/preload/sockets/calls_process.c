@@ -1,7 +1,6 @@
 /* Fork, exec and exit. A QP or a ring stays with its process, so a socket that another will share
  * first becomes the kernel's. */
 #include "base/interposed.h"
-#include "base/signals.h"
 #include "preload/sockets/interpose.h"
 #include "preload/sockets/relay.h"
 #include "preload/system_call.h"

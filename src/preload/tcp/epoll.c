@@ -1,6 +1,5 @@
 #include "preload/tcp/epoll.h"
 
-#include "base/signals.h"
 #include "base/timer.h"
 #include "observe/log.h"
 #include "preload/tcp/kernel.h"
@@ -19,7 +18,7 @@
 #define PLAIN_EVENTS (READABLE | WRITABLE | EPOLLPRI | EPOLLRDHUP | EPOLLERR | EPOLLHUP)
 #define NOT_REPORTED UINT32_MAX
 
-static ANYV_THREAD_LOCAL volatile bool holds_lock, holds_signals;
+static ANYV_THREAD_LOCAL volatile bool holds_lock;
 
 /* Only its waiter may put changes off: drop_unwanted() needs the set and its members to stay as the
  * kernel has just seen them. */
@@ -30,33 +29,25 @@ static bool has_other_waiter(const struct anyv_tcp_file *set)
 	return waiter && waiter != &holds_lock && anyv_load(&set->kind) == ANYV_TCP_EPOLL;
 }
 
-/* False in a signal handler that has interrupted a holder. */
-static bool lock(struct anyv_tcp_file *set)
+static void unlock(void *set)
 {
-	/* A filter may forbid the calls that put a handler off. */
-	bool may_hold_signals = !anyv_load(&anyv_tcp_state->has_stopped);
+	anyv_release(&((struct anyv_tcp_file *)set)->locked, false);
+	holds_lock = false;
+}
 
+/* False in a signal handler that has interrupted a holder. _pthread_cleanup_pop() unlocks it, and
+ * so does a handler that jumps out. */
+static bool lock(struct anyv_tcp_file *set, struct _pthread_cleanup_buffer *cleanup)
+{
 	if (holds_lock)
 		return false;
-	if (may_hold_signals)
-		anyv_signals_hold();
 	holds_lock = true;
-	holds_signals = may_hold_signals;
 	while (atomic_exchange_explicit(&set->locked, true, memory_order_acquire))
 		sched_yield();
+	_pthread_cleanup_push(cleanup, unlock, set);
 	if (has_other_waiter(set))
 		anyv_store(&set->is_exposed, true);
 	return true;
-}
-
-static void unlock(struct anyv_tcp_file *set)
-{
-	bool held_signals = holds_signals;
-
-	anyv_release(&set->locked, false);
-	holds_lock = false;
-	if (held_signals)
-		anyv_signals_release();
 }
 
 static int control(int epoll, int operation, int fd, const struct epoll_event *event)
@@ -120,6 +111,16 @@ static void apply_changes(struct anyv_tcp_file *set, bool all)
 	}
 }
 
+static ANYV_HAS_CLEANUP void apply_all_changes(struct anyv_tcp_file *set)
+{
+	struct _pthread_cleanup_buffer cleanup;
+
+	if (!lock(set, &cleanup))
+		return;
+	apply_changes(set, true);
+	_pthread_cleanup_pop(&cleanup, 1);
+}
+
 static bool is_readable(const struct anyv_tcp_file *file)
 {
 	struct pollfd polled = { .fd = anyv_tcp_fd(file), .events = POLLIN };
@@ -152,10 +153,8 @@ void anyv_tcp_set_expose(struct anyv_tcp_file *set)
 		anyv_tcp_raise(&anyv_tcp_state->file_count, (unsigned)anyv_tcp_fd(set) + 1);
 		atomic_store(&set->is_exposed, true);
 	}
-	if (anyv_load(&set->kind) != ANYV_TCP_EPOLL || !lock(set))
-		return;
-	apply_changes(set, true);
-	unlock(set);
+	if (anyv_load(&set->kind) == ANYV_TCP_EPOLL)
+		apply_all_changes(set);
 }
 
 void anyv_tcp_set_note_reader(const struct anyv_tcp_file *file)
@@ -182,16 +181,17 @@ void anyv_tcp_set_forget(struct anyv_tcp_file *set)
 			atomic_store(&anyv_tcp_state->files[fd].set, NULL);
 }
 
-void anyv_tcp_set_leave(struct anyv_tcp_file *file)
+ANYV_HAS_CLEANUP void anyv_tcp_set_leave(struct anyv_tcp_file *file)
 {
+	struct _pthread_cleanup_buffer cleanup;
 	struct anyv_tcp_file *set = atomic_load(&file->set);
-	bool is_locked = set && lock(set);
+	bool is_locked = set && lock(set, &cleanup);
 
 	if (is_locked)
 		apply_changes(set, true);
 	atomic_store(&file->set, NULL);
 	if (is_locked)
-		unlock(set);
+		_pthread_cleanup_pop(&cleanup, 1);
 }
 
 /* Events are told apart by their data, so nothing stays deferred when any gets new data. */
@@ -257,26 +257,26 @@ static bool can_follow(struct anyv_tcp_file *set, struct anyv_tcp_file *file, in
 	return !anyv_load(&file->set) || present == set;
 }
 
-int anyv_tcp_epoll_ctl(int epoll, int operation, int fd, struct epoll_event *event)
+ANYV_HAS_CLEANUP int anyv_tcp_epoll_ctl(int epoll, int operation, int fd, struct epoll_event *event)
 {
 	struct anyv_tcp_file *set = anyv_tcp_slot(epoll), *file = anyv_tcp_find(fd, ANYV_TCP_LOCAL);
+	struct _pthread_cleanup_buffer cleanup;
 	struct anyv_tcp_move *move;
 	int error;
 
 	file = file ? file : anyv_tcp_find(fd, ANYV_TCP_UNCONNECTED);
-	if (!file || !can_follow(set, file, operation, event) || !lock(set)) {
+	if (!file || !can_follow(set, file, operation, event) || !lock(set, &cleanup)) {
 		anyv_tcp_fall_back(fd);
-		if (anyv_tcp_find(epoll, ANYV_TCP_EPOLL) && lock(set)) {
-			apply_changes(set, true);
-			unlock(set);
-		}
+		if (anyv_tcp_find(epoll, ANYV_TCP_EPOLL))
+			apply_all_changes(set);
 		return 1;
 	}
 	error = change(set, file, operation, event);
-	unlock(set);
+	_pthread_cleanup_pop(&cleanup, 1);
 	if (anyv_load(&set->sleepers) && (move = anyv_move_hold(file))) {
+		anyv_move_drop_with(&cleanup, move);
 		anyv_move_flush_input(move);
-		anyv_move_drop(move);
+		_pthread_cleanup_pop(&cleanup, 1);
 	}
 	return error;
 }
@@ -290,31 +290,40 @@ struct epoll_wait {
 	void *call;
 };
 
-static int ask_set(void *pointer, enum anyv_tcp_ask how)
+static void end_sleep(void *sleepers)
 {
+	atomic_fetch_sub((atomic_int *)sleepers, 1);
+}
+
+static ANYV_HAS_CLEANUP int ask_set(void *pointer, enum anyv_tcp_ask how)
+{
+	struct _pthread_cleanup_buffer cleanup;
 	const struct epoll_wait *own = pointer;
 	struct anyv_tcp_file *set = own->set;
 	bool waits = how == ANYV_ASK_AS_GIVEN && own->wait.waits;
 	int count;
 
 	/* A sleeper is counted under the lock, so that no change is put off behind it. */
-	if (lock(set)) {
+	if (lock(set, &cleanup)) {
 		apply_changes(set, waits || !own->wait.count || anyv_load(&set->is_exposed));
 		if (own->wait.waits && !anyv_load(&set->waiter))
 			anyv_store(&set->waiter, &holds_lock);
 		atomic_fetch_add(&set->sleepers, waits);
-		unlock(set);
+		_pthread_cleanup_pop(&cleanup, 1);
 	} else {
 		atomic_fetch_add(&set->sleepers, waits);
 	}
+	if (waits)
+		_pthread_cleanup_push(&cleanup, end_sleep, &set->sleepers);
 	count = own->ask(own->call, how);
-	atomic_fetch_sub(&set->sleepers, waits);
+	if (waits)
+		_pthread_cleanup_pop(&cleanup, 1);
 	if (!own->wait.count)
 		return count;
 	anyv_store(&set->last_asked, anyv_now());
-	if (count > 0 && !waits && lock(set)) {
+	if (count > 0 && !waits && lock(set, &cleanup)) {
 		count = drop_unwanted(set, own->events, count);
-		unlock(set);
+		_pthread_cleanup_pop(&cleanup, 1);
 	}
 	return count;
 }
@@ -330,12 +339,13 @@ static uint32_t events_of(const struct anyv_tcp_watched *watched)
 			 (wanted & WRITABLE && has_room(watched->move) ? WRITABLE : 0));
 }
 
-static int add_events(struct anyv_tcp_wait *wait, int count)
+static ANYV_HAS_CLEANUP int add_events(struct anyv_tcp_wait *wait, int count)
 {
+	struct _pthread_cleanup_buffer cleanup;
 	struct epoll_wait *own = ANYV_CONTAINER(wait, struct epoll_wait, wait);
 	int from_kernel = count;
 
-	if (!lock(own->set))
+	if (!lock(own->set, &cleanup))
 		return count;
 	for (struct anyv_tcp_watched *each = wait->watched; each < wait->watched + wait->count;
 	     each++) {
@@ -359,14 +369,17 @@ static int add_events(struct anyv_tcp_wait *wait, int count)
 			anyv_store(&own->set->last_asked, 0);
 		}
 	}
-	unlock(own->set);
+	_pthread_cleanup_pop(&cleanup, 1);
 	return count;
 }
 
-static void watch_members(struct epoll_wait *own)
+static ANYV_HAS_CLEANUP void watch_members(struct epoll_wait *own)
 {
+	struct _pthread_cleanup_buffer cleanup;
 	bool may_skip_kernel = own->wait.waits;
 
+	if (anyv_load(&own->set->kind) != ANYV_TCP_EPOLL || !lock(own->set, &cleanup))
+		return;
 	for (unsigned i = 0; i < anyv_load(&anyv_tcp_state->move_count); i++) {
 		struct anyv_tcp_move *move = &anyv_tcp_state->moves[i];
 		struct anyv_tcp_file *file = anyv_load(&move->file);
@@ -383,6 +396,7 @@ static void watch_members(struct epoll_wait *own)
 	}
 	own->wait.may_skip_kernel = may_skip_kernel && own->wait.count &&
 				    anyv_now() - anyv_load(&own->set->last_asked) < KERNEL_INTERVAL;
+	_pthread_cleanup_pop(&cleanup, 1);
 }
 
 int anyv_tcp_epoll_wait(int epoll, struct epoll_event *events, int most, bool waits,
@@ -401,9 +415,6 @@ int anyv_tcp_epoll_wait(int epoll, struct epoll_event *events, int most, bool wa
 				  call };
 
 	pthread_testcancel();
-	if (anyv_load(&own.set->kind) == ANYV_TCP_EPOLL && lock(own.set)) {
-		watch_members(&own);
-		unlock(own.set);
-	}
+	watch_members(&own);
 	return anyv_tcp_await(&own.wait);
 }

@@ -1,6 +1,5 @@
 #include "preload/tcp/move.h"
 
-#include "base/signals.h"
 #include "base/timer.h"
 #include "observe/log.h"
 #include "preload/tcp/handshake.h"
@@ -44,13 +43,6 @@ void anyv_tcp_ring_doorbell(void)
 	ANYV_KERNEL(futex, (long)&anyv_tcp_state->doorbell, FUTEX_WAKE_PRIVATE, 1);
 }
 
-/* A signal handler that jumped out would leave it counted for ever. */
-static void add_user(struct anyv_tcp_move *move)
-{
-	anyv_signals_hold();
-	atomic_fetch_add(&move->users, 1);
-}
-
 /* The TCP thread detaches a move from its file before it looks for users. */
 static struct anyv_tcp_move *hold_in_any_phase(struct anyv_tcp_file *file)
 {
@@ -58,7 +50,7 @@ static struct anyv_tcp_move *hold_in_any_phase(struct anyv_tcp_file *file)
 
 	if (!move)
 		return NULL;
-	add_user(move);
+	atomic_fetch_add(&move->users, 1);
 	if (atomic_load(&file->move) == move)
 		return move;
 	anyv_move_drop(move);
@@ -79,7 +71,16 @@ void anyv_move_drop(struct anyv_tcp_move *move)
 {
 	if (atomic_fetch_sub(&move->users, 1) == 1 && atomic_load(&move->phase) == ANYV_MOVE_ENDED)
 		anyv_tcp_ring_doorbell();
-	anyv_signals_release();
+}
+
+static void drop(void *move)
+{
+	anyv_move_drop(move);
+}
+
+void anyv_move_drop_with(struct _pthread_cleanup_buffer *cleanup, struct anyv_tcp_move *move)
+{
+	_pthread_cleanup_push(cleanup, drop, move);
 }
 
 void anyv_move_ask(struct anyv_tcp_move *move, enum anyv_tcp_request request)
@@ -103,13 +104,15 @@ void anyv_move_explain_reset(struct anyv_tcp_file *file)
 			anyv_tcp_fd(file));
 }
 
-void anyv_move_end(struct anyv_tcp_file *file)
+ANYV_HAS_CLEANUP void anyv_move_end(struct anyv_tcp_file *file)
 {
 	struct anyv_tcp_move *move = hold_in_any_phase(file);
+	struct _pthread_cleanup_buffer cleanup;
 
 	if (move) {
+		anyv_move_drop_with(&cleanup, move);
 		anyv_move_ask(move, ANYV_END_MOVE);
-		anyv_move_drop(move);
+		_pthread_cleanup_pop(&cleanup, 1);
 	}
 	anyv_move_explain_reset(file);
 }
@@ -124,7 +127,7 @@ static struct anyv_tcp_move *claim(void)
 		if (anyv_load(&move->phase) != ANYV_MOVE_FREE)
 			continue;
 		anyv_tcp_raise(&anyv_tcp_state->move_count, i + 1);
-		add_user(move);
+		atomic_fetch_add(&move->users, 1);
 		if (atomic_compare_exchange_strong(&move->phase, &phase, ANYV_MOVE_CLAIMED))
 			return move;
 		anyv_move_drop(move);
@@ -167,7 +170,6 @@ static void offer(struct anyv_tcp_file *file, bool sends)
 		anyv_tcp_start_thread();
 	if (atomic_load(&anyv_tcp_state->thread) != ANYV_RUNNING || !(move = claim()))
 		return;
-	anyv_signals_wrap();
 	atomic_store(&move->file, file);
 	/* Whoever stops all moves, or makes it fall back, says so and then looks for a move. */
 	if (atomic_load(&anyv_tcp_state->has_stopped) ||

@@ -11,10 +11,12 @@ struct anyv_tcp_offer {
 
 /* Counts a call, and starts a move if that makes the connection busy. Then as the next. */
 struct anyv_tcp_move *anyv_move_use(struct anyv_tcp_file *file, bool sends);
-/* NULL unless it has moved. Until it is dropped, the rings stay mapped and the thread's signal
- * handlers are put off. */
+/* NULL unless it has moved. The rings stay mapped until it is dropped. */
 struct anyv_tcp_move *anyv_move_hold(struct anyv_tcp_file *file);
 void anyv_move_drop(struct anyv_tcp_move *move);
+/* For a move that is held across a system call or a spin. _pthread_cleanup_pop() then drops it, and
+ * so does a signal handler that jumps out. */
+void anyv_move_drop_with(struct _pthread_cleanup_buffer *cleanup, struct anyv_tcp_move *move);
 
 /* False if its descriptor has been closed unseen, and may be another file's. That costs a system
  * call, unless a wait has asked while it had nothing to do, and has only just returned. */

@@ -128,16 +128,19 @@ static void end_kernel_call(void *pointer)
 }
 
 /* Counted first, so that a move that completes just now does not open a way round this call. */
-static void begin_kernel_send(struct anyv_tcp_file *file)
+static ANYV_HAS_CLEANUP void begin_kernel_send(struct anyv_tcp_call *call)
 {
+	struct _pthread_cleanup_buffer cleanup;
 	struct anyv_tcp_move *move;
 
-	atomic_fetch_add(&file->senders, 1);
-	if (!(move = anyv_move_hold(file)))
+	atomic_fetch_add(&call->file->senders, 1);
+	_pthread_cleanup_push(&call->cleanup, end_kernel_call, call);
+	if (!(move = anyv_move_hold(call->file)))
 		return;
+	anyv_move_drop_with(&cleanup, move);
 	if (!anyv_tcp_ring_close(move->output))
 		anyv_move_ask(move, ANYV_FLUSH_OUTPUT);
-	anyv_move_drop(move);
+	_pthread_cleanup_pop(&cleanup, 1);
 }
 
 ssize_t anyv_tcp_send(struct anyv_tcp_call *call, int fd, const struct msghdr *message, int flags)
@@ -154,14 +157,14 @@ ssize_t anyv_tcp_send(struct anyv_tcp_call *call, int fd, const struct msghdr *m
 		return 0;
 	pthread_testcancel();
 	if ((move = anyv_move_use(file, true))) {
+		anyv_move_drop_with(&call->cleanup, move);
 		is_written = !(flags & ~SEND_FLAGS) && start_cursor(&from, message) &&
 			     !message->msg_controllen && write_ring(move, file, from);
-		anyv_move_drop(move);
+		_pthread_cleanup_pop(&call->cleanup, 1);
 	}
 	if (is_written)
 		return (ssize_t)from.left;
-	begin_kernel_send(file);
-	_pthread_cleanup_push(&call->cleanup, end_kernel_call, call);
+	begin_kernel_send(call);
 	return 0;
 }
 
@@ -276,6 +279,7 @@ ssize_t anyv_tcp_receive(struct anyv_tcp_call *call, int fd, struct msghdr *mess
 	anyv_tcp_set_note_reader(file);
 	wants_all = flags & MSG_WAITALL && blocks(file, flags);
 	if ((move = anyv_move_use(file, false))) {
+		anyv_move_drop_with(&call->cleanup, move);
 		if (!anyv_move_is_current(move))
 			anyv_move_ask(move, ANYV_END_MOVE);
 		else if (flags & ~RECEIVE_FLAGS || (wants_all && flags & MSG_PEEK) ||
@@ -285,7 +289,7 @@ ssize_t anyv_tcp_receive(struct anyv_tcp_call *call, int fd, struct msghdr *mess
 			taken = receive_from_ring(move, call, &to, flags);
 		if (!taken && anyv_tcp_ring_look(move->input).state == ANYV_RING_OPEN)
 			call->opened_at = anyv_load(&move->input->opened_at);
-		anyv_move_drop(move);
+		_pthread_cleanup_pop(&call->cleanup, 1);
 	}
 	if (!taken) {
 		call->sleeps = blocks(file, flags);
@@ -318,6 +322,7 @@ static ssize_t finish_receive(struct anyv_tcp_call *call, ssize_t result)
 		anyv_spin_learn(&anyv_tcp_spin, anyv_now() - call->start);
 	if (!(move = anyv_move_hold(call->file)))
 		return result;
+	anyv_move_drop_with(&call->cleanup, move);
 	if (result > 0 && was_overtaken(move, call)) {
 		anyv_move_ask(move, ANYV_END_MOVE);
 		errno = ECONNRESET;
@@ -330,7 +335,7 @@ static ssize_t finish_receive(struct anyv_tcp_call *call, ssize_t result)
 	} else if (anyv_tcp_ring_look(move->input).state == ANYV_RING_ENDED) {
 		anyv_move_ask(move, ANYV_END_MOVE); /* which may have a reset to explain */
 	}
-	anyv_move_drop(move);
+	_pthread_cleanup_pop(&call->cleanup, 1);
 	return result;
 }
 
@@ -345,15 +350,18 @@ ssize_t anyv_tcp_finish(struct anyv_tcp_call *call, ssize_t result)
 	return result;
 }
 
-int anyv_tcp_count_readable(int fd, int *count, int (*next)(int, unsigned long, ...))
+ANYV_HAS_CLEANUP int anyv_tcp_count_readable(int fd, int *count,
+					     int (*next)(int, unsigned long, ...))
 {
 	struct anyv_tcp_file *file = anyv_tcp_find(fd, ANYV_TCP_LOCAL);
 	struct anyv_tcp_move *move = file ? anyv_move_hold(file) : NULL;
+	struct _pthread_cleanup_buffer cleanup;
 	union anyv_tcp_ring_word before, after;
 	int result;
 
 	if (!move)
 		return next(fd, FIONREAD, count);
+	anyv_move_drop_with(&cleanup, move);
 	/* Bytes that are flushed meanwhile would count twice. */
 	do {
 		before = anyv_tcp_ring_look(move->input);
@@ -365,6 +373,6 @@ int anyv_tcp_count_readable(int fd, int *count, int (*next)(int, unsigned long, 
 		 (after.state != ANYV_RING_OPEN || after.generation != before.generation));
 	if (!result)
 		*count += (int)anyv_tcp_ring_length(before);
-	anyv_move_drop(move);
+	_pthread_cleanup_pop(&cleanup, 1);
 	return result;
 }

@@ -79,50 +79,66 @@ static int spin(struct anyv_tcp_wait *wait, uint64_t start)
 	}
 }
 
+struct awaiting {
+	struct _pthread_cleanup_buffer cleanup;
+	struct anyv_tcp_wait *wait;
+	int cancel_state;
+	bool sleeps;
+};
+
 /* A sleeper holds no move, so that one that ends meanwhile can be freed. */
-static void let_go(struct anyv_tcp_wait *wait, bool sleeps)
+static void let_go(void *pointer)
 {
+	const struct awaiting *awaiting = pointer;
+	const struct anyv_tcp_wait *wait = awaiting->wait;
+
 	for (struct anyv_tcp_watched *each = wait->watched; each < wait->watched + wait->count;
 	     each++) {
-		if (sleeps && each->reads)
+		if (awaiting->sleeps && each->reads)
 			atomic_fetch_add(&each->file->sleepers, 1);
 		anyv_move_drop(each->move);
 	}
+	pthread_setcancelstate(awaiting->cancel_state, NULL);
 }
 
-static int sleep_in_kernel(struct anyv_tcp_wait *wait)
+static void end_sleep(void *pointer)
 {
-	int count = wait->ask(wait->call, ANYV_ASK_AS_GIVEN);
+	const struct anyv_tcp_wait *wait = pointer;
 
 	for (struct anyv_tcp_watched *each = wait->watched; each < wait->watched + wait->count;
 	     each++)
 		atomic_fetch_sub(&each->file->sleepers, each->reads);
-	return count;
 }
 
-int anyv_tcp_await(struct anyv_tcp_wait *wait)
+ANYV_HAS_CLEANUP int anyv_tcp_await(struct anyv_tcp_wait *wait)
 {
 	const struct anyv_tcp_watched *first = wait->watched;
-	int count, cancel_state;
+	struct awaiting awaiting = { .wait = wait };
+	int count;
 	uint64_t start, end;
 	bool vouches;
 
 	if (!wait->count)
 		return wait->ask(wait->call, ANYV_ASK_AS_GIVEN);
 	start = anyv_now();
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &awaiting.cancel_state);
+	_pthread_cleanup_push(&awaiting.cleanup, let_go, &awaiting);
 	for (const struct anyv_tcp_watched *each = first; each < first + wait->count; each++)
 		if (wait->waits && each->reads && !anyv_move_open_input(each->move))
 			anyv_store(&each->move->is_polled, true);
 	vouches = wait->waits && wait->count == 1 && first->reads &&
 		  !anyv_move_has_input(first->move) && anyv_move_is_current(first->move);
 	count = spin(wait, start);
-	let_go(wait, wait->waits && !count);
-	pthread_setcancelstate(cancel_state, NULL);
+	awaiting.sleeps = wait->waits && !count;
+	_pthread_cleanup_pop(&awaiting.cleanup, 1);
 	if (!wait->waits)
 		return count;
 	vouches &= count > 0;
-	count = count ? count : sleep_in_kernel(wait);
+	if (!count) {
+		_pthread_cleanup_push(&awaiting.cleanup, end_sleep, wait);
+		count = wait->ask(wait->call, ANYV_ASK_AS_GIVEN);
+		_pthread_cleanup_pop(&awaiting.cleanup, 1);
+	}
 	end = anyv_now();
 	anyv_spin_learn(&anyv_tcp_spin, end - start);
 	if (vouches)

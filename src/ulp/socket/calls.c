@@ -1,5 +1,4 @@
 /* The calls that make, connect and close sockets and move their data, with their blocking rules. */
-#include "base/signals.h"
 #include "observe/log.h"
 #include "ulp/socket/layer.h"
 
@@ -110,7 +109,6 @@ int anyv_fd_socket(anyv_socket_maker *make, int family, int type, int protocol)
 	unsigned shard;
 
 	anyv_sockets_lock();
-	anyv_signals_wrap();
 	shard = kind == SOCK_STREAM ? anyv_caller.shard : 0;
 	result = anyv_sockets_start_shard(shard);
 	if (!result)

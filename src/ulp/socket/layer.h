@@ -28,6 +28,8 @@ struct anyv_caller {
 	int cancel_state, saved_errno;
 	uint64_t bit; /* 0 until its first call */
 	int wake_fd;
+	unsigned signal_holds;
+	sigset_t signal_mask; /* the program's, during those */
 	sem_t semaphore;
 	struct anyv_spin spin;
 	struct anyv_node nodes[ANYV_SOCKET_SHARDS];
@@ -63,6 +65,11 @@ extern struct anyv_socket_shard anyv_socket_shards[ANYV_SOCKET_SHARDS];
 		     (shard); (shard) = NULL)
 
 /* process.c */
+
+/* Between them the thread's signals wait, as they do for a system call to return. They nest, and
+ * the outermost release runs the handlers, which may jump. */
+void anyv_signals_hold(void);
+void anyv_signals_release(void);
 
 /* Between them a thread cannot be cancelled, its signal handlers are put off, and errno is kept.
  * The first takes every lock. */

@@ -1,5 +1,4 @@
 /* The shards' locks, and what the process's threads, forks and exit mean for its sockets. */
-#include "base/signals.h"
 #include "observe/log.h"
 #include "ulp/socket/layer.h"
 
@@ -57,6 +56,24 @@ void anyv_sockets_hold(unsigned shards)
 	drop(anyv_caller.held & ~kept);
 	take(shards & ~kept);
 	anyv_caller.held = shards;
+}
+
+void anyv_signals_hold(void)
+{
+	/* A fault that is blocked would kill the process. */
+	static const sigset_t deferrable = { { ~(1UL << (SIGSEGV - 1) | 1UL << (SIGBUS - 1) |
+						 1UL << (SIGFPE - 1) | 1UL << (SIGILL - 1) |
+						 1UL << (SIGTRAP - 1) | 1UL << (SIGSYS - 1)) } };
+
+	if (!anyv_caller.signal_holds)
+		pthread_sigmask(SIG_BLOCK, &deferrable, &anyv_caller.signal_mask);
+	anyv_caller.signal_holds++;
+}
+
+void anyv_signals_release(void)
+{
+	if (!--anyv_caller.signal_holds)
+		pthread_sigmask(SIG_SETMASK, &anyv_caller.signal_mask, NULL);
 }
 
 void anyv_sockets_lock_shards(unsigned shards)

@@ -1,6 +1,5 @@
 /* Memory for the length of one call. A handler that jumped out of malloc() would leave it locked.
  */
-#include "base/signals.h"
 #include "ulp/socket/layer.h"
 
 #include <stdlib.h>

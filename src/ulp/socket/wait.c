@@ -318,10 +318,13 @@ static ANYV_HAS_CLEANUP int wait_from(const struct anyv_wait_state *wait, uint64
 			last_look = &shard->waits.last_look;
 		}
 	}
-	if (last_look)
+	if (last_look) {
+		anyv_signals_hold(); /* or each turn would cost two system calls */
 		result = spin(wait, start, last_look);
-	else if (wait->held)
+		anyv_signals_release();
+	} else if (wait->held) {
 		anyv_sockets_serve(false); /* what its operation has deferred */
+	}
 	while (result == PENDING)
 		result = is_woken() ? 0 : sleep_once(wait);
 	_pthread_cleanup_pop(&stay.cleanup, 0);

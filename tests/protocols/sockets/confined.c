@@ -121,7 +121,6 @@ static void every_thread_repeats_a_call(enum kind kind)
 	open_sdp_pair(kind, ends);
 	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = repeat_and_hold }, NULL));
 	OK(syscall(SYS_rt_sigaction, SIGUSR1, NULL, &action, sizeof(uint64_t)));
-	action.handler = repeat_and_hold; /* only the flags and libc's restorer are borrowed */
 	OK(syscall(SYS_rt_sigaction, number, &action, NULL, sizeof(uint64_t)));
 	CHECK((threads = opendir("/proc/self/task")));
 	for (struct dirent *entry; (entry = readdir(threads));) {
