@@ -412,7 +412,8 @@ static bool is_assignment_to(const char *entry, const char *variable)
 static bool is_known(const char *entry)
 {
 	static const char *const internal[] = { "ANYVERBS_CHECK_SOCKET", "ANYVERBS_SWEEP_SOCKET",
-						"ANYVERBS_STAGE_FILE", "ANYVERBS_TEST_WAY" };
+						"ANYVERBS_STAGE_FILE", "ANYVERBS_TEST_WAY",
+						"ANYVERBS_SECCOMP_FILTERS" };
 	bool known = false;
 
 	for (size_t i = 0; i < ANYV_SETTING_COUNT; i++)

@@ -2,6 +2,7 @@
 
 #include "base/directory.h"
 #include "base/hash.h"
+#include "base/seccomp.h"
 #include "base/util.h"
 #include "cli/defaults.h"
 #include "cli/flags.h"
@@ -147,8 +148,13 @@ void anyv_export_loader(const struct anyv_options *options, anyv_setter *set)
 {
 	char *directory = anyv_find_libraries();
 
-	if (options->settings.sockets)
+	if (options->settings.sockets) {
+		char filters[24];
+
 		require(directory, libraries[ALWAYS_PRELOADED]);
+		(void)snprintf(filters, sizeof(filters), "%ld", anyv_seccomp_filters());
+		set(ANYV_SECCOMP_VARIABLE, filters);
+	}
 	if (!anyv_loader_can_take(directory)) {
 		char *alias = make_alias(directory);
 

@@ -1,6 +1,7 @@
 #include "preload/tcp/handshake.h"
 
 #include "base/directory.h"
+#include "base/seccomp.h"
 #include "base/siphash.h"
 #include "base/sockaddr.h"
 #include "observe/log.h"
@@ -50,10 +51,17 @@ static bool read_key(void)
 	return found;
 }
 
+static ANYV_OUT_OF_LINE bool has_inherited_filter(void)
+{
+	const char *launchers = getenv(ANYV_SECCOMP_VARIABLE);
+
+	return launchers && anyv_seccomp_filters() > strtol(launchers, NULL, 10);
+}
+
 bool anyv_handshake_prepare(void)
 {
 	if (!atomic_exchange(&key.is_claimed, true))
-		atomic_store(&key.is_ready, read_key());
+		atomic_store(&key.is_ready, !has_inherited_filter() && read_key());
 	return atomic_load(&key.is_ready);
 }
 

@@ -10,7 +10,7 @@ add_executable(socket_cases cases.c waiting.c processes.c shared.c unseen.c conf
 add_executable(socket_storm storm.c handover.c pairs.c)
 add_executable(socket_lives lives.c handover.c pairs.c)
 
-set(names twins lives storm cases broken redis iperf3 qperf shell idle other_fabric containers)
+set(names twins lives storm cases broken redis iperf3 qperf shell idle other_fabric filters containers)
 # curl deadlocks in setlocale() whenever ASan's runtime is preloaded, and Java needs its own signals.
 if(NOT ANYV_SANITIZE)
 	list(APPEND names nginx java)

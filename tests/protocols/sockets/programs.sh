@@ -137,6 +137,16 @@ case_other_fabric() {
 	equal "$(anyverbs ps --json | jq '[.processes[].meters.sdp.connections] | add // 0')" 0
 }
 
+# A filter that came before the launcher is a container's. One that came after it is the program's.
+case_filters() {
+	serve redis-server --bind $host --port "$port" --save ''
+	run confined redis-benchmark -h $host -p "$port" -t get -n 3000 -c 1
+	equal "$(anyverbs ps --json | jq '[.processes[].meters.sdp.connections] | add // 0')" 0
+	start_load confined anyverbs run -- redis-benchmark -h $host -p "$port" -t get -c 1 -l
+	eventually has_moved redis-server connections 1
+	stop_load
+}
+
 case_qperf() {
 	serve qperf --listen_port "$port"
 	run qperf --listen_port "$port" $host --time 1 sdp_lat sdp_bw
