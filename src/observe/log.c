@@ -68,10 +68,11 @@ void anyv_log_write(const char *line, size_t length)
 
 __attribute__((format(printf, 1, 0))) static void print(const char *format, va_list arguments)
 {
-	char text[MAX_TEXT], line[ANYV_ESCAPED_SIZE(MAX_TEXT) + 32], *end;
+	/* The stack may be small, so the text lies at the line's end, ahead of its escaped form. */
+	char line[ANYV_ESCAPED_SIZE(MAX_TEXT) + 32], *text = line + sizeof(line) - MAX_TEXT, *end;
 	int saved_errno = errno;
 
-	(void)vsnprintf(text, sizeof(text), format, arguments);
+	(void)vsnprintf(text, MAX_TEXT, format, arguments);
 	end = anyv_escape(line + sprintf(line, "anyverbs[%d]: ", getpid()), text);
 	*end++ = '\n';
 	anyv_log_write(line, (size_t)(end - line));
