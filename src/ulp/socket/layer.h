@@ -30,6 +30,7 @@ struct anyv_caller {
 	int wake_fd;
 	unsigned signal_holds;
 	sigset_t signal_mask; /* the program's, during those */
+	uint64_t last_signal_look;
 	sem_t semaphore;
 	struct anyv_spin spin;
 	struct anyv_node nodes[ANYV_SOCKET_SHARDS];

@@ -11,7 +11,8 @@
 /* A spinner asks the kernel this often in one wait, and this often across short ones. */
 #define LOOK_INTERVAL (8 * ANYV_US)
 #define BUSY_LOOK_INTERVAL (100 * ANYV_US)
-#define PENDING 2 /* nothing has ended the wait yet */
+#define SIGNAL_INTERVAL ANYV_MS /* of a thread whose waits all end before it sleeps */
+#define PENDING 2		/* nothing has ended the wait yet */
 
 static struct anyv_caller *caller_of(struct anyv_node *node, unsigned shard)
 {
@@ -157,55 +158,81 @@ static int spin(const struct anyv_wait_state *wait, uint64_t start, uint64_t *la
 	return PENDING;
 }
 
-static int block(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t count)
+/* Signals stay blocked on both sides of it, so a handler runs only if that ends the sleep. */
+static int sleep_in_poll(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t count)
 {
-	struct timespec time = anyv_timespec(wait->deadline);
-	bool timed = wait->deadline != ANYV_NEVER;
-	int result;
-
-	if (fds) {
-		uint64_t now = timed ? anyv_now() : 0;
-
-		time = anyv_timespec(wait->deadline > now ? wait->deadline - now : 0);
-		result = ppoll(fds, count, timed ? &time : NULL, wait->mask);
-		return result < 0 ? -errno : result ? 0 : -ETIME;
-	}
-	/* Only a wait with no time limit is restarted. */
-	if (!timed)
-		time.tv_sec = INT32_MAX;
-	result = !wait->restarts || timed
-			 ? sem_clockwait(&anyv_caller.semaphore, CLOCK_MONOTONIC, &time)
-			 : sem_wait(&anyv_caller.semaphore);
-	return !result ? PENDING : errno == ETIMEDOUT ? -ETIME : -errno;
-}
-
-/* Sleeps in ppoll(), or without `fds` on the semaphore, to which the kernel applies SA_RESTART. */
-static int sleep_on(const struct anyv_wait_state *wait, struct pollfd *fds, nfds_t count)
-{
+	uint64_t now = anyv_now();
+	struct timespec time = anyv_timespec(wait->deadline > now ? wait->deadline - now : 0);
+	sigset_t mask = anyv_caller.signal_mask;
 	struct absence absence;
 	int result;
 
-	anyv_store(&anyv_caller.state, fds ? ANYV_IN_POLL : ANYV_ON_SEMAPHORE);
+	anyv_store(&anyv_caller.state, ANYV_IN_POLL);
+	anyv_signals_hold();
 	absence = step_out(wait->cancellable);
-	result = anyv_caller.awaited ? block(wait, fds, count) : PENDING;
+	anyv_caller.signal_holds--; /* for a handler's calls, and for a jump */
+	result = ppoll(fds, count, wait->deadline != ANYV_NEVER ? &time : NULL,
+		       wait->mask ? wait->mask : &mask);
+	result = result < 0 ? -errno : result ? 0 : -ETIME;
+	anyv_caller.signal_holds++;
+	anyv_caller.signal_mask = mask;
+	step_in(absence);
+	anyv_signals_release();
+	if (!is_woken())
+		anyv_store(&anyv_caller.state, ANYV_AWAKE);
+	return result;
+}
+
+/* The kernel applies SA_RESTART to this, but only with no time limit. */
+static int sleep_on_semaphore(const struct anyv_wait_state *wait)
+{
+	struct timespec time =
+		anyv_timespec(ANYV_MIN(wait->deadline, (uint64_t)INT32_MAX * ANYV_SECOND));
+	struct absence absence;
+	int result = 0;
+
+	anyv_store(&anyv_caller.state, ANYV_ON_SEMAPHORE);
+	absence = step_out(wait->cancellable);
+	if (anyv_caller.awaited)
+		result = wait->restarts && wait->deadline == ANYV_NEVER
+				 ? sem_wait(&anyv_caller.semaphore)
+				 : sem_clockwait(&anyv_caller.semaphore, CLOCK_MONOTONIC, &time);
+	result = !result ? PENDING : errno == ETIMEDOUT ? -ETIME : -errno;
 	step_in(absence);
 	if (!is_woken())
 		anyv_store(&anyv_caller.state, ANYV_AWAKE);
 	return result;
 }
 
-/* ppoll() never restarts, and does not say which handler ran. Where they differ, the signal counts
- * as one that came just before the call: a thread leads only in a call's first moments. */
-static bool some_handler_restarts(void)
+/* ppoll() never restarts, and does not say which handler ran: one of `among`, or with NULL any.
+ * Where they differ, the signal counts as one that came just before the call: a thread leads only
+ * in a call's first moments. */
+static bool some_handler_restarts(const sigset_t *among)
 {
 	for (int number = 1; number < NSIG; number++) {
 		struct sigaction action;
 
-		if (!sigaction(number, NULL, &action) && action.sa_handler != SIG_DFL &&
-		    action.sa_handler != SIG_IGN && action.sa_flags & SA_RESTART)
+		if ((!among || sigismember(among, number)) && !sigaction(number, NULL, &action) &&
+		    action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN &&
+		    action.sa_flags & SA_RESTART)
 			return true;
 	}
 	return false;
+}
+
+/* Signals that have been put off end the wait as if they had come during a sleep. */
+static int take_signals(const struct anyv_wait_state *wait)
+{
+	const struct anyv_wait_state instant = { .mask = wait->mask };
+	sigset_t pending = { 0 };
+	bool restarts;
+
+	if (sigpending(&pending) || sigisemptyset(&pending))
+		return PENDING;
+	restarts = wait->restarts && some_handler_restarts(&pending);
+	if (sleep_in_poll(&instant, NULL, 0) == -EINTR && !restarts)
+		return -EINTR;
+	return is_woken() ? 0 : PENDING;
 }
 
 static unsigned shards_to_lead(void)
@@ -224,15 +251,18 @@ static int sleep_once(const struct anyv_wait_state *wait)
 	struct pollfd spare[ANYV_WAIT_SPARE], *fds = wait->kernel ? wait->kernel : spare;
 	struct pollfd *own = fds + wait->kernel_count, *end = own;
 	bool needs_poll = wait->kernel_count || wait->mask, has_work = false;
+	int result = wait->restarts ? take_signals(wait) : PENDING;
 	unsigned led = shards_to_lead();
-	int result;
+	bool polls = led || needs_poll || !wait->restarts;
 
-	if ((led || needs_poll) && anyv_caller.wake_fd < 0)
+	if (result != PENDING)
+		return result;
+	if (polls && anyv_caller.wake_fd < 0)
 		anyv_caller.wake_fd = anyv_kept_open(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 	if (anyv_caller.wake_fd < 0 && needs_poll)
 		return -ENOMEM;
-	if (anyv_caller.wake_fd < 0 || (!led && !needs_poll))
-		return sleep_on(wait, NULL, 0);
+	if (anyv_caller.wake_fd < 0 || !polls)
+		return sleep_on_semaphore(wait);
 	*end++ = (struct pollfd){ .fd = anyv_caller.wake_fd, .events = POLLIN };
 	anyv_for_each_shard (shard, led) {
 		shard->waits.leader = &anyv_caller;
@@ -242,8 +272,8 @@ static int sleep_once(const struct anyv_wait_state *wait)
 			return PENDING;
 		}
 	}
-	result = sleep_on(wait, fds, (nfds_t)(end - fds));
-	if (result == -EINTR && wait->restarts && some_handler_restarts())
+	result = sleep_in_poll(wait, fds, (nfds_t)(end - fds));
+	if (result == -EINTR && wait->restarts && some_handler_restarts(NULL))
 		return 0;
 	if (result)
 		return result;
@@ -318,7 +348,11 @@ static ANYV_HAS_CLEANUP int wait_from(const struct anyv_wait_state *wait, uint64
 			last_look = &shard->waits.last_look;
 		}
 	}
-	if (last_look) {
+	if (start - anyv_caller.last_signal_look > SIGNAL_INTERVAL) {
+		anyv_caller.last_signal_look = start;
+		result = take_signals(wait);
+	}
+	if (result == PENDING && last_look) {
 		anyv_signals_hold(); /* or each turn would cost two system calls */
 		result = spin(wait, start, last_look);
 		anyv_signals_release();

@@ -370,6 +370,46 @@ static void a_handler_makes_any_call(void)
 	run_apart(interrupt_calls);
 }
 
+static void count_signal(int number)
+{
+	(void)number;
+	handled++;
+}
+
+static void *trickle(void *stops)
+{
+	while (!*(_Atomic bool *)stops) {
+		CHECK_EQ(CALL(send)(ends[0], "x", 1, 0), 1);
+		CHECK_EQ(CALL(recv)(ends[1], got, 1, 0), 1);
+	}
+	return NULL;
+}
+
+/* Each byte wakes the poll, and none ends it. The timer's first signal may come before the call. */
+static void interrupt_busy_waits(void)
+{
+	_Atomic bool stops = false;
+	pthread_t thread = start_deaf(trickle, (void *)&stops);
+	int late = 0;
+
+	OK(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = count_signal }, NULL));
+	for (int round = 0; round < 20; round++) {
+		handled = 0;
+		OK(setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 100000 }, { 0, 3000 } }, NULL));
+		FAILS(CALL(poll)(&(struct pollfd){ ends[1], POLLPRI, 0 }, 1, -1), EINTR);
+		late += handled > 1;
+	}
+	ring_in(0);
+	stops = true;
+	OK(pthread_join(thread, NULL));
+	CHECK(late <= 2);
+}
+
+static void a_signal_ends_a_busy_wait(void)
+{
+	run_apart(interrupt_busy_waits);
+}
+
 int main(int argc, char **argv)
 {
 	const struct test tests[] = {
@@ -378,6 +418,7 @@ int main(int argc, char **argv)
 		TEST(blocking_writes_outlive_their_writer),
 		TEST(a_handler_jumps_out_of_any_call),
 		TEST(a_handler_makes_any_call),
+		TEST(a_signal_ends_a_busy_wait),
 	};
 
 	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1,
