@@ -19,10 +19,10 @@ static void post_empty_write(struct anyv_sock *sock, struct anyv_request *reques
 		anyv_conn_close(&sock->conn, -ECONNRESET);
 }
 
-/* What completes at once is no news to anyone. */
+/* What completes at once is no news to anyone, but another thread may wait for an earlier one. */
 static void reap(struct anyv_sock *sock)
 {
-	sock->is_reaping = true;
+	sock->is_reaping = sock->socket.posted - sock->socket.delivered + sock->awaits_room == 1;
 	anyv_queue_reap(sock->conn.queue);
 	sock->is_reaping = false;
 }

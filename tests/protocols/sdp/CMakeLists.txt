@@ -23,5 +23,8 @@ foreach(name losses abrupt)
 	add_test(NAME sdp.${name} COMMAND ${run} --sockets -- $<TARGET_FILE:sdp_${name}>)
 	set_tests_properties(sdp.${name} PROPERTIES TIMEOUT 120)
 endforeach()
+# A rule for packets makes local sends go as packets, which complete later.
+add_test(NAME sdp.abrupt.packets COMMAND ${run} --sockets --fault packet=drop,rate=0 --
+	$<TARGET_FILE:sdp_abrupt> writers_share_a_socket)
 
 quick(streams$)

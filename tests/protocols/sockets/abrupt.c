@@ -410,6 +410,49 @@ static void a_signal_ends_a_busy_wait(void)
 	run_apart(interrupt_busy_waits);
 }
 
+enum { WRITERS = 3, ROUNDS = 1000 };
+
+static void *write_in_step(void *barrier)
+{
+	for (int round = 0; round < ROUNDS; round++) {
+		pthread_barrier_wait(barrier);
+		CHECK_EQ(CALL(send)(ends[0], "x", 1, 0), 1);
+	}
+	return NULL;
+}
+
+static void write_together(void)
+{
+	pthread_t writers[WRITERS];
+	pthread_barrier_t barrier;
+	int told[2], fd;
+	pid_t reader;
+
+	OK(pipe(told));
+	if (!(reader = fork())) {
+		fd = open_listener();
+		CHECK_EQ(write(told[1], "", 1), 1);
+		fd = CALL(accept)(fd, NULL, NULL);
+		CHECK_EQ(CALL(recv)(fd, got, sizeof(got), MSG_WAITALL), WRITERS * ROUNDS);
+		exit(0);
+	}
+	CHECK_EQ(read(told[0], got, 1), 1);
+	ends[0] = dial();
+	OK(pthread_barrier_init(&barrier, NULL, WRITERS));
+	for (int i = 0; i < WRITERS; i++)
+		writers[i] = start_deaf(write_in_step, &barrier);
+	for (int i = 0; i < WRITERS; i++)
+		OK(pthread_join(writers[i], NULL));
+	OK(CALL(close)(ends[0]));
+	expect_status(reader, 0);
+}
+
+/* When sends go as packets, one writer may meet the completion that another waits for. */
+static void writers_share_a_socket(void)
+{
+	run_apart(write_together);
+}
+
 int main(int argc, char **argv)
 {
 	const struct test tests[] = {
@@ -419,6 +462,7 @@ int main(int argc, char **argv)
 		TEST(a_handler_jumps_out_of_any_call),
 		TEST(a_handler_makes_any_call),
 		TEST(a_signal_ends_a_busy_wait),
+		TEST(writers_share_a_socket),
 	};
 
 	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1,
