@@ -309,7 +309,16 @@ struct stay {
 	struct _pthread_cleanup_buffer cleanup;
 	const struct anyv_wait_state *wait;
 	int cancel_state;
+	sigset_t signal_mask;
 };
+
+/* A thread that is cancelled at the edge of ppoll() still has our mask, not a handler's. That
+ * blocks all but the faults. */
+static bool is_our_mask(const sigset_t *found, const sigset_t *programs)
+{
+	return sigismember(found, SIGRTMAX) &&
+	       sigismember(found, SIGSEGV) == sigismember(programs, SIGSEGV);
+}
 
 /* The thread is cancelled, or a signal handler jumps out of the call. */
 static void abandon(void *pointer)
@@ -321,6 +330,8 @@ static void abandon(void *pointer)
 		return;
 	anyv_sockets_lock();
 	anyv_caller.cancel_state = stay->cancel_state;
+	if (is_our_mask(&anyv_caller.signal_mask, &stay->signal_mask))
+		anyv_caller.signal_mask = stay->signal_mask;
 	stop_waiting();
 	if (wait->undo)
 		wait->undo(wait->held);
@@ -334,7 +345,9 @@ static void abandon(void *pointer)
 
 static ANYV_HAS_CLEANUP int wait_from(const struct anyv_wait_state *wait, uint64_t start)
 {
-	struct stay stay = { .wait = wait, .cancel_state = anyv_caller.cancel_state };
+	struct stay stay = { .wait = wait,
+			     .cancel_state = anyv_caller.cancel_state,
+			     .signal_mask = anyv_caller.signal_mask };
 	uint64_t *last_look = NULL;
 	int result = PENDING;
 

@@ -410,6 +410,43 @@ static void a_signal_ends_a_busy_wait(void)
 	run_apart(interrupt_busy_waits);
 }
 
+static void expect_no_blocked_signal(void *unused)
+{
+	sigset_t mask;
+
+	(void)unused;
+	CHECK(!pthread_sigmask(SIG_BLOCK, NULL, &mask) && !sigismember(&mask, SIGALRM));
+}
+
+static void *poll_for_ever(void *unused)
+{
+	pthread_cleanup_push(expect_no_blocked_signal, NULL);
+	CALL(poll)(&(struct pollfd){ ends[1], POLLPRI, 0 }, 1, -1);
+	pthread_cleanup_pop(0);
+	return unused;
+}
+
+static void cancel_busy_waits(void)
+{
+	_Atomic bool stops = false;
+	pthread_t thread = start_deaf(trickle, (void *)&stops), poller;
+	void *result;
+
+	for (unsigned round = 0; round < 20; round++) {
+		OK(pthread_create(&poller, NULL, poll_for_ever, NULL));
+		usleep(round * 50);
+		OK(pthread_cancel(poller));
+		CHECK(!pthread_join(poller, &result) && result == PTHREAD_CANCELED);
+	}
+	stops = true;
+	OK(pthread_join(thread, NULL));
+}
+
+static void a_cancelled_thread_has_its_own_mask(void)
+{
+	run_apart(cancel_busy_waits);
+}
+
 enum { WRITERS = 3, ROUNDS = 1000 };
 
 static void *write_in_step(void *barrier)
@@ -462,6 +499,7 @@ int main(int argc, char **argv)
 		TEST(a_handler_jumps_out_of_any_call),
 		TEST(a_handler_makes_any_call),
 		TEST(a_signal_ends_a_busy_wait),
+		TEST(a_cancelled_thread_has_its_own_mask),
 		TEST(writers_share_a_socket),
 	};
 
