@@ -52,10 +52,12 @@ static void messages_keep_their_bounds(void)
 	CHECK_EQ(connect(fd, &server.any, server.size), 0);
 	for (size_t i = 0; i < sizeof(sizes) / sizeof(*sizes); i++) {
 		struct name from = { .size = sizeof(from.six) };
+		ssize_t length;
 
 		fill(sent, sizes[i], i);
 		CHECK_EQ(send(fd, sent, sizes[i], 0), sizes[i]);
-		CHECK_EQ(recvfrom(fd, got, MiB, 0, &from.any, &from.size), sizes[i]);
+		CHECK((length = recvfrom(fd, got, MiB, 0, &from.any, &from.size)) >= 0);
+		CHECK_EQ(length, sizes[i]);
 		CHECK_BYTES(got, sent, sizes[i]);
 		CHECK_EQ(from.size, server.size);
 		CHECK_BYTES(&from.any, &server.any, server.size);

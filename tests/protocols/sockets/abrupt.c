@@ -410,17 +410,23 @@ static void a_signal_ends_a_busy_wait(void)
 	run_apart(interrupt_busy_waits);
 }
 
-static void expect_no_blocked_signal(void *unused)
+void __asan_unpoison_memory_region(const volatile void *start, size_t size) __attribute__((weak));
+
+static void expect_no_blocked_signal(void *top)
 {
+	const size_t depth = 64 << 10;
 	sigset_t mask;
 
-	(void)unused;
+	/* ASan does not see a cancellation, and would find the dead frames' red zones in later
+	 * ones. */
+	if (__asan_unpoison_memory_region)
+		__asan_unpoison_memory_region((char *)top - depth, depth);
 	CHECK(!pthread_sigmask(SIG_BLOCK, NULL, &mask) && !sigismember(&mask, SIGALRM));
 }
 
 static void *poll_for_ever(void *unused)
 {
-	pthread_cleanup_push(expect_no_blocked_signal, NULL);
+	pthread_cleanup_push(expect_no_blocked_signal, __builtin_frame_address(0));
 	CALL(poll)(&(struct pollfd){ ends[1], POLLPRI, 0 }, 1, -1);
 	pthread_cleanup_pop(0);
 	return unused;
