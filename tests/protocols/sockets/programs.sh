@@ -9,11 +9,17 @@ has_moved() {
 	anyverbs ps --json | jq -e "[.processes[] | select(.name | startswith(\"$1\")).meters.sdp.$2] | add >= $3"
 }
 
+load_has_moved() {
+	anyverbs ps --json | jq -e "any(.processes[]; .pid == $load and .meters.sdp.bytes_sent >= 1000)"
+}
+
 # A ring carries only what its reader is awake for, so the scheduler decides how much of a fixed
 # load moves. Counters are therefore watched under a client that has no end.
 start_load() {
 	setpriv --pdeathsig KILL anyverbs run -- "$@" >load 2>client &
 	load=$!
+	# Also because bash may drop a signal that comes before its child's exec.
+	eventually load_has_moved
 }
 
 stop_load() {
