@@ -12,7 +12,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-/* After this long a pause the peer is asked for its QP again, since it may have restarted. */
+/* After this long the peer is asked for its QP again, since it may have restarted. */
 #define STALE_NS 1000000000ULL
 
 enum { UDP_BATCH = 16 };
@@ -177,7 +177,6 @@ static ssize_t datagram_send(struct anyv_socket *base, struct anyv_io *io)
 	uint8_t header[ANYV_RS_MAX_HEADER_SIZE];
 	size_t length = io->left;
 	struct anyv_rs_peer *peer;
-	uint64_t now = anyv_now();
 	int error = base->error ? anyv_socket_take_error(base) : serve(socket);
 
 	if (socket->write_shut || io->flags & MSG_OOB)
@@ -188,9 +187,8 @@ static ssize_t datagram_send(struct anyv_socket *base, struct anyv_io *io)
 		return error;
 	if (length > anyv_rs_largest_payload(peer->address.any.sa_family))
 		return -EMSGSIZE;
-	if (now > peer->last_contact + STALE_NS)
+	if (anyv_now() > peer->introduced_at + STALE_NS)
 		peer->qpn = 0;
-	peer->last_contact = now;
 	if (peer->qpn && peer->ah &&
 	    length + anyv_rs_ud_encode(&peer->endpoint->address, header) <= peer->endpoint->mtu)
 		error = anyv_rs_send_ud(peer, io);

@@ -112,7 +112,7 @@ static void shutting_down_ends_both_directions(void)
 	close_pair((struct pair){ client, server });
 }
 
-static void a_restarted_peer_is_found_again(void)
+static void a_steady_sender_finds_a_restarted_peer(void)
 {
 	struct sockaddr_in address;
 	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
@@ -122,8 +122,11 @@ static void a_restarted_peer_is_found_again(void)
 	OK(rclose(server));
 	server = rsocket(AF_INET, SOCK_DGRAM, 0);
 	OK(rbind(server, (struct sockaddr *)&address, sizeof(address)));
-	OK(rpoll(&(struct pollfd){ server, POLLIN, 0 }, 1, 1010));
-	echo(client, server, &address, 10);
+	for (int ms = 0; !rpoll(&(struct pollfd){ server, POLLIN, 0 }, 1, 10); ms += 10) {
+		CHECK(ms < PATIENCE_MS);
+		send_to(client, "again", 5, &address);
+	}
+	hear(server, "again");
 	close_pair((struct pair){ client, server });
 }
 
@@ -191,6 +194,8 @@ static void only_the_programs_datagrams_are_refused(void)
 	OK(rclose(writer));
 	CHECK_EQ(await(reader, POLLIN), POLLIN);
 	hear(reader, "last");
+	/* Only UDP is refused, and a QP's number is good for a second. */
+	OK(rpoll(&(struct pollfd){ reader, POLLIN, 0 }, 1, 1010));
 	say(reader, "late");
 	CHECK_EQ(await(reader, POLLIN), POLLERR);
 	FAILS(rrecv(reader, &(char){ 0 }, 1, 0), ECONNREFUSED);
@@ -205,7 +210,7 @@ int main(void)
 		TEST(a_connected_socket_hears_one_peer),
 		TEST(only_the_programs_datagrams_are_refused),
 		TEST(shutting_down_ends_both_directions),
-		TEST(a_restarted_peer_is_found_again),
+		TEST(a_steady_sender_finds_a_restarted_peer),
 		TEST(udp_headers_are_checked_and_answered),
 		TEST(an_ipv6_socket_serves_ipv4_after_a_fork),
 	};
