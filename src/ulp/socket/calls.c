@@ -6,8 +6,12 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* A signal or a time-out ends the wait for a delivery only after this much more. */
+/* How long a send waits for its delivery if it may not block, or after a signal or a time-out. Once
+ * that has been in vain the thread is brief for a while, or a host that has gone would hold it up
+ * on each connection in turn. */
 #define DELIVERY_PATIENCE (100 * ANYV_MS)
+#define BRIEF_PATIENCE (2 * ANYV_MS)
+#define BRIEF_PERIOD ANYV_SECOND
 
 int anyv_fd_enter(int fd, struct anyv_socket **entered)
 {
@@ -324,16 +328,29 @@ static ssize_t go_on_in_kernel(struct anyv_io *io, bool sends)
 	return (ssize_t)(wanted - io->left);
 }
 
+static bool is_delivered(const struct anyv_socket *socket, uint32_t message)
+{
+	return (int32_t)(message - socket->delivered) <= 0;
+}
+
+/* Nobody would send a lost packet again if this process were killed. */
 static void await_delivery(struct anyv_socket *socket, struct anyv_io *io, uint32_t last,
 			   bool hurries)
 {
-	uint64_t end;
+	uint64_t now, end;
 
-	while (!hurries && (int32_t)(last - socket->delivered) > 0)
+	while (!hurries && !is_delivered(socket, last))
 		hurries = block(socket, io, 0, true, NULL);
-	end = anyv_now() + DELIVERY_PATIENCE;
-	while ((int32_t)(last - socket->delivered) > 0 && anyv_now() < end)
-		anyv_socket_block(socket, NULL, DELIVERY_PATIENCE, NULL);
+	now = anyv_now();
+	end = now + (now < anyv_caller.brief_until ? BRIEF_PATIENCE : DELIVERY_PATIENCE);
+	for (; !is_delivered(socket, last) && !socket->is_overdue; now = anyv_now()) {
+		if (now < end) {
+			anyv_socket_block(socket, NULL, end - now, NULL);
+			continue;
+		}
+		socket->is_overdue = true;
+		anyv_caller.brief_until = now + BRIEF_PERIOD;
+	}
 }
 
 ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
@@ -357,7 +374,7 @@ ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
 		if (result <= 0 || !io->left || socket->type != SOCK_STREAM)
 			break;
 	}
-	if (total && io->may_queue && socket->delivered != socket->posted)
+	if (total && socket->delivered != socket->posted)
 		await_delivery(socket, io, last, result < 0);
 	return conclude(socket, total, result);
 }

@@ -31,6 +31,7 @@ struct anyv_caller {
 	unsigned signal_holds;
 	sigset_t signal_mask; /* the program's, during those */
 	uint64_t last_signal_look;
+	uint64_t brief_until; /* in its waits for deliveries */
 	sem_t semaphore;
 	struct anyv_spin spin;
 	struct anyv_node nodes[ANYV_SOCKET_SHARDS];

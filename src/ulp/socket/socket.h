@@ -100,9 +100,9 @@ struct anyv_socket {
 	const struct anyv_socket_ops *ops;
 	int family, type;
 	int error; /* positive, for SO_ERROR. The protocol sets it; send and receive take it */
-	/* The protocol may count its messages. A blocking send waits until its own are delivered.
-	 */
+	/* The protocol may count its messages. A send waits until its own are delivered. */
 	uint32_t posted, delivered;
+	bool is_overdue; /* such a wait has run out. The protocol clears it at a delivery */
 
 	/* The layer's; a protocol may read them. */
 	int fd; /* one of its descriptors, or -1 */

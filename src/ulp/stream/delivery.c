@@ -1,5 +1,5 @@
 /* A posted send that has not completed dies with its process, and cannot be taken back. So a write
- * posts only what can leave at once, and a blocking one then waits for the completions.
+ * posts only what can leave at once, and then waits for the completions.
  *
  * A near peer is one for which the device completes requests inside ibv_post_send(), as anyv0 does
  * on one machine. Its connections share a ring, and an empty, fenced write does not complete while
@@ -49,6 +49,7 @@ void anyv_sock_posted(struct anyv_sock *sock, size_t length)
 
 void anyv_sock_delivered(struct anyv_sock *sock)
 {
+	sock->socket.is_overdue = false;
 	if (++sock->socket.delivered == sock->socket.posted)
 		sock->burst = 0;
 	announce(sock);

@@ -26,5 +26,8 @@ endforeach()
 # A rule for packets makes local sends go as packets, which complete later.
 add_test(NAME sdp.abrupt.packets COMMAND ${run} --sockets --fault packet=drop,rate=0 --
 	$<TARGET_FILE:sdp_abrupt> writers_share_a_socket)
+# The checker holds a send back until its CQ is polled.
+add_test(NAME sdp.abrupt.checked COMMAND ${run} --sockets --check --
+	$<TARGET_FILE:sdp_abrupt> last_writes_reach_a_running_reader)
 
 quick(streams$)

@@ -144,6 +144,47 @@ static void blocking_writes_outlive_their_writer(void)
 	outlive_the_writer(10000, 0);
 }
 
+static void write_once_and_die(size_t size)
+{
+	int fd = dial();
+	ssize_t sent;
+
+	CHECK_EQ(CALL(recv)(fd, got, 1, 0), 1);
+	sent = CALL(send)(fd, pattern, size, MSG_DONTWAIT);
+	CHECK_GE(sent, 1);
+	shared->accepted[0] = (size_t)sent;
+	raise(SIGKILL);
+}
+
+/* The reader is a child too, since a fork would turn the listener into a relay's. */
+static void last_writes_reach_a_running_reader(void)
+{
+	for (size_t size = 1; size < LONGEST; size *= 5) {
+		pid_t reader, writer;
+		int told[2];
+
+		OK(pipe(told));
+		if (!(reader = fork())) {
+			int fd = open_listener();
+			ssize_t length;
+
+			CHECK_EQ(write(told[1], "", 1), 1);
+			fd = CALL(accept)(fd, NULL, NULL);
+			CHECK_EQ(CALL(send)(fd, "", 1, 0), 1);
+			length = CALL(recv)(fd, got, sizeof(got), MSG_WAITALL);
+			CHECK_EQ(length, shared->accepted[0]);
+			CHECK_BYTES(got, pattern, shared->accepted[0]);
+			_exit(0);
+		}
+		CHECK_EQ(read(told[0], got, 1), 1);
+		if (!(writer = fork()))
+			write_once_and_die(size);
+		expect_status(writer, SIGKILL);
+		expect_status(reader, 0);
+		OK(close(told[0]) || close(told[1]));
+	}
+}
+
 static int ends[2];
 static sigjmp_buf before_the_call;
 static volatile sig_atomic_t handled;
@@ -502,6 +543,7 @@ int main(int argc, char **argv)
 		TEST(long_writes_outlive_their_writer),
 		TEST(short_writes_outlive_their_writer),
 		TEST(blocking_writes_outlive_their_writer),
+		TEST(last_writes_reach_a_running_reader),
 		TEST(a_handler_jumps_out_of_any_call),
 		TEST(a_handler_makes_any_call),
 		TEST(a_signal_ends_a_busy_wait),
