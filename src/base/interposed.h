@@ -53,3 +53,5 @@ extern const struct anyv_interposed *_Atomic anyverbs_interposed;
 
 /* Of the sockets library, if that is loaded. It needs its connections, so it precedes will_exit. */
 void anyverbs_finish_sockets(void);
+/* Of the same, which stands between our free() and the program's allocator. */
+void *anyverbs_programs_free(void);

@@ -407,12 +407,14 @@ DECLARE_NEXT(free)
  * allocators unmap through the functions above. */
 static bool is_glibc;
 
+#pragma weak anyverbs_programs_free
+
 __attribute__((constructor)) static void identify_allocator(void)
 {
+	void *programs = anyverbs_programs_free ? anyverbs_programs_free() : (void *)NEXT(free);
 	Dl_info allocator, libc;
 
-	is_glibc = dladdr((void *)NEXT(free), &allocator) &&
-		   dladdr((void *)gnu_get_libc_version, &libc) &&
+	is_glibc = dladdr(programs, &allocator) && dladdr((void *)gnu_get_libc_version, &libc) &&
 		   allocator.dli_fbase == libc.dli_fbase;
 }
 

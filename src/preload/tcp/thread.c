@@ -8,6 +8,7 @@
 #include "preload/tcp/handshake.h"
 #include "preload/tcp/kernel.h"
 #include "preload/tcp/move.h"
+#include "ulp/socket/layer.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -348,6 +349,7 @@ void anyv_tcp_start_thread(void)
 	    !atomic_compare_exchange_strong(&anyv_tcp_state->thread, &unstarted, ANYV_STARTING))
 		return;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	anyv_signals_hold(); /* so that libc allocates apart; see sockets/calls_heap.c */
 	sem_init(&started, 0, 0);
 	if (getrandom(anyv_tcp_state->inbox_name, sizeof(anyv_tcp_state->inbox_name), 0) > 0 &&
 	    getrandom(&anyv_tcp_state->password, sizeof(anyv_tcp_state->password), 0) > 0 &&
@@ -358,4 +360,5 @@ void anyv_tcp_start_thread(void)
 	}
 	pthread_setcancelstate(cancel_state, NULL);
 	errno = saved_errno;
+	anyv_signals_release();
 }

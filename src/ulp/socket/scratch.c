@@ -1,5 +1,5 @@
-/* Memory for the length of one call. A handler that jumped out of malloc() would leave it locked.
- */
+/* Memory for the length of one call. A handler that jumped out of malloc() would leave it locked,
+ * and one may have interrupted it; see preload/sockets/calls_heap.c. */
 #include "ulp/socket/layer.h"
 
 #include <stdlib.h>

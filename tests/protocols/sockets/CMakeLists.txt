@@ -26,6 +26,19 @@ foreach(name ${names})
 endforeach()
 set_tests_properties(sockets.containers PROPERTIES SKIP_RETURN_CODE 77)
 
+# A sanitizer's allocator would come before both ours and the test's.
+if(NOT ANYV_SANITIZE)
+	add_library(socket_allocator SHARED allocator.c)
+	set_target_properties(socket_allocator PROPERTIES LINK_LIBRARIES ""
+		LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+	add_library(socket_uncounted_pairs OBJECT pairs.c)
+	target_compile_definitions(socket_uncounted_pairs PRIVATE malloc=__libc_malloc free=__libc_free)
+	add_executable(socket_in_malloc in_malloc.c)
+	target_link_libraries(socket_in_malloc socket_uncounted_pairs socket_allocator)
+	add_test(NAME sockets.in_malloc COMMAND ${harness}/isolated
+		$<TARGET_FILE:anyverbs> run --private --sockets -- $<TARGET_FILE:socket_in_malloc>)
+endif()
+
 add_test(NAME sockets.as_root COMMAND anyverbs run --private --sockets -- $<TARGET_FILE:socket_cases> --as-root)
 set_tests_properties(sockets.as_root PROPERTIES SKIP_RETURN_CODE 77)
 
