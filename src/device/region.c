@@ -114,7 +114,7 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 {
 	struct anyv_shared_key *entry = region->entry;
 	bool is_unseen =
-		anyv_devices()->unmaps_unseen && !(flags & ANYV_KEY_NULL) && !region->device_memory;
+		anyv_unseen_may_unmap() && !(flags & ANYV_KEY_NULL) && !region->device_memory;
 
 	if (is_unseen || (wanted->access & IBV_ACCESS_ON_DEMAND)) {
 		flags |= ANYV_KEY_GUARDED;

@@ -2,11 +2,16 @@
 
 #include "device/mark.h"
 #include "device/stale.h"
+#include "observe/log.h"
 
 #include <link.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-static int find_go_note(struct dl_phdr_info *object, size_t size, void *unused)
+/* The sanitizers' runtimes unmap only their own memory, and report any use of what is freed. */
+void __sanitizer_print_stack_trace(void) __attribute__((weak));
+
+static bool has_go_note(const uint8_t *notes, size_t length)
 {
 	/* The sizes of a note's name and text come before these: its type, and the name. */
 	static const struct {
@@ -14,14 +19,75 @@ static int find_go_note(struct dl_phdr_info *object, size_t size, void *unused)
 		char name[4];
 	} build_id = { 4, "Go" };
 
-	(void)size, (void)unused;
+	return memmem(notes, length, &build_id, sizeof(build_id));
+}
+
+static int look_at_object(struct dl_phdr_info *object, size_t size, void *count)
+{
+	bool is_program = !(*(unsigned *)count)++;
+
+	(void)size;
 	for (const Elf64_Phdr *segment = object->dlpi_phdr;
-	     segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
+	     segment < object->dlpi_phdr + object->dlpi_phnum; segment++) {
+		uintptr_t start = object->dlpi_addr + segment->p_vaddr;
+		struct anyv_device_state *state = anyv_devices();
+
 		if (segment->p_type == PT_NOTE &&
-		    memmem(anyv_pointer(object->dlpi_addr + segment->p_vaddr), segment->p_memsz,
-			   &build_id, sizeof(build_id)))
+		    has_go_note(anyv_pointer(start), segment->p_memsz))
 			return 1;
+		if (is_program && segment->p_type == PT_LOAD && segment->p_flags == (PF_R | PF_X) &&
+		    (uintptr_t)__sanitizer_print_stack_trace - start >= segment->p_filesz)
+			state->unread_code =
+				(struct iovec){ anyv_pointer(start), segment->p_filesz };
+	}
 	return 0;
+}
+
+/* A system call instruction, with its number loaded just before. A wider gap would match other
+ * instructions by chance. */
+static bool code_unmaps(const uint8_t *code, size_t length)
+{
+	static const uint32_t numbers[] = { SYS_munmap, SYS_mremap, SYS_mprotect };
+#ifdef __x86_64__
+	static const uint8_t call[] = { 0x0f, 0x05 };
+	enum { REACH = 25 };
+#else
+	static const uint8_t call[] = { 0x01, 0x00, 0x00, 0xd4 }; /* svc #0 */
+	enum { REACH = 32 };
+#endif
+	const uint8_t *end = code + length;
+
+	for (const uint8_t *at = code; (at = memmem(at, (size_t)(end - at), call, sizeof(call)));
+	     at++) {
+		size_t reach = ANYV_MIN((size_t)(at - code), (size_t)REACH);
+
+		for (size_t i = 0; i < ANYV_COUNT(numbers); i++) {
+#ifdef __x86_64__
+			const uint8_t load[] = { 0xb8, (uint8_t)numbers[i], 0, 0, 0 }; /* to eax */
+			size_t size = sizeof(load);
+#else
+			const uint32_t load[] = { 0x800008 | numbers[i] << 5 }; /* to w8 or x8 */
+			size_t size = 3;
+#endif
+			if (memmem(at - reach, reach, load, size))
+				return true;
+		}
+	}
+	return false;
+}
+
+bool anyv_unseen_may_unmap(void)
+{
+	struct anyv_device_state *state = anyv_devices();
+
+	if (state->unread_code.iov_len && !state->unmaps_unseen &&
+	    code_unmaps(state->unread_code.iov_base, state->unread_code.iov_len)) {
+		anyv_detail(
+			"the program can unmap memory without libc, so its requests go as packets");
+		state->unmaps_unseen = true;
+	}
+	state->unread_code.iov_len = 0;
+	return state->unmaps_unseen;
 }
 
 /* glibc discards all but the top of a stack of its own, which has a guard. It keeps that for the
@@ -52,7 +118,7 @@ void anyv_unseen_prepare(bool has_preload)
 {
 	struct anyv_device_state *state = anyv_devices();
 
-	state->unmaps_unseen = !has_preload || dl_iterate_phdr(find_go_note, NULL);
+	state->unmaps_unseen = !has_preload || dl_iterate_phdr(look_at_object, &(unsigned){ 0 });
 	state->has_stack_key = !pthread_key_create(&state->stack_key, lose_stack);
 }
 
