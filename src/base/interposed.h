@@ -55,3 +55,5 @@ extern const struct anyv_interposed *_Atomic anyverbs_interposed;
 void anyverbs_finish_sockets(void);
 /* Of the same, which stands between our free() and the program's allocator. */
 void *anyverbs_programs_free(void);
+/* Of the same. A socket call may wait for the calling thread, which takes no signal. */
+void anyverbs_note_library_thread(void);

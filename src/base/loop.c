@@ -1,6 +1,7 @@
 #include "base/loop.h"
 
 #include "base/descriptor.h"
+#include "base/interposed.h"
 #include "base/proc.h"
 #include "base/thread.h"
 #include "base/timer.h"
@@ -223,10 +224,14 @@ static void serve_once(void)
 	}
 }
 
+#pragma weak anyverbs_note_library_thread
+
 static void *run_thread(void *unused)
 {
 	int error;
 
+	if (anyverbs_note_library_thread)
+		anyverbs_note_library_thread();
 	pthread_setname_np(pthread_self(), "anyverbs");
 	/* The starter holds the lock on this thread's behalf. */
 	lock_depth++;

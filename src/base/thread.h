@@ -8,8 +8,6 @@
 
 /* Replaces an id in the preloaded library's list of our threads, where 0 is a free place. */
 void anyverbs_note_thread(pid_t old, pid_t new) __attribute__((weak));
-/* Tells the sockets library, if that is loaded, that this thread never takes a signal. */
-void anyverbs_set_thread_apart(void) __attribute__((weak));
 
 struct anyv_thread_launch {
 	void *(*run)(void *);
@@ -25,8 +23,6 @@ static inline void *anyv_thread_enter(void *pointer)
 
 	if (anyverbs_note_thread)
 		anyverbs_note_thread(0, gettid());
-	if (anyverbs_set_thread_apart)
-		anyverbs_set_thread_apart();
 	sem_post(&launch->running);
 	result = run(argument);
 	if (anyverbs_note_thread)

@@ -68,15 +68,24 @@ static unsigned bucket_of(unsigned class, uint64_t granule)
 	return (unsigned)(granule + class * 0x9e37U) % BUCKETS;
 }
 
+#pragma weak anyverbs_programs_free
+
+static void *object_of(void *function)
+{
+	Dl_info info;
+
+	return dladdr(function, &info) ? info.dli_fbase : NULL;
+}
+
 /* glibc's and the sanitizers' pass no interposer. */
 void anyv_memory_identify_allocator(void)
 {
-	Dl_info allocator, libc;
+	void *allocator = object_of((void *)malloc);
 
-	anyv_devices()->allocator_calls_libc = !__sanitizer_get_allocated_size &&
-					       dladdr((void *)malloc, &allocator) &&
-					       dladdr((void *)gnu_get_libc_version, &libc) &&
-					       allocator.dli_fbase != libc.dli_fbase;
+	if (anyverbs_programs_free && allocator == object_of((void *)anyverbs_programs_free))
+		allocator = object_of(anyverbs_programs_free());
+	anyv_devices()->allocator_calls_libc = !__sanitizer_get_allocated_size && allocator &&
+					       allocator != object_of((void *)gnu_get_libc_version);
 }
 
 bool anyv_regions_prepare_to_watch(void)

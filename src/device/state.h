@@ -7,6 +7,8 @@
 #include "device/pages_maps.h"
 #include "fabric/groups.h"
 
+#include <link.h>
+
 enum anyv_count {
 	ANYV_COUNT_SENDS, /* requests of any kind that have succeeded */
 	ANYV_COUNT_SEND_BYTES,
@@ -96,7 +98,7 @@ struct anyv_device_state {
 	uint32_t last_wq_table;
 	/* Set on loading; see stale.h and unseen.h. */
 	bool allocator_calls_libc, unmaps_unseen, has_stack_key;
-	struct iovec unread_code; /* the executable's, until the first registration */
+	struct dl_phdr_info unread_program; /* its segments, until the first registration */
 	pthread_key_t stack_key;
 	struct anyv_interface_fakes fakes;
 	uint32_t port_events_reported; /* no destroy call waits for these */

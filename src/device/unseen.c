@@ -22,56 +22,57 @@ static bool has_go_note(const uint8_t *notes, size_t length)
 	return memmem(notes, length, &build_id, sizeof(build_id));
 }
 
-static int look_at_object(struct dl_phdr_info *object, size_t size, void *count)
+/* The first is the executable. */
+static int look_at_object(struct dl_phdr_info *object, size_t size, void *unused)
 {
-	bool is_program = !(*(unsigned *)count)++;
-
-	(void)size;
+	(void)size, (void)unused;
+	if (!anyv_devices()->unread_program.dlpi_phdr)
+		anyv_devices()->unread_program = *object;
 	for (const Elf64_Phdr *segment = object->dlpi_phdr;
-	     segment < object->dlpi_phdr + object->dlpi_phnum; segment++) {
-		uintptr_t start = object->dlpi_addr + segment->p_vaddr;
-		struct anyv_device_state *state = anyv_devices();
-
+	     segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
 		if (segment->p_type == PT_NOTE &&
-		    has_go_note(anyv_pointer(start), segment->p_memsz))
+		    has_go_note(anyv_pointer(object->dlpi_addr + segment->p_vaddr),
+				segment->p_memsz))
 			return 1;
-		if (is_program && segment->p_type == PT_LOAD && segment->p_flags == (PF_R | PF_X) &&
-		    (uintptr_t)__sanitizer_print_stack_trace - start >= segment->p_filesz)
-			state->unread_code =
-				(struct iovec){ anyv_pointer(start), segment->p_filesz };
-	}
 	return 0;
 }
 
-/* A system call instruction, with its number loaded just before. A wider gap would match other
- * instructions by chance. */
+/* The system call instruction, and how long before it its number may be loaded. A wider gap would
+ * match other instructions by chance. */
+#ifdef __x86_64__
+static const uint8_t system_call[] = { 0x0f, 0x05 };
+enum { REACH = 25 };
+
+/* A move to eax or to rax, or a push and a pop. */
+static bool loads_number(const uint8_t *code, size_t length, uint8_t number)
+{
+	return memmem(code, length, (uint8_t[]){ 0xb8, number, 0, 0, 0 }, 5) ||
+	       memmem(code, length, (uint8_t[]){ 0x48, 0xc7, 0xc0, number, 0, 0, 0 }, 7) ||
+	       memmem(code, length, (uint8_t[]){ 0x6a, number, 0x58 }, 3);
+}
+#else
+static const uint8_t system_call[] = { 0x01, 0x00, 0x00, 0xd4 };
+enum { REACH = 32 };
+
+/* A move to w8 or to x8, which differ in the last byte. */
+static bool loads_number(const uint8_t *code, size_t length, uint8_t number)
+{
+	return memmem(code, length, &(uint32_t){ 0x800008 | (uint32_t)number << 5 }, 3);
+}
+#endif
+
 static bool code_unmaps(const uint8_t *code, size_t length)
 {
-	static const uint32_t numbers[] = { SYS_munmap, SYS_mremap, SYS_mprotect };
-#ifdef __x86_64__
-	static const uint8_t call[] = { 0x0f, 0x05 };
-	enum { REACH = 25 };
-#else
-	static const uint8_t call[] = { 0x01, 0x00, 0x00, 0xd4 }; /* svc #0 */
-	enum { REACH = 32 };
-#endif
+	static const uint8_t numbers[] = { SYS_munmap, SYS_mremap, SYS_mprotect };
 	const uint8_t *end = code + length;
 
-	for (const uint8_t *at = code; (at = memmem(at, (size_t)(end - at), call, sizeof(call)));
-	     at++) {
+	for (const uint8_t *at = code;
+	     (at = memmem(at, (size_t)(end - at), system_call, sizeof(system_call))); at++) {
 		size_t reach = ANYV_MIN((size_t)(at - code), (size_t)REACH);
 
-		for (size_t i = 0; i < ANYV_COUNT(numbers); i++) {
-#ifdef __x86_64__
-			const uint8_t load[] = { 0xb8, (uint8_t)numbers[i], 0, 0, 0 }; /* to eax */
-			size_t size = sizeof(load);
-#else
-			const uint32_t load[] = { 0x800008 | numbers[i] << 5 }; /* to w8 or x8 */
-			size_t size = 3;
-#endif
-			if (memmem(at - reach, reach, load, size))
+		for (size_t i = 0; i < ANYV_COUNT(numbers); i++)
+			if (loads_number(at - reach, reach, numbers[i]))
 				return true;
-		}
 	}
 	return false;
 }
@@ -79,14 +80,19 @@ static bool code_unmaps(const uint8_t *code, size_t length)
 bool anyv_unseen_may_unmap(void)
 {
 	struct anyv_device_state *state = anyv_devices();
+	struct dl_phdr_info *program = &state->unread_program;
 
-	if (state->unread_code.iov_len && !state->unmaps_unseen &&
-	    code_unmaps(state->unread_code.iov_base, state->unread_code.iov_len)) {
-		anyv_detail(
-			"the program can unmap memory without libc, so its requests go as packets");
+	while (program->dlpi_phnum && !state->unmaps_unseen) {
+		const Elf64_Phdr *segment = &program->dlpi_phdr[--program->dlpi_phnum];
+		uintptr_t start = program->dlpi_addr + segment->p_vaddr;
+
+		if (segment->p_type != PT_LOAD || segment->p_flags != (PF_R | PF_X) ||
+		    (uintptr_t)__sanitizer_print_stack_trace - start < segment->p_filesz ||
+		    !code_unmaps(anyv_pointer(start), segment->p_filesz))
+			continue;
+		anyv_detail("the program can unmap without libc, so its requests go as packets");
 		state->unmaps_unseen = true;
 	}
-	state->unread_code.iov_len = 0;
 	return state->unmaps_unseen;
 }
 
@@ -118,7 +124,7 @@ void anyv_unseen_prepare(bool has_preload)
 {
 	struct anyv_device_state *state = anyv_devices();
 
-	state->unmaps_unseen = !has_preload || dl_iterate_phdr(look_at_object, &(unsigned){ 0 });
+	state->unmaps_unseen = !has_preload || dl_iterate_phdr(look_at_object, NULL);
 	state->has_stack_key = !pthread_key_create(&state->stack_key, lose_stack);
 }
 

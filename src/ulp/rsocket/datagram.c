@@ -12,7 +12,8 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-/* After this long the peer is asked for its QP again, since it may have restarted. */
+/* The peer may have restarted. After this long a pause it is asked for its QP again. Without a
+ * pause it is told ours this often, which draws an answer if it does not know us. */
 #define STALE_NS 1000000000ULL
 
 enum { UDP_BATCH = 16 };
@@ -35,6 +36,7 @@ static int send_udp(struct anyv_rs_datagrams *socket, struct anyv_rs_peer *peer,
 	if (io)
 		length += anyv_io_take(io, packet + length, io->left);
 	socket->has_just_answered = !io;
+	peer->last_told = anyv_now();
 	/* With the kernel's queue full, it is lost like any other datagram. */
 	if (sendto(socket->udp.fd, packet, length, MSG_NOSIGNAL, &to.any,
 		   anyv_sockaddr_size(to.any.sa_family)) < 0 &&
@@ -68,6 +70,7 @@ static void take_packet(struct anyv_rs_datagrams *socket, const union anyv_socka
 				     ? "it is longer than 2048 bytes"
 				     : anyv_rs_udp_parse(packet, length, &header);
 	struct anyv_rs_peer *peer;
+	bool is_stranger;
 
 	if (broken) {
 		anyv_explain_cause(broken, "rsocket: dropping a UDP datagram: %s", broken);
@@ -78,8 +81,9 @@ static void take_packet(struct anyv_rs_datagrams *socket, const union anyv_socka
 		queue_datagram(socket, source, packet + header.size, length - header.size);
 	if (anyv_rs_find_peer(socket, source, &peer))
 		return;
+	is_stranger = !peer->last_contact;
 	anyv_rs_introduce(peer, header.qpn);
-	if (!header.answer)
+	if (!header.answer || is_stranger)
 		(void)send_udp(socket, peer, NULL);
 }
 
@@ -177,6 +181,7 @@ static ssize_t datagram_send(struct anyv_socket *base, struct anyv_io *io)
 	uint8_t header[ANYV_RS_MAX_HEADER_SIZE];
 	size_t length = io->left;
 	struct anyv_rs_peer *peer;
+	uint64_t now = anyv_now();
 	int error = base->error ? anyv_socket_take_error(base) : serve(socket);
 
 	if (socket->write_shut || io->flags & MSG_OOB)
@@ -187,8 +192,11 @@ static ssize_t datagram_send(struct anyv_socket *base, struct anyv_io *io)
 		return error;
 	if (length > anyv_rs_largest_payload(peer->address.any.sa_family))
 		return -EMSGSIZE;
-	if (anyv_now() > peer->introduced_at + STALE_NS)
+	if (now > peer->last_contact + STALE_NS)
 		peer->qpn = 0;
+	peer->last_contact = now;
+	if (peer->qpn && now > peer->last_told + STALE_NS)
+		(void)send_udp(socket, peer, NULL);
 	if (peer->qpn && peer->ah &&
 	    length + anyv_rs_ud_encode(&peer->endpoint->address, header) <= peer->endpoint->mtu)
 		error = anyv_rs_send_ud(peer, io);

@@ -45,7 +45,7 @@ struct anyv_rs_peer {
 	uint32_t qpn; /* 0 while it has to be asked for */
 	struct ibv_ah *ah;
 	uint32_t sending; /* requests that use `ah` */
-	uint64_t introduced_at;
+	uint64_t last_contact, last_told;
 	struct rdma_cm_id *resolver;
 	struct anyv_id_handler handler;
 	bool unroutable;

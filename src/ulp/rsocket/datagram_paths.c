@@ -296,7 +296,7 @@ void anyv_rs_introduce(struct anyv_rs_peer *peer, uint32_t qpn)
 	union anyv_sockaddr source = peer->endpoint->address;
 
 	peer->qpn = qpn;
-	peer->introduced_at = anyv_now();
+	peer->last_contact = anyv_now();
 	if (peer->ah || peer->resolver || peer->unroutable)
 		return;
 	*anyv_rs_port(&source) = 0;

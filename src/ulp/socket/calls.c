@@ -338,18 +338,21 @@ static void await_delivery(struct anyv_socket *socket, struct anyv_io *io, uint3
 			   bool hurries)
 {
 	uint64_t now, end;
+	bool is_brief;
 
 	while (!hurries && !is_delivered(socket, last))
 		hurries = block(socket, io, 0, true, NULL);
 	now = anyv_now();
-	end = now + (now < anyv_caller.brief_until ? BRIEF_PATIENCE : DELIVERY_PATIENCE);
+	is_brief = now < anyv_caller.brief_until;
+	end = now + (is_brief ? BRIEF_PATIENCE : DELIVERY_PATIENCE);
 	for (; !is_delivered(socket, last) && !socket->is_overdue; now = anyv_now()) {
 		if (now < end) {
 			anyv_socket_block(socket, NULL, end - now, NULL);
 			continue;
 		}
 		socket->is_overdue = true;
-		anyv_caller.brief_until = now + BRIEF_PERIOD;
+		if (!is_brief)
+			anyv_caller.brief_until = now + BRIEF_PERIOD;
 	}
 }
 

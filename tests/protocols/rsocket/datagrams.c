@@ -194,7 +194,7 @@ static void only_the_programs_datagrams_are_refused(void)
 	OK(rclose(writer));
 	CHECK_EQ(await(reader, POLLIN), POLLIN);
 	hear(reader, "last");
-	/* Only UDP is refused, and a QP's number is good for a second. */
+	/* Only UDP is refused, and a datagram takes it after a second's pause. */
 	OK(rpoll(&(struct pollfd){ reader, POLLIN, 0 }, 1, 1010));
 	say(reader, "late");
 	CHECK_EQ(await(reader, POLLIN), POLLERR);

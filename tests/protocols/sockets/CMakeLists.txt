@@ -37,6 +37,17 @@ if(NOT ANYV_SANITIZE)
 	target_link_libraries(socket_in_malloc socket_uncounted_pairs socket_allocator)
 	add_test(NAME sockets.in_malloc COMMAND ${harness}/isolated
 		$<TARGET_FILE:anyverbs> run --private --sockets -- $<TARGET_FILE:socket_in_malloc>)
+
+	# Programs whose allocator could not take our blocks back, or would not look into them.
+	add_executable(socket_with_allocator abrupt.c allocator.c)
+	target_compile_definitions(socket_with_allocator PRIVATE MINIMAL)
+	add_executable(socket_with_asan abrupt.c)
+	target_compile_options(socket_with_asan PRIVATE -fsanitize=address)
+	target_link_options(socket_with_asan PRIVATE -fsanitize=address)
+	foreach(name with_allocator with_asan)
+		add_test(NAME sockets.${name} COMMAND anyverbs run --private --sockets --
+			$<TARGET_FILE:socket_${name}> writers_share_a_socket)
+	endforeach()
 endif()
 
 add_test(NAME sockets.as_root COMMAND anyverbs run --private --sockets -- $<TARGET_FILE:socket_cases> --as-root)

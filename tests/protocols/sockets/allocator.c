@@ -39,11 +39,13 @@ void *realloc(void *block, size_t size)
 	return __libc_realloc(block, size);
 }
 
+#ifndef MINIMAL
 void *aligned_alloc(size_t alignment, size_t size)
 {
 	enter();
 	return __libc_memalign(alignment, size);
 }
+#endif
 
 void free(void *block)
 {
