@@ -17,6 +17,9 @@ enum { FILE_CHUNK = 128 * 1024 };
 	SERVE_IF((flags)&MSG_OOB &&anyv_is_proxy(fd), type, \
 		 anyv_fail(EOPNOTSUPP, "an SDP socket that has been shared takes no urgent data"))
 
+#define SEND(fd, message, flags, kernel_call) \
+	TRANSFER(send, fd, message, flags, anyv_relay_finish_write(fd, kernel_call))
+
 static bool waits_for_all_on_proxy(int fd, int flags)
 {
 	return flags & MSG_WAITALL && anyv_is_proxy(fd);
@@ -44,7 +47,7 @@ INTERPOSE(ssize_t, read, (int fd, void *data, size_t size))
 INTERPOSE(ssize_t, write, (int fd, const void *data, size_t size))
 {
 	SERVE(fd, ssize_t, anyv_fd_sendto(fd, data, size, 0, NULL, 0));
-	TRANSFER(send, fd, BUFFER(data, size), 0, NEXT(write)(fd, data, size));
+	SEND(fd, BUFFER(data, size), 0, NEXT(write)(fd, data, size));
 }
 
 static ssize_t transfer_vector(int fd, const struct iovec *pieces, int count, bool sends)
@@ -68,7 +71,7 @@ INTERPOSE(ssize_t, readv, (int fd, const struct iovec *pieces, int count))
 INTERPOSE(ssize_t, writev, (int fd, const struct iovec *pieces, int count))
 {
 	SERVE(fd, ssize_t, transfer_vector(fd, pieces, count, true));
-	TRANSFER(send, fd, VECTOR(pieces, count), 0, NEXT(writev)(fd, pieces, count));
+	SEND(fd, VECTOR(pieces, count), 0, NEXT(writev)(fd, pieces, count));
 }
 
 INTERPOSE(ssize_t, recv, (int fd, void *data, size_t size, int flags))
@@ -84,7 +87,7 @@ INTERPOSE(ssize_t, send, (int fd, const void *data, size_t size, int flags))
 {
 	SERVE(fd, ssize_t, anyv_fd_sendto(fd, data, size, flags, NULL, 0));
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
-	TRANSFER(send, fd, BUFFER(data, size), flags, NEXT(send)(fd, data, size, flags));
+	SEND(fd, BUFFER(data, size), flags, NEXT(send)(fd, data, size, flags));
 }
 
 INTERPOSE(ssize_t, recvfrom,
@@ -112,9 +115,9 @@ INTERPOSE(ssize_t, sendto,
 {
 	SERVE(fd, ssize_t, anyv_fd_sendto(fd, data, size, flags, address.__sockaddr__, length));
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
-	TRANSFER(send, fd, BUFFER(data, size), flags,
-		 or_unaddressed(NEXT(sendto)(fd, data, size, flags, address, length), fd,
-				BUFFER(data, size), flags));
+	SEND(fd, BUFFER(data, size), flags,
+	     or_unaddressed(NEXT(sendto)(fd, data, size, flags, address, length), fd,
+			    BUFFER(data, size), flags));
 }
 
 INTERPOSE(ssize_t, recvmsg, (int fd, struct msghdr *message, int flags))
@@ -151,8 +154,8 @@ INTERPOSE(ssize_t, sendmsg, (int fd, const struct msghdr *message, int flags))
 	REFUSE_URGENT_DATA(fd, ssize_t, flags);
 	if (message && message->msg_control)
 		hand_back_passed(message);
-	TRANSFER(send, fd, message, flags,
-		 or_unaddressed(NEXT(sendmsg)(fd, message, flags), fd, message, flags));
+	SEND(fd, message, flags,
+	     or_unaddressed(NEXT(sendmsg)(fd, message, flags), fd, message, flags));
 }
 
 static ssize_t transfer_many(int fd, struct mmsghdr *messages, unsigned count, int flags,
@@ -266,7 +269,7 @@ INTERPOSE(ssize_t, sendfile, (int fd, int file, off_t *offset, size_t count))
 {
 	SERVE(fd, ssize_t, send_file(fd, file, offset, count));
 	anyv_hand_to_kernel(file);
-	TRANSFER(send, fd, NULL, 0, NEXT(sendfile)(fd, file, offset, count));
+	SEND(fd, NULL, 0, NEXT(sendfile)(fd, file, offset, count));
 }
 
 ALIAS(sendfile64, sendfile);

@@ -42,7 +42,8 @@ struct relay {
 	struct anyv_source source;
 	struct anyv_task pump, tend; /* the second has every lock */
 	struct anyv_node node;
-	int inode; /* the proxy's, with O_PATH, which does not keep it open; or -1 */
+	uint64_t name; /* the inode in its proxy's */
+	int inode;     /* the proxy's, with O_PATH, which does not keep it open; or -1 */
 	bool listens, input_ended, output_ended, was_reset;
 	bool proxy_shut;
 	bool left_unread; /* it was closed so, which resets a connection */
@@ -56,6 +57,7 @@ union rights {
 
 static struct anyv_list relays;
 static atomic_bool has_no_proxy;
+static atomic_uint connections; /* among the relays */
 static char buffers[ANYV_SOCKET_SHARDS][128 * 1024];
 
 static bool read_name(int fd, struct proxy_name *name)
@@ -206,6 +208,31 @@ static void pump_output(struct relay *relay, char *buffer)
 	}
 }
 
+ssize_t anyv_relay_finish_write(int fd, ssize_t written)
+{
+	struct proxy_name name = { 0 };
+
+	if (written <= 0 || !anyv_load(&connections) || !read_name(fd, &name) ||
+	    !anyv_sockets_are_live())
+		return written;
+	anyv_sockets_lock();
+	anyv_list_for_each (node, &relays) {
+		struct relay *relay = ANYV_CONTAINER(node, struct relay, node);
+		struct anyv_socket *socket = relay->socket;
+
+		if (relay->name != name.inode || relay->listens)
+			continue;
+		socket->references++;
+		anyv_sockets_hold(1U << socket->shard);
+		pump_output(relay, buffers[socket->shard]);
+		anyv_socket_await_delivery(socket, socket->posted);
+		anyv_fd_leave(socket);
+		return written;
+	}
+	anyv_sockets_unlock();
+	return written;
+}
+
 static int open_relay(struct anyv_socket *socket, bool listens);
 
 static void pump_connections(struct relay *relay)
@@ -283,6 +310,7 @@ static void tend(struct anyv_task *task)
 	close_descriptors(relay);
 	anyv_socket_put(socket);
 	anyv_sockets_linger(-!relay->listens);
+	connections -= !relay->listens;
 	free(relay);
 }
 
@@ -318,11 +346,12 @@ static void proxy_changed(struct anyv_source *source, uint32_t events)
 
 static void forget_relays(void)
 {
+	connections = 0;
 	for (struct anyv_node *node; (node = anyv_list_pop(&relays));)
 		close_descriptors(ANYV_CONTAINER(node, struct relay, node));
 }
 
-static int name_proxy(int proxy, struct anyv_socket *socket)
+static int name_proxy(int proxy, struct relay *relay)
 {
 	struct proxy_name name = { .family = AF_UNIX, .mark = MARK };
 	struct stat status;
@@ -330,12 +359,12 @@ static int name_proxy(int proxy, struct anyv_socket *socket)
 	for (int peer = 0; peer < 2; peer++) {
 		struct sockaddr_storage address = { 0 };
 
-		socket->ops->name(socket, peer, &address);
+		relay->socket->ops->name(relay->socket, peer, &address);
 		memcpy(&name.address[peer], &address, sizeof(name.address[peer]));
 	}
 	if (fstat(proxy, &status))
 		return -errno;
-	name.inode = status.st_ino;
+	relay->name = name.inode = status.st_ino;
 	return bind(proxy, (struct sockaddr *)&name, sizeof(name)) ? -errno : 0;
 }
 
@@ -361,7 +390,7 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 				.listens = listens };
 	setsockopt(ends[0], SOL_SOCKET, SO_SNDBUF, &(int){ PROXY_BUFFER }, sizeof(int));
 	error = !listens && send(ends[0], "", HELD, MSG_NOSIGNAL) < 0 ? -errno
-								      : name_proxy(ends[0], socket);
+								      : name_proxy(ends[0], relay);
 	if (!error)
 		error = anyv_reactor_watch(anyv_socket_reactor(socket), &relay->source,
 					   EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET);
@@ -379,6 +408,7 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 	anyv_list_append(&socket->observers, &relay->observer.node);
 	anyv_list_append(&relays, &relay->node);
 	anyv_sockets_linger(!listens);
+	connections += !listens;
 	if (!listens) /* what a poll has shown stays readable */
 		pump_input(relay, buffers[socket->shard]);
 	return ends[0];

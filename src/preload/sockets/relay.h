@@ -12,6 +12,10 @@ void anyv_relay_flush_for_exec(void);
 /* The same, at exit: closes this process's proxies, so that their relays can end. */
 void anyv_relay_close_proxies(void);
 
+/* Without a lock, after any write. If that was to a proxy of this process's, relays what can leave
+ * at once, which would otherwise die with it. Returns `written`. */
+ssize_t anyv_relay_finish_write(int fd, ssize_t written);
+
 /* These work in any process, since a proxy's name holds its addresses. */
 bool anyv_is_proxy(int fd);
 /* If the process has none now, that call stops asking the kernel until the process makes one. */

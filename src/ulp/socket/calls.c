@@ -333,18 +333,12 @@ static bool is_delivered(const struct anyv_socket *socket, uint32_t message)
 	return (int32_t)(message - socket->delivered) <= 0;
 }
 
-/* Nobody would send a lost packet again if this process were killed. */
-static void await_delivery(struct anyv_socket *socket, struct anyv_io *io, uint32_t last,
-			   bool hurries)
+void anyv_socket_await_delivery(struct anyv_socket *socket, uint32_t last)
 {
-	uint64_t now, end;
-	bool is_brief;
+	uint64_t now = anyv_now();
+	bool is_brief = now < anyv_caller.brief_until;
+	uint64_t end = now + (is_brief ? BRIEF_PATIENCE : DELIVERY_PATIENCE);
 
-	while (!hurries && !is_delivered(socket, last))
-		hurries = block(socket, io, 0, true, NULL);
-	now = anyv_now();
-	is_brief = now < anyv_caller.brief_until;
-	end = now + (is_brief ? BRIEF_PATIENCE : DELIVERY_PATIENCE);
 	for (; !is_delivered(socket, last) && !socket->is_overdue; now = anyv_now()) {
 		if (now < end) {
 			anyv_socket_block(socket, NULL, end - now, NULL);
@@ -377,8 +371,11 @@ ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
 		if (result <= 0 || !io->left || socket->type != SOCK_STREAM)
 			break;
 	}
-	if (total && socket->delivered != socket->posted)
-		await_delivery(socket, io, last, result < 0);
+	if (total && socket->delivered != socket->posted) {
+		for (bool hurries = result < 0; !hurries && !is_delivered(socket, last);)
+			hurries = block(socket, io, 0, true, NULL);
+		anyv_socket_await_delivery(socket, last);
+	}
 	return conclude(socket, total, result);
 }
 

@@ -144,12 +144,17 @@ static void blocking_writes_outlive_their_writer(void)
 	outlive_the_writer(10000, 0);
 }
 
-static void write_once_and_die(size_t size)
+static void write_once_and_die(size_t size, bool forks)
 {
 	int fd = dial();
 	ssize_t sent;
+	pid_t child;
 
 	CHECK_EQ(CALL(recv)(fd, got, 1, 0), 1);
+	if (forks && !(child = fork()))
+		_exit(0);
+	if (forks)
+		expect_status(child, 0);
 	sent = CALL(send)(fd, pattern, size, MSG_DONTWAIT);
 	CHECK_GE(sent, 1);
 	shared->accepted[0] = (size_t)sent;
@@ -157,9 +162,9 @@ static void write_once_and_die(size_t size)
 }
 
 /* The reader is a child too, since a fork would turn the listener into a relay's. */
-static void last_writes_reach_a_running_reader(void)
+static void read_last_writes(size_t longest, bool writer_forks)
 {
-	for (size_t size = 1; size < LONGEST; size *= 5) {
+	for (size_t size = 1; size < longest; size *= 5) {
 		pid_t reader, writer;
 		int told[2];
 
@@ -178,11 +183,21 @@ static void last_writes_reach_a_running_reader(void)
 		}
 		CHECK_EQ(read(told[0], got, 1), 1);
 		if (!(writer = fork()))
-			write_once_and_die(size);
+			write_once_and_die(size, writer_forks);
 		expect_status(writer, SIGKILL);
 		expect_status(reader, 0);
 		OK(close(told[0]) || close(told[1]));
 	}
+}
+
+static void last_writes_reach_a_running_reader(void)
+{
+	read_last_writes(LONGEST, false);
+}
+
+static void last_writes_pass_a_relay(void)
+{
+	read_last_writes(16 << 10, true);
 }
 
 static int ends[2];
@@ -544,6 +559,7 @@ int main(int argc, char **argv)
 		TEST(short_writes_outlive_their_writer),
 		TEST(blocking_writes_outlive_their_writer),
 		TEST(last_writes_reach_a_running_reader),
+		TEST(last_writes_pass_a_relay),
 		TEST(a_handler_jumps_out_of_any_call),
 		TEST(a_handler_makes_any_call),
 		TEST(a_signal_ends_a_busy_wait),
