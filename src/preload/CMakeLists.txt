@@ -26,5 +26,6 @@ target_link_options(anyverbs-sockets PRIVATE
 # libc's headers promise that some arguments are never NULL, which programs do not keep to.
 set_source_files_properties(${socket_calls} PROPERTIES COMPILE_OPTIONS
 	"-fno-lto;-fno-builtin;-U_FORTIFY_SOURCE;-fno-delete-null-pointer-checks")
-# ThreadSanitizer calls setrlimit() before it is ready, too.
-set_property(SOURCE sockets/calls_process.c APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+# ThreadSanitizer calls setrlimit() and malloc() before it is ready, too.
+set_property(SOURCE sockets/calls_process.c sockets/calls_heap.c sockets/heap.c APPEND PROPERTY
+	COMPILE_OPTIONS -fno-sanitize=thread)

@@ -90,7 +90,7 @@ int main(void)
 {
 	void (*const uses[])(void) = { use_sdp, use_rds, use_tcp };
 
-	CHECK(signal(SIGUSR1, on_signal) != SIG_ERR);
+	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = on_signal }, NULL));
 	for (size_t i = 0; i < sizeof(uses) / sizeof(uses[0]); i++) {
 		void *volatile block;
 
