@@ -77,7 +77,7 @@ INTERPOSE(void *, realloc, (void *block, size_t size))
 	null_blocks += !block;
 	if (!block && is_apart())
 		return anyv_heap_take(0, size);
-	if (!anyv_heap_has(block))
+	if (!block || !anyv_heap_has(block))
 		return PASS_ON(realloc, block, size);
 	if (size <= anyv_heap_usable(block))
 		return block;
