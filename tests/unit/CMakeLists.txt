@@ -6,5 +6,6 @@ foreach(source ${unit_tests})
 	target_link_libraries(unit_${name} anyv_core check)
 	add_test(NAME unit.${name} COMMAND unit_${name})
 endforeach()
+target_sources(unit_heap PRIVATE ${PROJECT_SOURCE_DIR}/src/preload/sockets/heap.c)
 
 quick(.)

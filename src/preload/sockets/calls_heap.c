@@ -35,13 +35,13 @@ static bool finds(_Atomic function *next, const char *name)
 
 INTERPOSE(void *, malloc, (size_t size))
 {
-	return is_apart() ? anyv_heap_take(0, size) : PASS_ON(malloc, size);
+	return is_apart() ? anyv_heap_take(0, size, false) : PASS_ON(malloc, size);
 }
 
 INTERPOSE(void *, aligned_alloc, (size_t alignment, size_t size))
 {
 	return is_apart() && alignment <= ANYV_HEAP_MOST_ALIGNMENT
-		       ? anyv_heap_take(alignment, size)
+		       ? anyv_heap_take(alignment, size, false)
 		       : PASS_ON(aligned_alloc, alignment, size);
 }
 
@@ -52,12 +52,8 @@ static size_t product(size_t count, size_t size)
 
 INTERPOSE(void *, calloc, (size_t count, size_t size))
 {
-	void *block;
-
-	if (!is_apart())
-		return PASS_ON(calloc, count, size);
-	block = anyv_heap_take(0, product(count, size));
-	return block ? memset(block, 0, count * size) : NULL;
+	return is_apart() ? anyv_heap_take(0, product(count, size), true)
+			  : PASS_ON(calloc, count, size);
 }
 
 INTERPOSE(void, free, (void *block))
@@ -76,7 +72,7 @@ INTERPOSE(void *, realloc, (void *block, size_t size))
 
 	null_blocks += !block;
 	if (!block && is_apart())
-		return anyv_heap_take(0, size);
+		return anyv_heap_take(0, size, false);
 	if (!block || !anyv_heap_has(block))
 		return PASS_ON(realloc, block, size);
 	if (size <= anyv_heap_usable(block))

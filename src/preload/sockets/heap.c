@@ -6,7 +6,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { ORDERS = 40, FIRST_EXTENT = 256 << 10, LARGE = 128 << 10 };
+enum { ORDERS = 40, FIRST_EXTENT = 256 << 10 };
+
+/* Large slots that are free keep this much in pages, since faulting them in again is slow. */
+enum { LARGE = 128 << 10, MOST_KEPT = 32 << 20 };
 
 /* Just before a block. memory_calls.c takes the last word for glibc's, so its low bits are 0. */
 struct header {
@@ -16,6 +19,7 @@ struct header {
 
 struct free_slot {
 	struct free_slot *next;
+	size_t kept; /* its part of heap.kept */
 };
 
 static struct {
@@ -29,6 +33,7 @@ static struct {
 		size_t length, used;
 	} extents[ORDERS];
 	atomic_uint extent_count;
+	atomic_size_t kept;
 } heap;
 
 static const struct header *header_of(const void *block)
@@ -73,7 +78,7 @@ static void lock(void)
 	}
 }
 
-void *anyv_heap_take(size_t alignment, size_t size)
+void *anyv_heap_take(size_t alignment, size_t size, bool zeroes)
 {
 	size_t offset = ANYV_MAX(alignment, sizeof(struct header));
 	struct free_slot *slot;
@@ -93,8 +98,10 @@ void *anyv_heap_take(size_t alignment, size_t size)
 	anyv_release(&heap.is_locked, false);
 	if (!start)
 		return NULL;
+	if (slot && slot->kept)
+		heap.kept -= slot->kept;
 	((struct header *)(start + offset))[-1] = (struct header){ offset, 1UL << order };
-	return start + offset;
+	return zeroes && slot ? memset(start + offset, 0, size) : start + offset;
 }
 
 void anyv_heap_give(void *block)
@@ -103,10 +110,13 @@ void anyv_heap_give(void *block)
 	struct free_slot *slot = (struct free_slot *)((char *)block - header_of(block)->offset);
 	struct free_slot *_Atomic *list = &heap.lists[__builtin_ctzl(size)];
 	struct free_slot *first = anyv_load(list);
+	size_t kept = size >= LARGE && anyv_load(&heap.kept) + size <= MOST_KEPT ? size : 0;
 
-	/* One of each size keeps its pages, for a buffer that comes and goes. */
-	if (size >= LARGE && first)
+	if (kept)
+		heap.kept += kept;
+	else if (size >= LARGE)
 		madvise(slot, size, MADV_DONTNEED);
+	slot->kept = kept;
 	do
 		slot->next = first;
 	while (!atomic_compare_exchange_weak(list, &first, slot));
