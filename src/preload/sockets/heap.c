@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { ORDERS = 40, FIRST_EXTENT = 256 << 10 };
+enum { ORDERS = 40, FIRST_EXTENT = 256 << 10, STAGGER = 2048 };
 
 /* Large slots that are free keep this much in pages, since faulting them in again is slow. */
 enum { LARGE = 128 << 10, MOST_KEPT = 32 << 20 };
@@ -90,6 +90,9 @@ void *anyv_heap_take(size_t alignment, size_t size, bool zeroes)
 		return NULL;
 	}
 	order = 64 - (unsigned)__builtin_clzl(offset + (size ? size - 1 : 0));
+	/* Copies are slow between addresses that nearly agree in their low 12 bits. */
+	if (offset < STAGGER && STAGGER + size < 1UL << order)
+		offset = STAGGER;
 	lock();
 	slot = anyv_acquire(&heap.lists[order]);
 	while (slot && !atomic_compare_exchange_weak(&heap.lists[order], &slot, slot->next))
