@@ -112,6 +112,21 @@ static void shutting_down_ends_both_directions(void)
 	close_pair((struct pair){ client, server });
 }
 
+static void a_restarted_peer_is_found_again(void)
+{
+	struct sockaddr_in address;
+	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
+
+	for (size_t i = 0; i < 200; i++)
+		echo(client, server, &address, i);
+	OK(rclose(server));
+	server = rsocket(AF_INET, SOCK_DGRAM, 0);
+	OK(rbind(server, (struct sockaddr *)&address, sizeof(address)));
+	OK(rpoll(&(struct pollfd){ server, POLLIN, 0 }, 1, 1010));
+	echo(client, server, &address, 10);
+	close_pair((struct pair){ client, server });
+}
+
 static void a_steady_sender_finds_a_restarted_peer(void)
 {
 	struct sockaddr_in address;
@@ -210,6 +225,7 @@ int main(void)
 		TEST(a_connected_socket_hears_one_peer),
 		TEST(only_the_programs_datagrams_are_refused),
 		TEST(shutting_down_ends_both_directions),
+		TEST(a_restarted_peer_is_found_again),
 		TEST(a_steady_sender_finds_a_restarted_peer),
 		TEST(udp_headers_are_checked_and_answered),
 		TEST(an_ipv6_socket_serves_ipv4_after_a_fork),
