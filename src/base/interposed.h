@@ -33,6 +33,8 @@ struct anyv_interposed {
 	bool (*cut_file)(const struct anyv_file_cut *cut, enum anyv_memory_change change);
 	/* Of the System V segment that is attached there; or 0. */
 	size_t (*segment_length)(uintptr_t start);
+	/* After libraries have been mapped, and before their constructors run. */
+	void (*note_load)(void);
 	/* As anyv_fds_surrender(). */
 	int (*surrender_fds)(unsigned first, unsigned last);
 	/* A port as verbs show it: its GIDs keep their places, and a fault takes its link down.
@@ -50,6 +52,11 @@ struct anyv_interposed {
 
 /* The preloaded library defines it, and libibverbs sets it on being loaded. */
 extern const struct anyv_interposed *_Atomic anyverbs_interposed;
+/* The same library counts the calls of dlopen() and dlmopen(). */
+extern struct anyv_loads {
+	_Atomic unsigned count;
+	_Atomic bool bypass_interposers; /* one had RTLD_DEEPBIND, or another namespace */
+} anyverbs_loads;
 
 /* Of the sockets library, if that is loaded. It needs its connections, so it precedes will_exit. */
 void anyverbs_finish_sockets(void);

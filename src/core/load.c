@@ -26,6 +26,7 @@ __attribute__((constructor)) static void introduce_library(void)
 		.is_registered = anyv_memory_is_registered,
 		.cut_file = anyv_memory_cut_file,
 		.segment_length = anyv_maps_segment_length,
+		.note_load = anyv_unseen_note_load,
 		.surrender_fds = anyv_fds_surrender,
 		.identify = anyv_interfaces_identify,
 		.will_exit = will_exit,
@@ -36,7 +37,7 @@ __attribute__((constructor)) static void introduce_library(void)
 
 	anyv_fork_install_handlers();
 	anyv_memory_identify_allocator();
-	anyv_unseen_prepare(&anyverbs_interposed);
+	anyv_unseen_prepare();
 	if (&anyverbs_interposed)
 		anyv_release(&anyverbs_interposed, &interposed);
 }

@@ -113,8 +113,8 @@ static void publish(struct anyv_region *region, const struct anyv_registration *
 		    unsigned flags)
 {
 	struct anyv_shared_key *entry = region->entry;
-	bool is_unseen =
-		anyv_unseen_may_unmap() && !(flags & ANYV_KEY_NULL) && !region->device_memory;
+	bool is_unseen = anyv_load(&anyv_devices()->unmaps_unseen) && !(flags & ANYV_KEY_NULL) &&
+			 !region->device_memory;
 
 	if (is_unseen || (wanted->access & IBV_ACCESS_ON_DEMAND)) {
 		flags |= ANYV_KEY_GUARDED;

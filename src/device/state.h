@@ -7,8 +7,6 @@
 #include "device/pages_maps.h"
 #include "fabric/groups.h"
 
-#include <link.h>
-
 enum anyv_count {
 	ANYV_COUNT_SENDS, /* requests of any kind that have succeeded */
 	ANYV_COUNT_SEND_BYTES,
@@ -97,9 +95,14 @@ struct anyv_device_state {
 	uint32_t last_pd, last_cq, last_channel, last_opened_qp, last_revision, last_stream;
 	uint32_t last_wq_table;
 	/* Set on loading; see stale.h and unseen.h. */
-	bool allocator_calls_libc, unmaps_unseen, has_stack_key;
-	struct dl_phdr_info unread_program; /* its segments, until the first registration */
+	bool allocator_calls_libc, has_stack_key;
 	pthread_key_t stack_key;
+	atomic_bool unmaps_unseen;
+	struct anyv_code_read {
+		atomic_bool has_begun;
+		atomic_uint loads; /* one more than anyverbs_loads had, or 0 */
+		uint64_t objects, removals;
+	} code_read;
 	struct anyv_interface_fakes fakes;
 	uint32_t port_events_reported; /* no destroy call waits for these */
 

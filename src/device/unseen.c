@@ -1,99 +1,104 @@
 #include "device/unseen.h"
 
+#include "base/sanitizer.h"
+#include "device/machine_code.h"
 #include "device/mark.h"
 #include "device/stale.h"
 #include "observe/log.h"
 
 #include <link.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-/* The sanitizers' runtimes unmap only their own memory, and report any use of what is freed. */
-void __sanitizer_print_stack_trace(void) __attribute__((weak));
+#pragma weak anyverbs_loads
 
-static bool has_go_note(const uint8_t *notes, size_t length)
+/* These unmap only what is their own, or what the interposers have announced. */
+static bool is_trusted(const char *path)
 {
-	/* The sizes of a note's name and text come before these: its type, and the name. */
-	static const struct {
-		uint32_t type;
-		char name[4];
-	} build_id = { 4, "Go" };
+	static const char *const names[] = { "libc.so",	 "ld-linux",   "liburing",
+					     "libasan.", "libhwasan.", "liblsan.",
+					     "libtsan.", "libubsan.",  "libclang_rt." };
 
-	return memmem(notes, length, &build_id, sizeof(build_id));
+	for (size_t i = 0; i < ANYV_COUNT(names); i++)
+		if (!strncmp(basename(path), names[i], strlen(names[i])))
+			return true;
+	return false;
 }
 
-/* The first is the executable. */
-static int look_at_object(struct dl_phdr_info *object, size_t size, void *unused)
+static bool object_may_unmap(const struct dl_phdr_info *object)
 {
-	(void)size, (void)unused;
-	if (!anyv_devices()->unread_program.dlpi_phdr)
-		anyv_devices()->unread_program = *object;
 	for (const Elf64_Phdr *segment = object->dlpi_phdr;
-	     segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
-		if (segment->p_type == PT_NOTE &&
-		    has_go_note(anyv_pointer(object->dlpi_addr + segment->p_vaddr),
-				segment->p_memsz))
-			return 1;
-	return 0;
-}
+	     segment < object->dlpi_phdr + object->dlpi_phnum; segment++) {
+		uintptr_t start = object->dlpi_addr + segment->p_vaddr;
 
-/* The system call instruction, and how long before it its number may be loaded. A wider gap would
- * match other instructions by chance. */
-#ifdef __x86_64__
-static const uint8_t system_call[] = { 0x0f, 0x05 };
-enum { REACH = 25 };
-
-/* A move to eax or to rax, or a push and a pop. */
-static bool loads_number(const uint8_t *code, size_t length, uint8_t number)
-{
-	return memmem(code, length, (uint8_t[]){ 0xb8, number, 0, 0, 0 }, 5) ||
-	       memmem(code, length, (uint8_t[]){ 0x48, 0xc7, 0xc0, number, 0, 0, 0 }, 7) ||
-	       memmem(code, length, (uint8_t[]){ 0x6a, number, 0x58 }, 3);
-}
-#else
-static const uint8_t system_call[] = { 0x01, 0x00, 0x00, 0xd4 };
-enum { REACH = 32 };
-
-/* A move to w8 or to x8, which differ in the last byte. */
-static bool loads_number(const uint8_t *code, size_t length, uint8_t number)
-{
-	return memmem(code, length, &(uint32_t){ 0x800008 | (uint32_t)number << 5 }, 3);
-}
-#endif
-
-static bool code_unmaps(const uint8_t *code, size_t length)
-{
-	static const uint8_t numbers[] = { SYS_munmap, SYS_mremap, SYS_mprotect };
-	const uint8_t *end = code + length;
-
-	for (const uint8_t *at = code;
-	     (at = memmem(at, (size_t)(end - at), system_call, sizeof(system_call))); at++) {
-		size_t reach = ANYV_MIN((size_t)(at - code), (size_t)REACH);
-
-		for (size_t i = 0; i < ANYV_COUNT(numbers); i++)
-			if (loads_number(at - reach, reach, numbers[i]))
-				return true;
+		if (segment->p_type == PT_LOAD && segment->p_flags == (PF_R | PF_X) &&
+		    (uintptr_t)anyv_sanitizer() - start >= segment->p_filesz &&
+		    anyv_code_may_unmap(anyv_pointer(start), segment->p_filesz))
+			return true;
 	}
 	return false;
 }
 
-bool anyv_unseen_may_unmap(void)
+/* New objects join the end of the list. The loader's lock is held, and guards the counts. */
+static int read_object(struct dl_phdr_info *object, size_t size, void *position)
+{
+	struct anyv_code_read *read = &anyv_devices()->code_read;
+
+	(void)size;
+	read->objects -= ANYV_MIN(read->objects, object->dlpi_subs - read->removals);
+	read->removals = object->dlpi_subs;
+	if (++*(uint64_t *)position <= read->objects)
+		return 0;
+	if (!is_trusted(object->dlpi_name) && object_may_unmap(object)) {
+		anyv_detail("%s can unmap without libc, so requests go as packets",
+			    *object->dlpi_name ? object->dlpi_name : "the program");
+		return 1;
+	}
+	read->objects++;
+	return 0;
+}
+
+/* For regions that were registered before it could be known. */
+static bool begin_guarding(uintptr_t start, size_t length)
+{
+	if (!anyv_memory_will_change(start, length, ANYV_MEMORY_UNMAPPED))
+		return false;
+	anyv_regions_mark(start, length);
+	return true;
+}
+
+static void read_code(void)
 {
 	struct anyv_device_state *state = anyv_devices();
-	struct dl_phdr_info *program = &state->unread_program;
 
-	while (program->dlpi_phnum && !state->unmaps_unseen) {
-		const Elf64_Phdr *segment = &program->dlpi_phdr[--program->dlpi_phnum];
-		uintptr_t start = program->dlpi_addr + segment->p_vaddr;
+	if (anyv_load(&state->unmaps_unseen))
+		return;
+	if (anyv_load(&anyverbs_loads.bypass_interposers))
+		anyv_detail("a library is bound to libc directly, so requests go as packets");
+	else if (!dl_iterate_phdr(read_object, &(uint64_t){ 0 }))
+		return;
+	anyv_loop_lock();
+	anyv_store(&state->unmaps_unseen, true);
+	anyv_loop_unlock();
+	if (begin_guarding(0, SIZE_MAX))
+		anyv_memory_has_changed(0, 0, "dlopen");
+}
 
-		if (segment->p_type != PT_LOAD || segment->p_flags != (PF_R | PF_X) ||
-		    (uintptr_t)__sanitizer_print_stack_trace - start < segment->p_filesz ||
-		    !code_unmaps(anyv_pointer(start), segment->p_filesz))
-			continue;
-		anyv_detail("the program can unmap without libc, so its requests go as packets");
-		state->unmaps_unseen = true;
-	}
-	return state->unmaps_unseen;
+void anyv_unseen_prepare_to_register(void)
+{
+	struct anyv_code_read *read = &anyv_devices()->code_read;
+	unsigned loads = &anyverbs_loads ? anyv_load(&anyverbs_loads.count) + 1 : 0;
+
+	if (anyv_acquire(&read->loads) == loads)
+		return;
+	read->has_begun = true;
+	read_code();
+	anyv_release(&read->loads, loads);
+}
+
+void anyv_unseen_note_load(void)
+{
+	if (anyv_devices()->code_read.has_begun && !anyv_loop_held())
+		read_code();
 }
 
 /* glibc discards all but the top of a stack of its own, which has a guard. It keeps that for the
@@ -113,18 +118,17 @@ static void lose_stack(void *unused)
 	pthread_attr_getguardsize(&attributes, &guard);
 	pthread_attr_destroy(&attributes);
 	start = (uintptr_t)stack;
-	if (!anyv_memory_will_change(start, length, ANYV_MEMORY_UNMAPPED))
+	if (!begin_guarding(start, length))
 		return;
-	anyv_regions_mark(start, length);
 	kept -= kept % (size_t)getpagesize();
 	anyv_memory_has_changed(start, guard && kept > start ? kept - start : 0, "pthread_exit");
 }
 
-void anyv_unseen_prepare(bool has_preload)
+void anyv_unseen_prepare(void)
 {
 	struct anyv_device_state *state = anyv_devices();
 
-	state->unmaps_unseen = !has_preload || dl_iterate_phdr(look_at_object, NULL);
+	state->unmaps_unseen = !&anyverbs_loads;
 	state->has_stack_key = !pthread_key_create(&state->stack_key, lose_stack);
 }
 

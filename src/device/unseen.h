@@ -1,5 +1,6 @@
-/* Unmapping that passes no interposer: in a process without the preloaded library, in a program
- * that makes its own system calls, as Go's do, and of a thread's stack, which glibc does.
+/* Unmapping that passes no interposer: in a process without the preloaded library, by code that
+ * makes its own system calls or is bound straight to libc, and of a thread's stack, which glibc
+ * does.
  *
  * Each region of such a process is guarded, so that a mapping that has gone does no harm. Its
  * mappings are also marked, to tell them from new ones. Where that fails, a file is known by its
@@ -8,9 +9,11 @@
 
 #include "device/region.h"
 
-void anyv_unseen_prepare(bool has_preload);
-/* Whether this is such a process. Hold the loop lock. */
-bool anyv_unseen_may_unmap(void);
+void anyv_unseen_prepare(void);
+/* These read the code that is new, to learn whether this is such a process. Call them without the
+ * loop lock: the loader calls free() with its own lock. */
+void anyv_unseen_prepare_to_register(void);
+void anyv_unseen_note_load(void);
 
 /* If the range reaches into the calling thread's stack, the regions there become such regions when
  * the thread ends. */

@@ -3,8 +3,8 @@ file(GLOB view_sources CONFIGURE_DEPENDS view/*.c)
 add_library(anyv_view STATIC ${view_sources})
 target_link_libraries(anyv_view PUBLIC anyv_core)
 
-set(calls capability_calls.c descriptor_calls.c exit_calls.c interface_calls.c memory_calls.c
-	system_call.c view_calls.c view_socket_calls.c view_walk_calls.c)
+set(calls capability_calls.c descriptor_calls.c exit_calls.c interface_calls.c load_calls.c
+	memory_calls.c system_call.c view_calls.c view_socket_calls.c view_walk_calls.c)
 add_library(anyverbs-view SHARED ${calls})
 target_link_libraries(anyverbs-view PRIVATE anyv_view ${CMAKE_DL_LIBS})
 target_link_options(anyverbs-view PRIVATE
@@ -15,6 +15,8 @@ set_source_files_properties(${calls} PROPERTIES COMPILE_OPTIONS "-fno-lto;-fno-b
 # ThreadSanitizer calls these before it is ready for instrumented code, or misses their handler.
 set_property(SOURCE capability_calls.c memory_calls.c system_call.c APPEND PROPERTY COMPILE_OPTIONS
 	-fno-sanitize=thread)
+# Its tail calls must be jumps in every build.
+set_property(SOURCE load_calls.c APPEND PROPERTY COMPILE_OPTIONS -O2 -fno-sanitize=all)
 
 file(GLOB socket_sources CONFIGURE_DEPENDS sockets/*.c tcp/*.c)
 file(GLOB socket_calls CONFIGURE_DEPENDS sockets/calls_*.c)

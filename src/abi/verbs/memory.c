@@ -1,6 +1,7 @@
 /* Domains, regions, windows and device memory. */
 #include "abi/verbs/batch.h"
 #include "abi/verbs/calls.h"
+#include "device/unseen.h"
 #include "observe/check/misuse.h"
 
 #undef ibv_reg_mr
@@ -66,6 +67,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 	struct anyv_registration wanted = { pd, addr, length, iova, access, false };
 	struct ibv_mr *mr = NULL;
 
+	anyv_unseen_prepare_to_register();
 	return ANYV_AS_POINTER(ANYV_CONTROL(anyv_region_register(&wanted, &mr)), mr);
 }
 
@@ -122,6 +124,7 @@ int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr, si
 
 	if (anyv_as_errno(check_change(anyv_region_of(mr), flags, &wanted)))
 		return IBV_REREG_MR_ERR_INPUT;
+	anyv_unseen_prepare_to_register();
 	if (anyv_as_errno(ANYV_CONTROL(anyv_region_change(anyv_region_of(mr), flags, wanted))))
 		return IBV_REREG_MR_ERR_CMD;
 	return 0;

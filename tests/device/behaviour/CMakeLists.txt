@@ -17,8 +17,16 @@ target_link_libraries(behaviour_ways harness)
 add_library(behaviour_plugin MODULE plugin.c)
 set_property(SOURCE ways/unmapped.c untimely.c PROPERTY COMPILE_DEFINITIONS
 	PLUGIN="${CMAKE_CURRENT_BINARY_DIR}/libbehaviour_plugin.so")
-set_target_properties(behaviour_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-add_dependencies(behaviour_ways behaviour_plugin)
+add_library(behaviour_own_syscall MODULE own_syscall.c)
+add_library(behaviour_libcs_syscall MODULE own_syscall.c)
+target_compile_definitions(behaviour_libcs_syscall PRIVATE ONLY_LIBC)
+set(plugins behaviour_plugin behaviour_own_syscall behaviour_libcs_syscall)
+set_target_properties(${plugins} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_dependencies(behaviour_ways ${plugins})
+# Two are opened by name alone, which shows that the program's search path holds. A sanitizer's
+# dlopen() would lose a RUNPATH.
+target_link_options(behaviour_ways PRIVATE LINKER:-rpath,${CMAKE_CURRENT_BINARY_DIR}
+	LINKER:--$<IF:$<BOOL:${ANYV_SANITIZE}>,disable,enable>-new-dtags)
 
 # Who makes a copy on the default path. It stands in for calls of libc, so it is a program apart.
 file(GLOB copies_sources CONFIGURE_DEPENDS copies/*.c)
@@ -76,7 +84,7 @@ set_target_properties(confined PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BIN
 behaviour_test(confined $<TARGET_FILE:confined> ${run} -- ${suite})
 # The sanitizer's allocator stands in for libc's, which those cases are about.
 if(ANYV_SANITIZE)
-	set(heap_cases --except unmapped.heap)
+	set(heap_cases --except unmapped.heap --except loaded.bound_to_libc)
 	set(own_allocator_cases --except untimely.discard_by_allocator)
 endif()
 foreach(way usual queue withdraw call assist packets)
@@ -89,14 +97,13 @@ endforeach()
 # MADV_DONTNEED leaves pages that have moved as they are.
 behaviour_test(agreement.mapped ${run} --quiet --link-layer ib --memory mapped -- ${ways} --except unseen
 	--except unmapped.discard --except unmapped.syscall.discard ${heap_cases})
-add_executable(behaviour_as_go ways/unmapped.c go_note.c)
-target_link_libraries(behaviour_as_go harness)
-behaviour_test(unseen.go ${run} --quiet -- $<TARGET_FILE:behaviour_as_go> unseen)
+behaviour_test(unseen.library ${run} --quiet -- sh -c [[LD_PRELOAD=$LD_PRELOAD:$0 exec "$@"]]
+	$<TARGET_FILE:behaviour_own_syscall> ${ways} unseen)
 add_executable(behaviour_own_calls ways/unmapped.c own_munmap.c)
 target_link_libraries(behaviour_own_calls harness)
 behaviour_test(unseen.own_calls ${run} --quiet -- $<TARGET_FILE:behaviour_own_calls> unseen)
 behaviour_test(unseen.without_preload ${run} --quiet -- env -u LD_PRELOAD ${ways} unseen)
-behaviour_test(unseen.confined $<TARGET_FILE:confined> ${run} --quiet -- $<TARGET_FILE:behaviour_as_go> unseen)
+behaviour_test(unseen.confined $<TARGET_FILE:confined> ${run} --quiet -- $<TARGET_FILE:behaviour_own_calls> unseen)
 behaviour_test(thread_stack.confined $<TARGET_FILE:confined> ${run} --quiet -- ${ways} unmapped.thread_stack)
 set(copies $<TARGET_FILE:behaviour_copies>)
 behaviour_test(copies ${run} --quiet -- ${copies} --except held --except lost_refusal)

@@ -23,6 +23,8 @@ enum deed { UNMAP, REPLACE, OVERLAY, MOVE, PROTECT, DETACH, DISCARD, FREE, REALL
 /* clang-format on */
 /* With the second, the call passes no interposer, and the new mapping may be registered too. */
 enum { DEEDS = 31, BY_NUMBER = 32, UNSEEN = 64, REGISTERS = 128 };
+/* The call is made by a library that is loaded after the first registration. */
+enum { OWN_CALL = 256, DEEP_BOUND = 512, OWN_NAMESPACE = 1024, LOADED = 7 * OWN_CALL };
 enum stack_fate { KEPT, DISCARDED, REUSED /* for another mapping */ };
 enum place { TARGET, SOURCE_OR_SINK };
 
@@ -71,12 +73,29 @@ static uint8_t *obtain(enum deed deed)
 	return deed == DETACH ? attach(NULL) : map_pages(SIZE);
 }
 
+static void *find_syscall(void)
+{
+	const char *through_libc = "libbehaviour_libcs_syscall.so";
+
+	if (side.variant & OWN_CALL)
+		return dlsym(dlopen("libbehaviour_own_syscall.so", RTLD_NOW), "own_syscall");
+	if (side.variant & DEEP_BOUND)
+		return dlsym(dlopen(through_libc, RTLD_NOW | RTLD_DEEPBIND), "libcs_syscall");
+	if (side.variant & OWN_NAMESPACE) {
+		static void *library; /* there are few namespaces */
+
+		library = library ? library : dlmopen(LM_ID_NEWLM, through_libc, RTLD_NOW);
+		return dlsym(library, "libcs_syscall");
+	}
+	return side.variant & UNSEEN ? dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall") : syscall;
+}
+
 /* As allocators and runtimes do. */
 static void take_by_number(enum deed deed, uint8_t *memory)
 {
-	long (*call)(long, ...) =
-		side.variant & UNSEEN ? dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall") : syscall;
+	long (*call)(long, ...) = find_syscall();
 
+	CHECK(call);
 	if (deed == DISCARD)
 		OK(call(SYS_madvise, memory, SIZE, MADV_DONTNEED));
 	else if (deed == TRUNCATE)
@@ -122,7 +141,7 @@ static bool take_away(enum deed deed, uint8_t *memory)
 		CHECK(attach(memory) == memory);
 		return true;
 	}
-	if (side.variant & (BY_NUMBER | UNSEEN)) {
+	if (side.variant & (BY_NUMBER | UNSEEN | LOADED)) {
 		take_by_number(deed, memory);
 		if (side.variant & REGISTERS)
 			OWN(ibv_reg_mr(side.pd, memory, SIZE, FULL_ACCESS));
@@ -486,6 +505,10 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "unseen.one_page", PAIR, one_page_replaced, 0 },
       { "unseen.advised", PAIR, advised, 0 },
       { "unseen.the_rest_stays", PAIR, the_rest_stays, 0 },
+      { "loaded.own_call.unmap", PAIR, taken_away, UNMAP | OWN_CALL },
+      { "loaded.own_call.protect", PAIR, taken_away, PROTECT | OWN_CALL },
+      { "loaded.bound_to_libc.deeply", PAIR, taken_away, UNMAP | DEEP_BOUND },
+      { "loaded.bound_to_libc.apart", PAIR, taken_away, UNMAP | OWN_NAMESPACE },
       { "unmapped.heap.free", PAIR, taken_away, FREE },
       { "unmapped.heap.reallocate", PAIR, taken_away, REALLOCATE },
       { "unmapped.heap.allocated_again", PAIR, freed_and_allocated_again, 0 },
