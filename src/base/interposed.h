@@ -55,7 +55,7 @@ extern const struct anyv_interposed *_Atomic anyverbs_interposed;
 /* The same library counts the calls of dlopen() and dlmopen(). */
 extern struct anyv_loads {
 	_Atomic unsigned count;
-	_Atomic bool bypass_interposers; /* one had RTLD_DEEPBIND, or another namespace */
+	_Atomic bool bypass_interposers; /* something has been bound straight to libc */
 } anyverbs_loads;
 
 /* Of the sockets library, if that is loaded. It needs its connections, so it precedes will_exit. */

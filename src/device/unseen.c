@@ -73,7 +73,8 @@ static void read_code(void)
 	if (anyv_load(&state->unmaps_unseen))
 		return;
 	if (anyv_load(&anyverbs_loads.bypass_interposers))
-		anyv_detail("a library is bound to libc directly, so requests go as packets");
+		anyv_detail(
+			"the program can call libc past the preloaded library, so requests go as packets");
 	else if (!dl_iterate_phdr(read_object, &(uint64_t){ 0 }))
 		return;
 	anyv_loop_lock();

@@ -3,6 +3,8 @@
 #include "base/interposed.h"
 #include "preload/next.h"
 
+#include <string.h>
+
 struct anyv_loads anyverbs_loads;
 
 /* Each library's start-up code calls this hook of the profiler's, if anything defines it. */
@@ -25,8 +27,33 @@ static void count(bool bypasses)
 	anyverbs_loads.count++;
 }
 
-/* The loader searches the RUNPATH of whatever the return address is in. So these end in a tail
- * call, and can do nothing afterwards. */
+static bool takes_memory(const char *name)
+{
+	static const char *const names[] = { "free",	 "madvise", "mmap",   "mmap64",
+					     "mprotect", "mremap",  "munmap", "pkey_mprotect",
+					     "realloc",	 "shmdt",   "syscall" };
+
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++)
+		if (!strcmp(name, names[i]))
+			return true;
+	return false;
+}
+
+/* The loader's search begins at whatever the return address is in. So these end in a tail call,
+ * and can do nothing afterwards. */
+
+/* A foreign function interface, such as Python's ctypes, asks libc itself. */
+void *dlsym(void *handle, const char *name)
+{
+	static __typeof__(dlsym) *_Atomic next;
+
+	if (!next)
+		next = dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
+	if (handle != RTLD_DEFAULT && handle != RTLD_NEXT && takes_memory(name) &&
+	    next(handle, name))
+		count(next(handle, name) != next(RTLD_DEFAULT, name));
+	return next(handle, name);
+}
 
 DECLARE_NEXT(dlopen)
 void *dlopen(const char *file, int mode)

@@ -4,6 +4,13 @@
 #include <dlfcn.h>
 #include <stdatomic.h>
 
+/* The version of libc's oldest symbols. */
+#ifdef __x86_64__
+#define FIRST_GLIBC "GLIBC_2.2.5"
+#else
+#define FIRST_GLIBC "GLIBC_2.17"
+#endif
+
 typedef void (*function)(void);
 
 static inline function find_next(_Atomic function *cache, const char *name)

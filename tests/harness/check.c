@@ -1,5 +1,6 @@
 #include "check.h"
 
+#include <dlfcn.h>
 #include <fnmatch.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -88,4 +89,11 @@ int run_tests(const struct test *tests, size_t count, int (*set_up)(void), int (
 		FAIL("no test is named %s", test_filter);
 	dprintf(STDOUT_FILENO, "%zu passed\n", ran);
 	return 0;
+}
+
+void *find_in_libc(const char *name)
+{
+	void *libc = dlopen("libc.so.6", RTLD_NOW), *on_x86 = dlvsym(libc, name, "GLIBC_2.2.5");
+
+	return on_x86 ? on_x86 : dlvsym(libc, name, "GLIBC_2.17");
 }

@@ -57,6 +57,9 @@ void check_bytes(const char *file, int line, const void *actual, const void *exp
 		CHECK_EQ(errno, error); \
 	} while (0)
 
+/* libc's own function, found in a way that no interposer notices. */
+void *find_in_libc(const char *name);
+
 /* Either fixture may be NULL. One that does not return 0 fails the program. */
 struct test {
 	const char *name;

@@ -1,6 +1,7 @@
 #include "preload/tcp/kernel.h"
 
-#include <dlfcn.h>
+#include "preload/next.h"
+
 #include <errno.h>
 #include <gnu/lib-names.h>
 #include <linux/tcp.h>
@@ -18,7 +19,7 @@ union rights {
 
 bool anyv_kernel_prepare(void)
 {
-	libc_syscall = dlsym(dlopen(LIBC_SO, RTLD_NOW | RTLD_NOLOAD), "syscall");
+	libc_syscall = dlvsym(dlopen(LIBC_SO, RTLD_NOW | RTLD_NOLOAD), "syscall", FIRST_GLIBC);
 	return libc_syscall;
 }
 

@@ -1,7 +1,6 @@
 /* The target takes its share of a long copy. */
 #include "probe.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -206,7 +205,7 @@ static void hole(void)
 {
 	struct endpoint *ep = connect_probed(LENGTH);
 	size_t page = (size_t)getpagesize();
-	__typeof__(mprotect) *unseen_mprotect = dlsym(dlopen("libc.so.6", RTLD_LAZY), "mprotect");
+	__typeof__(mprotect) *unseen_mprotect = find_in_libc("mprotect");
 
 	use_memory(ep, map_pages(LENGTH), LENGTH, FULL_ACCESS);
 	if (side.active == side.variant)

@@ -23,8 +23,14 @@ enum deed { UNMAP, REPLACE, OVERLAY, MOVE, PROTECT, DETACH, DISCARD, FREE, REALL
 /* clang-format on */
 /* With the second, the call passes no interposer, and the new mapping may be registered too. */
 enum { DEEDS = 31, BY_NUMBER = 32, UNSEEN = 64, REGISTERS = 128 };
-/* The call is made by a library that is loaded after the first registration. */
-enum { OWN_CALL = 256, DEEP_BOUND = 512, OWN_NAMESPACE = 1024, LOADED = 7 * OWN_CALL };
+/* The call is made by code that is loaded or looked up after the first registration. */
+enum {
+	OWN_CALL = 256,
+	DEEP_BOUND = 512,
+	OWN_NAMESPACE = 1024,
+	LOOKED_UP = 2048,
+	LOADED = 15 * OWN_CALL
+};
 enum stack_fate { KEPT, DISCARDED, REUSED /* for another mapping */ };
 enum place { TARGET, SOURCE_OR_SINK };
 
@@ -87,7 +93,9 @@ static void *find_syscall(void)
 		library = library ? library : dlmopen(LM_ID_NEWLM, through_libc, RTLD_NOW);
 		return dlsym(library, "libcs_syscall");
 	}
-	return side.variant & UNSEEN ? dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall") : syscall;
+	if (side.variant & LOOKED_UP)
+		return dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall");
+	return side.variant & UNSEEN ? find_in_libc("syscall") : syscall;
 }
 
 /* As allocators and runtimes do. */
@@ -358,7 +366,7 @@ static void the_rest_stays(void)
 /* A page with no neighbour in its mapping, and then each page of three, is replaced alone. */
 static void one_page_replaced(void)
 {
-	long (*call)(long, ...) = dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall");
+	long (*call)(long, ...) = find_in_libc("syscall");
 	size_t size = (size_t)getpagesize();
 
 	for (size_t round = 0; round < 4; round++) {
@@ -509,6 +517,7 @@ CASES({ "unmapped.unmap", PAIR, taken_away, UNMAP },
       { "loaded.own_call.protect", PAIR, taken_away, PROTECT | OWN_CALL },
       { "loaded.bound_to_libc.deeply", PAIR, taken_away, UNMAP | DEEP_BOUND },
       { "loaded.bound_to_libc.apart", PAIR, taken_away, UNMAP | OWN_NAMESPACE },
+      { "loaded.looked_up", PAIR, taken_away, UNMAP | LOOKED_UP },
       { "unmapped.heap.free", PAIR, taken_away, FREE },
       { "unmapped.heap.reallocate", PAIR, taken_away, REALLOCATE },
       { "unmapped.heap.allocated_again", PAIR, freed_and_allocated_again, 0 },
