@@ -48,6 +48,14 @@ static inline void anyv_sockaddr_unmap(union anyv_sockaddr *address)
 	*address = plain;
 }
 
+/* Both have been unmapped. */
+static inline bool anyv_sockaddr_same_host(const union anyv_sockaddr *a,
+					   const union anyv_sockaddr *b)
+{
+	return a->any.sa_family == AF_INET ? a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr
+					   : IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr);
+}
+
 /* Takes what a program gave to a socket of `family`, and unmaps it. 0, or the kernel's -errno. */
 static inline int anyv_sockaddr_import(union anyv_sockaddr *address, int family,
 				       const struct sockaddr *given, socklen_t length)

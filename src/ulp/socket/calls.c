@@ -6,10 +6,13 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* How long a send waits for its delivery if it may not block, or after a signal or a time-out. Once
- * that has been in vain the thread is brief for a while, or a host that has gone would hold it up
- * on each connection in turn. */
-#define DELIVERY_PATIENCE (100 * ANYV_MS)
+/* How long a send waits for a peer if it may not block, or after a signal or a time-out. Bytes on
+ * the wire would die with this process, so it waits for those until the QP's retries have run out.
+ */
+#define WIRE_PATIENCE (10 * ANYV_SECOND)
+/* For a probe, and for bytes in a local peer's ring. Once that has been in vain the thread is brief
+ * for a while, or a peer that has gone would hold it up on each connection in turn. */
+#define PATIENCE (100 * ANYV_MS)
 #define BRIEF_PATIENCE (2 * ANYV_MS)
 #define BRIEF_PERIOD ANYV_SECOND
 
@@ -333,21 +336,28 @@ static bool is_delivered(const struct anyv_socket *socket, uint32_t message)
 	return (int32_t)(message - socket->delivered) <= 0;
 }
 
+static bool is_delivered_within(struct anyv_socket *socket, uint32_t last, uint64_t patience)
+{
+	for (uint64_t now = anyv_now(), end = now + patience;
+	     !is_delivered(socket, last) && now < end; now = anyv_now())
+		anyv_socket_block(socket, NULL, end - now, NULL);
+	return is_delivered(socket, last);
+}
+
+static void await_briefly(struct anyv_socket *socket, uint32_t last)
+{
+	if (anyv_now() < anyv_caller.brief_until)
+		is_delivered_within(socket, last, BRIEF_PATIENCE);
+	else if (!is_delivered_within(socket, last, PATIENCE))
+		anyv_caller.brief_until = anyv_now() + BRIEF_PERIOD;
+}
+
 void anyv_socket_await_delivery(struct anyv_socket *socket, uint32_t last)
 {
-	uint64_t now = anyv_now();
-	bool is_brief = now < anyv_caller.brief_until;
-	uint64_t end = now + (is_brief ? BRIEF_PATIENCE : DELIVERY_PATIENCE);
-
-	for (; !is_delivered(socket, last) && !socket->is_overdue; now = anyv_now()) {
-		if (now < end) {
-			anyv_socket_block(socket, NULL, end - now, NULL);
-			continue;
-		}
-		socket->is_overdue = true;
-		if (!is_brief)
-			anyv_caller.brief_until = now + BRIEF_PERIOD;
-	}
+	if (socket->is_local)
+		await_briefly(socket, last);
+	else
+		is_delivered_within(socket, last, WIRE_PATIENCE);
 }
 
 ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
@@ -361,10 +371,15 @@ ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
 	io->may_queue = !(io->flags & MSG_DONTWAIT);
 	io->timeout = socket->send_timeout;
 	for (;;) {
+		bool was_silent = socket->is_silent;
+
 		result = step(socket, io);
 		if (result > 0) {
 			total += result;
 			last = socket->posted;
+		} else if (socket->is_silent && !was_silent && !total && !io->may_queue) {
+			await_briefly(socket, socket->posted);
+			continue;
 		}
 		if (result == -EAGAIN && !(result = await(socket, io, &looked)))
 			continue;

@@ -52,8 +52,7 @@ void anyv_fd_leave(struct anyv_socket *socket);
 /* Between the two: runs `step` as a blocking send would run the protocol's send. */
 ssize_t anyv_socket_send_with(struct anyv_socket *socket, struct anyv_io *io,
 			      ssize_t (*step)(struct anyv_socket *socket, struct anyv_io *io));
-/* Waits a little for the messages up to `last`, which nobody would send again if this process were
- * killed. */
+/* Waits for the messages up to `last`, which nobody would send again if this process died. */
 void anyv_socket_await_delivery(struct anyv_socket *socket, uint32_t last);
 
 /* Turns a result into libc's convention. */

@@ -34,7 +34,7 @@ struct anyv_io {
 	uint64_t timeout, deadline;
 	int fd;
 	bool waited;
-	bool may_queue; /* nobody is told that the bytes are sent before they are delivered */
+	bool may_queue; /* the caller can wait for more than a congestion window */
 	bool copies;	/* the protocol has chosen not to lend these buffers */
 };
 
@@ -102,7 +102,8 @@ struct anyv_socket {
 	int error; /* positive, for SO_ERROR. The protocol sets it; send and receive take it */
 	/* The protocol may count its messages. A send waits until its own are delivered. */
 	uint32_t posted, delivered;
-	bool is_overdue; /* such a wait has run out. The protocol clears it at a delivery */
+	bool is_local;	/* the peer has this end's address */
+	bool is_silent; /* the protocol takes no bytes until the peer has answered a probe */
 
 	/* The layer's; a protocol may read them. */
 	int fd; /* one of its descriptors, or -1 */

@@ -3,11 +3,14 @@
  *
  * A near peer is one for which the device completes requests inside ibv_post_send(), as anyv0 does
  * on one machine. Its connections share a ring, and an empty, fenced write does not complete while
- * that lacks room. For any other peer, what can leave at once is a first congestion window. */
+ * that lacks room. For any other peer, what can leave at once is a first congestion window. A
+ * write to one that has gone waits out the QP's retries, so one that has been quiet is probed
+ * first. */
 #include "ulp/stream/sock.h"
 
 /* In packets of the usual MTU, and half of that window. */
 enum { PACKET = 1024, LONGEST_BURST = 16 };
+#define QUIET (20 * ANYV_MS)
 
 static void post_empty_write(struct anyv_sock *sock, struct anyv_request *request, unsigned flags)
 {
@@ -35,7 +38,7 @@ static void announce(struct anyv_sock *sock)
 
 bool anyv_sock_has_room(const struct anyv_sock *sock)
 {
-	return !sock->awaits_room && sock->burst < LONGEST_BURST;
+	return !sock->awaits_room && !sock->socket.is_silent && sock->burst < LONGEST_BURST;
 }
 
 void anyv_sock_posted(struct anyv_sock *sock, size_t length)
@@ -49,7 +52,9 @@ void anyv_sock_posted(struct anyv_sock *sock, size_t length)
 
 void anyv_sock_delivered(struct anyv_sock *sock)
 {
-	sock->socket.is_overdue = false;
+	sock->socket.is_silent = false;
+	if (sock->distance == ANYV_SOCK_FAR)
+		sock->answered_at = anyv_now();
 	if (++sock->socket.delivered == sock->socket.posted)
 		sock->burst = 0;
 	announce(sock);
@@ -76,13 +81,17 @@ static void on_room(struct anyv_request *request, const struct ibv_wc *wc)
 
 size_t anyv_sock_allowance(struct anyv_sock *sock, const struct anyv_io *io)
 {
-	if (sock->awaits_room)
+	if (sock->awaits_room || sock->socket.is_silent)
 		return 0;
-	if (sock->distance == ANYV_SOCK_UNKNOWN) {
+	if (sock->distance == ANYV_SOCK_UNKNOWN ||
+	    (sock->distance == ANYV_SOCK_FAR && anyv_now() - sock->answered_at > QUIET)) {
 		sock->distance = ANYV_SOCK_FAR;
+		sock->socket.is_silent = true;
 		sock->sounding.done = on_sounded;
 		post_empty_write(sock, &sock->sounding, 0);
 		anyv_sock_posted(sock, 0);
+		if (sock->socket.is_silent)
+			return 0;
 	}
 	if (sock->distance == ANYV_SOCK_FAR)
 		return io->may_queue

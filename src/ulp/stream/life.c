@@ -186,6 +186,7 @@ static int prepare(struct anyv_conn *conn, struct rdma_conn_param *param)
 
 	memcpy(&sock->local, rdma_get_local_addr(conn->id), sizeof(sock->local));
 	memcpy(&sock->peer, rdma_get_peer_addr(conn->id), sizeof(sock->peer));
+	sock->socket.is_local = anyv_sockaddr_same_host(&sock->local, &sock->peer);
 	return sock->protocol->prepare(sock, param);
 }
 

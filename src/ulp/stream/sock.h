@@ -65,6 +65,7 @@ struct anyv_sock {
 	/* delivery.c's */
 	enum { ANYV_SOCK_UNKNOWN, ANYV_SOCK_NEAR, ANYV_SOCK_FAR } distance;
 	unsigned burst; /* packets posted since all were delivered */
+	uint64_t answered_at;
 	bool awaits_room, is_reaping;
 	struct anyv_request sounding, room;
 };

@@ -42,3 +42,21 @@ start_server "${right[@]}" "${perl[@]}" -e 'bind(S, AT) && listen(S, 1) && accep
 run_client "${left[@]}" sh -c '"$@"; [ $? = 137 ]' - "${perl[@]}" \
 	-e 'connect(S, AT) or die; syswrite(S, "x" x 60000) == 60000 and kill KILL => $$'
 wait "$server" || fail_with_output "bytes were lost with a killed writer"
+
+# And what a non-blocking one has, though the network has begun to lose everything. Each end keeps
+# a byte in a file for each that it has passed.
+# shellcheck disable=SC2016
+start_server "${right[@]}" "${perl[@]}" -e 'bind(S, AT) && listen(S, 1) && accept(C, S) or die;' \
+	-e 'open(F, ">", shift) or die; syswrite(F, $_) while sysread(C, $_, 65536); sleep 60' "$scratch/read"
+# shellcheck disable=SC2016
+"${left[@]}" "${perl[@]}" -e 'connect(S, AT) && open(F, ">", shift) or die; alarm 60;' \
+	-e 'send(S, "x", MSG_DONTWAIT) and syswrite(F, "x") until select(undef, undef, undef, 0.001)' \
+	"$scratch/written" &
+writer=$!
+eventually test -s "$scratch/written"
+ip -n left neighbour replace 198.51.100.2 lladdr 02:00:00:00:00:99 dev wire0
+sleep 0.5
+kill -KILL "$writer"
+wait "$writer" || true
+eventually cmp -s -n "$(stat -c %s "$scratch/written")" "$scratch/written" "$scratch/read"
+stop_server
