@@ -1,6 +1,7 @@
 /* Interposers that move bytes. */
 #include "observe/log.h"
 #include "preload/sockets/interpose.h"
+#include "preload/sockets/proxy.h"
 #include "preload/sockets/relay.h"
 
 #include <aio.h>
@@ -18,7 +19,16 @@ enum { FILE_CHUNK = 128 * 1024 };
 		 anyv_fail(EOPNOTSUPP, "an SDP socket that has been shared takes no urgent data"))
 
 #define SEND(fd, message, flags, kernel_call) \
-	TRANSFER(send, fd, message, flags, anyv_relay_finish_write(fd, kernel_call))
+	SERVE_IF(true, ssize_t, anyv_relay_send(fd, message, flags)); \
+	TRANSFER(send, fd, message, flags, kernel_call)
+
+/* After a write that only the kernel can make. */
+static ssize_t relay_at_once(int fd, ssize_t written)
+{
+	if (written > 0)
+		anyv_relay_send(fd, VECTOR(NULL, 0), MSG_NOSIGNAL);
+	return written;
+}
 
 static bool waits_for_all_on_proxy(int fd, int flags)
 {
@@ -165,12 +175,12 @@ static ssize_t transfer_many(int fd, struct mmsghdr *messages, unsigned count, i
 
 	for (; done < ANYV_MIN(count, (unsigned)IOV_MAX); done++) {
 		struct msghdr *message = &messages[done].msg_hdr;
-		ssize_t result = sends ? anyv_fd_sendmsg(fd, message, flags)
-				       : anyv_fd_recvmsg(fd, message, flags & ~MSG_WAITFORONE);
+		ssize_t result = sends ? sendmsg(fd, message, flags)
+				       : recvmsg(fd, message, flags & ~MSG_WAITFORONE);
 		struct anyv_io whole;
 
 		if (result < 0)
-			return done ? done : result;
+			return done ? (ssize_t)done : -errno;
 		messages[done].msg_len = (unsigned)result;
 		if (sends && !anyv_io_start(&whole, message, 0) && (size_t)result < whole.left)
 			return done + 1;
@@ -182,21 +192,15 @@ static ssize_t transfer_many(int fd, struct mmsghdr *messages, unsigned count, i
 
 INTERPOSE(int, sendmmsg, (int fd, struct mmsghdr *messages, unsigned count, int flags))
 {
-	ssize_t sent;
-
-	SERVE(fd, int, transfer_many(fd, messages, count, flags, true));
+	SERVE_IF(messages && (anyv_serves(fd) || anyv_relay_is_own(fd) ||
+			      (count && messages->msg_hdr.msg_name && anyv_is_proxy(fd))),
+		 int, transfer_many(fd, messages, count, flags, true));
 	REFUSE_URGENT_DATA(fd, int, flags);
 	anyv_tcp_fall_back(fd);
 	for (unsigned i = 0; messages && i < ANYV_MIN(count, (unsigned)IOV_MAX); i++)
 		if (messages[i].msg_hdr.msg_control)
 			hand_back_passed(&messages[i].msg_hdr);
-	if (!count || !messages || !messages->msg_hdr.msg_name || !anyv_is_proxy(fd))
-		return NEXT(sendmmsg)(fd, messages, count, flags);
-	sent = sendmsg(fd, &messages->msg_hdr, flags);
-	if (sent < 0)
-		return -1;
-	messages->msg_len = (unsigned)sent;
-	return 1;
+	return NEXT(sendmmsg)(fd, messages, count, flags);
 }
 
 /* The kernel looks at the time-out only between messages, so ending early is within its rules. */
@@ -267,9 +271,10 @@ static ANYV_HAS_CLEANUP ssize_t send_file(int fd, int file, off_t *offset, size_
 
 INTERPOSE(ssize_t, sendfile, (int fd, int file, off_t *offset, size_t count))
 {
-	SERVE(fd, ssize_t, send_file(fd, file, offset, count));
+	SERVE_IF(anyv_serves(fd) || anyv_relay_is_own(fd), ssize_t,
+		 send_file(fd, file, offset, count));
 	anyv_hand_to_kernel(file);
-	SEND(fd, NULL, 0, NEXT(sendfile)(fd, file, offset, count));
+	TRANSFER(send, fd, NULL, 0, NEXT(sendfile)(fd, file, offset, count));
 }
 
 ALIAS(sendfile64, sendfile);
@@ -282,16 +287,22 @@ INTERPOSE(ssize_t, splice,
 {
 	anyv_hand_to_kernel(from);
 	anyv_hand_to_kernel(to);
-	return NEXT(splice)(from, from_offset, to, to_offset, count, flags);
+	return relay_at_once(to, NEXT(splice)(from, from_offset, to, to_offset, count, flags));
 }
 
-#define POSITIONED(name) \
-	INTERPOSE(ssize_t, name, \
-		  (int fd, const struct iovec *pieces, int count, off_t offset, int flags)) \
-	{ \
-		anyv_hand_to_kernel(fd); \
-		return NEXT(name)(fd, pieces, count, offset, flags); \
-	}
+INTERPOSE(ssize_t, preadv2,
+	  (int fd, const struct iovec *pieces, int count, off_t offset, int flags))
+{
+	anyv_hand_to_kernel(fd);
+	return NEXT(preadv2)(fd, pieces, count, offset, flags);
+}
+
+INTERPOSE(ssize_t, pwritev2,
+	  (int fd, const struct iovec *pieces, int count, off_t offset, int flags))
+{
+	anyv_hand_to_kernel(fd);
+	return relay_at_once(fd, NEXT(pwritev2)(fd, pieces, count, offset, flags));
+}
 
 #define ASYNCHRONOUS(name) \
 	INTERPOSE(int, name, (struct aiocb * request)) \
@@ -301,8 +312,6 @@ INTERPOSE(ssize_t, splice,
 	}
 
 // clang-format off
-POSITIONED(preadv2)
-POSITIONED(pwritev2)
 ASYNCHRONOUS(aio_read)
 ASYNCHRONOUS(aio_write)
 // clang-format on

@@ -2,6 +2,7 @@
  * first becomes the kernel's. */
 #include "base/interposed.h"
 #include "preload/sockets/interpose.h"
+#include "preload/sockets/proxy.h"
 #include "preload/sockets/relay.h"
 #include "preload/system_call.h"
 

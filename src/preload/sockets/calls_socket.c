@@ -1,7 +1,7 @@
 /* Interposers that make, name, connect and configure sockets. */
 #include "base/settings.h"
 #include "preload/sockets/interpose.h"
-#include "preload/sockets/relay.h"
+#include "preload/sockets/proxy.h"
 #include "ulp/rds/rds.h"
 #include "ulp/sdp/socket.h"
 
@@ -151,7 +151,7 @@ static int get_name(int (*call)(int, __SOCKADDR_ARG, socklen_t *), int fd, bool 
 	if (room < sizeof(sa_family_t) || address->sa_family != AF_UNIX || !anyv_is_proxy(fd))
 		return 0;
 	*length = room;
-	return anyv_proxy_name(fd, peer, address, length);
+	return anyv_proxy_address(fd, peer, address, length);
 }
 
 INTERPOSE(int, getsockname, (int fd, __SOCKADDR_ARG address, socklen_t *length))

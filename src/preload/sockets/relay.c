@@ -1,19 +1,17 @@
 #include "preload/sockets/relay.h"
 
-#include "base/sockaddr.h"
 #include "observe/log.h"
 #include "preload/sockets/descriptors.h"
-#include "preload/tcp/tcp.h"
+#include "preload/sockets/proxy.h"
 #include "ulp/reactor/kept.h"
 #include "ulp/sdp/socket.h"
 #include "ulp/stream/sock.h"
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -23,130 +21,51 @@
  * wake. */
 enum { HELD = 1, PROXY_BUFFER = 128 * 1024 };
 
-/* A proxy's mode has this while SO_LINGER asks for a reset. Of what any process can set and clear,
- * only the inode can be read after the last close. */
-#define NO_LINGER S_ISVTX
-
-#define MARK "\0anyverbs-sdp" /* in the abstract namespace */
-
-struct proxy_name {
-	sa_family_t family;
-	char mark[sizeof(MARK)];
-	uint64_t inode;			/* makes it unique */
-	struct sockaddr_in6 address[2]; /* its own and its peer's */
+/* While the SDP socket takes nothing, poll() must not find its proxy writable. So this process
+ * fills the proxy with copies of a pattern, which it later drops. Other processes' bytes may come
+ * between the pieces. */
+struct padding {
+	uint64_t time, name;
 };
 
+enum { PADDING_PIECE = 4096 };
+
 struct relay {
+	uint64_t name; /* the inode in its proxy's. First, as the key */
 	struct anyv_socket *socket;
 	struct anyv_observer observer;
 	struct anyv_source source;
 	struct anyv_task pump, tend; /* the second has every lock */
 	struct anyv_node node;
-	uint64_t name; /* the inode in its proxy's */
-	int inode;     /* the proxy's, with O_PATH, which does not keep it open; or -1 */
+	struct padding padding;
+	size_t padding_length;
+	int inode; /* the proxy's, with O_PATH, which does not keep it open; or -1 */
+	int proxy; /* or -1. As in the kernel, blocked writes keep it open */
+	unsigned blocked_writes;
 	bool listens, input_ended, output_ended, was_reset;
-	bool proxy_shut;
+	bool proxy_shut, has_backlog;
 	bool left_unread; /* it was closed so, which resets a connection */
 	bool abandoned;	  /* or shut in both directions */
 };
 
-union rights {
-	struct cmsghdr header;
-	char room[CMSG_SPACE(sizeof(int))];
-};
-
+/* Both change only with every lock. */
 static struct anyv_list relays;
-static atomic_bool has_no_proxy;
+static void *by_name;
 static atomic_uint connections; /* among the relays */
-static char buffers[ANYV_SOCKET_SHARDS][128 * 1024];
+static _Alignas(struct padding) char buffers[ANYV_SOCKET_SHARDS][128 * 1024];
 
-static bool read_name(int fd, struct proxy_name *name)
+static int compare_names(const void *first, const void *second)
 {
-	socklen_t length = sizeof(*name);
-	int saved_errno = errno;
-	bool found = !syscall(SYS_getsockname, fd, name, &length) && length == sizeof(*name) &&
-		     name->family == AF_UNIX && !memcmp(name->mark, MARK, sizeof(MARK));
+	uint64_t a = *(const uint64_t *)first, b = *(const uint64_t *)second;
 
-	errno = saved_errno;
-	return found;
+	return (a > b) - (a < b);
 }
 
-bool anyv_is_proxy(int fd)
+static struct relay *find_connection(uint64_t name)
 {
-	return !anyv_load(&has_no_proxy) && read_name(fd, &(struct proxy_name){ 0 });
-}
+	struct relay **found = tfind(&name, &by_name, compare_names);
 
-void anyv_proxy_look_once(void)
-{
-	int fd = 0;
-
-	while (fd < FD_SETSIZE && !anyv_is_proxy(fd))
-		fd++;
-	anyv_store(&has_no_proxy, fd == FD_SETSIZE);
-}
-
-int anyv_proxy_name(int fd, bool peer, struct sockaddr *address, socklen_t *length)
-{
-	struct proxy_name name = { 0 };
-	socklen_t size;
-
-	if (!read_name(fd, &name) || !name.address[peer].sin6_family)
-		return (int)anyv_fd_result(-ENOTCONN);
-	size = anyv_sockaddr_size(name.address[peer].sin6_family);
-	memcpy(address, &name.address[peer], ANYV_MIN(*length, size));
-	*length = size;
-	return 0;
-}
-
-void anyv_proxy_note_linger(int fd, const struct linger *linger)
-{
-	if (anyv_is_proxy(fd))
-		fchmod(fd, ACCESSPERMS | (linger->l_onoff && !linger->l_linger ? NO_LINGER : 0));
-}
-
-/* A listener's proxy receives its connections' proxies as messages. */
-int anyv_proxy_accept(int fd, struct sockaddr *address, socklen_t *length, int flags)
-{
-	union rights rights = { .room = { 0 } };
-	struct msghdr message = { .msg_iov = &(struct iovec){ &(char){ 0 }, 1 },
-				  .msg_iovlen = 1,
-				  .msg_control = &rights,
-				  .msg_controllen = sizeof(rights) };
-	struct linger linger = { 0 };
-	int type = 0, accepted;
-	ssize_t got;
-
-	getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){ sizeof(type) });
-	if (type != SOCK_SEQPACKET)
-		return (int)anyv_fd_result(-EINVAL);
-	got = recvmsg(fd, &message, flags & SOCK_CLOEXEC ? MSG_CMSG_CLOEXEC : 0);
-	if (got < 0)
-		return -1;
-	if (!got)
-		return (int)anyv_fd_result(anyv_fail(
-			EINVAL, "accept: the process that made this SDP listener has ended"));
-	if (!message.msg_controllen)
-		return (int)anyv_fd_result(-EMFILE);
-	memcpy(&accepted, CMSG_DATA(&rights.header), sizeof(accepted));
-	getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, &(socklen_t){ sizeof(linger) });
-	if (linger.l_onoff)
-		setsockopt(accepted, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
-	if (flags & SOCK_NONBLOCK)
-		fcntl(accepted, F_SETFL, O_NONBLOCK);
-	if (address && length && anyv_proxy_name(accepted, true, address, length))
-		*length = 0;
-	return accepted;
-}
-
-/* The kernel's MSG_WAITALL would drop a reset that follows some bytes. */
-ssize_t anyv_proxy_receive_all(int fd, struct msghdr *message, int flags)
-{
-	uint64_t start = anyv_now();
-	ssize_t got = recvmsg(fd, message, flags & ~MSG_WAITALL);
-
-	if (got <= 0 || flags & (MSG_DONTWAIT | MSG_PEEK) || fcntl(fd, F_GETFL) & O_NONBLOCK)
-		return got;
-	return anyv_tcp_receive_rest(fd, message, (size_t)got, start);
+	return found && !(*found)->listens ? *found : NULL;
 }
 
 static ssize_t transfer(struct relay *relay, bool sends, char *bytes, size_t length, int flags)
@@ -185,6 +104,39 @@ static void pump_input(struct relay *relay, char *buffer)
 	}
 }
 
+static bool takes_bytes(const struct relay *relay)
+{
+	return anyv_socket_events(relay->socket) & POLLOUT;
+}
+
+/* Sends the first of these bytes, or passes over them if they are padding. */
+static ssize_t pass_on(struct relay *relay, char *bytes, size_t length)
+{
+	const size_t unit = sizeof(relay->padding);
+	char *padding = relay->padding_length ? memmem(bytes, length, &relay->padding, unit) : NULL;
+	size_t passed = 0;
+
+	/* A full buffer may end in the middle of the pattern. */
+	if (padding != bytes)
+		return transfer(relay, true, bytes,
+				padding ? (size_t)(padding - bytes)
+					: ANYV_MIN(length, sizeof(buffers[0]) - HELD - unit),
+				0);
+	if (!relay->proxy_shut && !takes_bytes(relay))
+		return -EAGAIN;
+	while (passed + unit <= length && !memcmp(bytes + passed, &relay->padding, unit))
+		passed += unit;
+	relay->padding_length -= passed;
+	return (ssize_t)passed;
+}
+
+static void end_output(struct relay *relay)
+{
+	relay->output_ended = true;
+	shutdown(relay->source.fd, SHUT_RD);
+	anyv_socket_defer(relay->socket, &relay->tend);
+}
+
 static void pump_output(struct relay *relay, char *buffer)
 {
 	while (!relay->output_ended) {
@@ -192,45 +144,172 @@ static void pump_output(struct relay *relay, char *buffer)
 				     MSG_DONTWAIT | MSG_PEEK) -
 				HELD;
 
+		relay->has_backlog = moved > 0;
 		if (moved > 0)
-			moved = transfer(relay, true, buffer + HELD, (size_t)moved, 0);
+			moved = pass_on(relay, buffer + HELD, (size_t)moved);
 		else if (!relay->proxy_shut)
 			return;
 		if (moved == -EAGAIN)
 			return;
-		if (moved > 0) {
+		if (moved > 0)
 			recv(relay->source.fd, buffer, (size_t)moved, MSG_DONTWAIT);
-			continue;
-		}
-		relay->output_ended = true;
-		shutdown(relay->source.fd, SHUT_RD);
-		anyv_socket_defer(relay->socket, &relay->tend);
+		else
+			end_output(relay);
 	}
 }
 
-ssize_t anyv_relay_finish_write(int fd, ssize_t written)
+static bool shows(int fd, short events)
 {
-	struct proxy_name name = { 0 };
+	struct pollfd state = { .fd = fd, .events = events };
 
-	if (written <= 0 || !anyv_load(&connections) || !read_name(fd, &name) ||
-	    !anyv_sockets_are_live())
-		return written;
-	anyv_sockets_lock();
-	anyv_list_for_each (node, &relays) {
-		struct relay *relay = ANYV_CONTAINER(node, struct relay, node);
-		struct anyv_socket *socket = relay->socket;
+	return poll(&state, 1, 0) > 0 && state.revents & events;
+}
 
-		if (relay->name != name.inode || relay->listens)
-			continue;
-		socket->references++;
-		anyv_sockets_hold(1U << socket->shard);
-		pump_output(relay, buffers[socket->shard]);
-		anyv_socket_await_delivery(socket, socket->posted);
-		anyv_fd_leave(socket);
-		return written;
+/* Dropping even one piece gives the edge that EPOLLET waits for after a short write. */
+static void pad(struct relay *relay, int proxy)
+{
+	struct padding *piece = (void *)buffers[relay->socket->shard];
+	size_t length = takes_bytes(relay) ? sizeof(*piece) : PADDING_PIECE;
+
+	if (!relay->padding_length)
+		relay->padding = (struct padding){ anyv_now(), relay->name };
+	for (size_t i = 0; i < length / sizeof(*piece); i++)
+		piece[i] = relay->padding;
+	while (shows(proxy, POLLOUT) &&
+	       send(proxy, piece, length, MSG_DONTWAIT | MSG_NOSIGNAL) > 0) {
+		relay->padding_length += length;
+		if (length < PADDING_PIECE)
+			break;
 	}
+}
+
+struct own_write {
+	struct anyv_io io;
+	struct anyv_proxy_name name;
+	int fd;
+	bool is_blocked;
+	struct _pthread_cleanup_buffer cleanup;
+};
+
+/* Another thread may have closed it during a wait. */
+static bool has_descriptor(const struct own_write *write)
+{
+	struct anyv_proxy_name now;
+
+	return anyv_proxy_read_name(write->fd, &now) && now.inode == write->name.inode;
+}
+
+/* The relay may have ended during a wait. */
+static ssize_t send_after_backlog(struct anyv_socket *socket, struct anyv_io *io)
+{
+	struct own_write *write = ANYV_CONTAINER(io, struct own_write, io);
+	struct relay *relay = find_connection(write->name.inode);
+	ssize_t result;
+
+	if (!relay)
+		return -EPIPE;
+	relay->proxy_shut |= shows(relay->source.fd, POLLRDHUP);
+	pump_output(relay, buffers[socket->shard]);
+	if (relay->output_ended || relay->proxy_shut)
+		return -EPIPE;
+	result = relay->has_backlog ? -EAGAIN : socket->ops->send(socket, io);
+	if (result < 0 && result != -EAGAIN) {
+		relay->was_reset |= result != -EPIPE;
+		end_output(relay);
+	}
+	if (result == -EAGAIN && io->may_queue && !write->is_blocked && has_descriptor(write)) {
+		write->is_blocked = true;
+		if (!relay->blocked_writes++)
+			relay->proxy = anyv_kept_open(fcntl(write->fd, F_DUPFD_CLOEXEC, 0));
+	}
+	return result;
+}
+
+static void unblock(void *pointer)
+{
+	struct own_write *write = pointer;
+	struct relay *relay;
+
+	if (!write->is_blocked || anyv_caller.inside)
+		return;
+	anyv_sockets_lock_shards(1U << write->name.shard);
+	relay = find_connection(write->name.inode);
+	if (relay && !--relay->blocked_writes)
+		anyv_kept_close(&relay->proxy);
+	write->is_blocked = false;
 	anyv_sockets_unlock();
-	return written;
+}
+
+/* Returns with its shard's lock, unless it is NULL. */
+static struct relay *lock_own(int fd, struct anyv_proxy_name *name)
+{
+	struct relay *relay;
+
+	if (!anyv_load(&connections) || anyv_caller.inside || !anyv_proxy_read_name(fd, name) ||
+	    !anyv_sockets_are_live())
+		return NULL;
+	anyv_sockets_lock_shards(1U << name->shard % ANYV_SOCKET_SHARDS);
+	relay = find_connection(name->inode);
+	if (!relay)
+		anyv_sockets_unlock();
+	return relay;
+}
+
+bool anyv_relay_is_own(int fd)
+{
+	bool is_own = lock_own(fd, &(struct anyv_proxy_name){ 0 });
+
+	if (is_own)
+		anyv_sockets_unlock();
+	return is_own;
+}
+
+/* Any process that has the proxy may have changed them. */
+static void read_modes(struct anyv_socket *socket, int proxy)
+{
+	struct timeval time = { 0 };
+
+	socket->nonblocking = fcntl(proxy, F_GETFL) & O_NONBLOCK;
+	if (!socket->nonblocking)
+		getsockopt(proxy, SOL_SOCKET, SO_SNDTIMEO, &time, &(socklen_t){ sizeof(time) });
+	socket->send_timeout = (uint64_t)time.tv_sec * ANYV_SECOND + (uint64_t)time.tv_usec * 1000;
+}
+
+ANYV_HAS_CLEANUP ssize_t anyv_relay_send(int fd, const struct msghdr *message, int flags)
+{
+	struct own_write write;
+	struct relay *relay = message ? lock_own(fd, &write.name) : NULL;
+	struct anyv_socket *socket;
+	struct msghdr copy;
+	ssize_t result;
+
+	if (!relay)
+		return -EBADF;
+	copy = *message;
+	if (anyv_io_start(&write.io, &copy, flags)) { /* the kernel knows the error */
+		anyv_sockets_unlock();
+		return -EBADF;
+	}
+	write.fd = fd;
+	write.is_blocked = false;
+	write.io.fd = -1;
+	write.io.copies = true;
+	socket = relay->socket;
+	socket->references++;
+	read_modes(socket, fd);
+	_pthread_cleanup_push(&write.cleanup, unblock, &write);
+	result = anyv_socket_send_with(socket, &write.io, send_after_backlog);
+	if (!result) /* an empty write has sent the backlog */
+		anyv_socket_await_delivery(socket, socket->posted);
+	relay = find_connection(write.name.inode);
+	if (relay && (write.io.left || !takes_bytes(relay)) && has_descriptor(&write))
+		pad(relay, fd);
+	anyv_fd_leave(socket);
+	unblock(&write);
+	_pthread_cleanup_pop(&write.cleanup, 0);
+	if (result == -EPIPE && !(flags & MSG_NOSIGNAL))
+		pthread_kill(pthread_self(), SIGPIPE);
+	return result;
 }
 
 static int open_relay(struct anyv_socket *socket, bool listens);
@@ -242,12 +321,6 @@ static void pump_connections(struct relay *relay)
 
 	while (poll(&room, 1, 0) > 0 && room.revents == POLLOUT &&
 	       !relay->socket->ops->accept(relay->socket, &child)) {
-		union rights rights = { .header = { CMSG_LEN(sizeof(int)), SOL_SOCKET,
-						    SCM_RIGHTS } };
-		struct msghdr message = { .msg_iov = &(struct iovec){ &(char){ 0 }, 1 },
-					  .msg_iovlen = 1,
-					  .msg_control = &rights,
-					  .msg_controllen = sizeof(rights) };
 		int proxy = open_relay(child, false);
 
 		if (proxy < 0) {
@@ -257,8 +330,7 @@ static void pump_connections(struct relay *relay)
 			child->ops->close(child);
 			continue;
 		}
-		memcpy(CMSG_DATA(&rights.header), &proxy, sizeof(proxy));
-		sendmsg(room.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+		anyv_proxy_offer(room.fd, proxy);
 		close(proxy);
 	}
 }
@@ -266,11 +338,9 @@ static void pump_connections(struct relay *relay)
 /* As TCP does, without waiting for what is unsent: the peer may never read it. */
 static bool closes_with_reset(struct relay *relay)
 {
-	struct stat status;
-
 	return relay->abandoned && !relay->listens &&
 	       (relay->left_unread || transfer(relay, false, &(char){ 0 }, 1, MSG_PEEK) > 0 ||
-		(!fstat(relay->inode, &status) && status.st_mode & NO_LINGER));
+		anyv_proxy_resets(relay->inode));
 }
 
 static bool is_over(const struct relay *relay)
@@ -279,8 +349,10 @@ static bool is_over(const struct relay *relay)
 	       (relay->was_reset && relay->input_ended);
 }
 
-static void close_descriptors(struct relay *relay)
+static void let_go(struct relay *relay)
 {
+	tdelete(relay, &by_name, compare_names);
+	anyv_kept_close(&relay->proxy);
 	anyv_kept_close(&relay->source.fd);
 	anyv_kept_close(&relay->inode);
 }
@@ -307,7 +379,7 @@ static void tend(struct anyv_task *task)
 	anyv_reactor_watch(anyv_socket_reactor(socket), &relay->source, 0);
 	if (!relay->was_reset)
 		recv(relay->source.fd, &(char){ 0 }, HELD, MSG_DONTWAIT);
-	close_descriptors(relay);
+	let_go(relay);
 	anyv_socket_put(socket);
 	anyv_sockets_linger(-!relay->listens);
 	connections -= !relay->listens;
@@ -341,20 +413,20 @@ static void proxy_changed(struct anyv_source *source, uint32_t events)
 	relay->proxy_shut |= events & EPOLLRDHUP;
 	relay->abandoned |= events & EPOLLHUP;
 	relay->left_unread |= events & EPOLLERR;
-	socket_changed(&relay->observer, 0);
+	anyv_socket_changed(relay->socket, 0);
 }
 
 static void forget_relays(void)
 {
 	connections = 0;
 	for (struct anyv_node *node; (node = anyv_list_pop(&relays));)
-		close_descriptors(ANYV_CONTAINER(node, struct relay, node));
+		let_go(ANYV_CONTAINER(node, struct relay, node));
 }
 
 static int name_proxy(int proxy, struct relay *relay)
 {
-	struct proxy_name name = { .family = AF_UNIX, .mark = MARK };
-	struct stat status;
+	struct anyv_proxy_name name = { .shard = relay->socket->shard };
+	int error;
 
 	for (int peer = 0; peer < 2; peer++) {
 		struct sockaddr_storage address = { 0 };
@@ -362,10 +434,9 @@ static int name_proxy(int proxy, struct relay *relay)
 		relay->socket->ops->name(relay->socket, peer, &address);
 		memcpy(&name.address[peer], &address, sizeof(name.address[peer]));
 	}
-	if (fstat(proxy, &status))
-		return -errno;
-	relay->name = name.inode = status.st_ino;
-	return bind(proxy, (struct sockaddr *)&name, sizeof(name)) ? -errno : 0;
+	error = anyv_proxy_bind(proxy, &name);
+	relay->name = name.inode;
+	return error ? error : tsearch(relay, &by_name, compare_names) ? 0 : -ENOMEM;
 }
 
 /* Returns the proxy. */
@@ -387,6 +458,7 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 				.source = { .fd = anyv_kept_open(ends[1]), .ready = proxy_changed },
 				.pump.run = pump,
 				.tend.run = tend,
+				.proxy = -1,
 				.listens = listens };
 	setsockopt(ends[0], SOL_SOCKET, SO_SNDBUF, &(int){ PROXY_BUFFER }, sizeof(int));
 	error = !listens && send(ends[0], "", HELD, MSG_NOSIGNAL) < 0 ? -errno
@@ -395,6 +467,7 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 		error = anyv_reactor_watch(anyv_socket_reactor(socket), &relay->source,
 					   EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET);
 	if (error) {
+		tdelete(relay, &by_name, compare_names);
 		close(ends[0]);
 		anyv_kept_close(&relay->source.fd);
 		free(relay);
@@ -402,7 +475,6 @@ static int open_relay(struct anyv_socket *socket, bool listens)
 	}
 	snprintf(path, sizeof(path), "/proc/thread-self/fd/%d", ends[0]);
 	relay->inode = anyv_kept_open(open(path, O_PATH | O_CLOEXEC));
-	anyv_store(&has_no_proxy, false);
 	socket->linger.l_onoff = 0; /* the proxy's counts from now on */
 	socket->references++;
 	anyv_list_append(&socket->observers, &relay->observer.node);
@@ -512,6 +584,8 @@ void anyv_relay_close_proxies(void)
 {
 	bool closed = false;
 
+	anyv_list_for_each (node, &relays)
+		anyv_kept_close(&ANYV_CONTAINER(node, struct relay, node)->proxy);
 	if (relays.first)
 		anyv_each_descriptor(close_if_proxy, &closed);
 	/* A thread's blocked call keeps a proxy open. This changes no id, but libc interrupts every

@@ -51,6 +51,8 @@ void anyv_fd_leave(struct anyv_socket *socket)
 /* Why a call cannot go on with its descriptor, or 0. */
 static int check_descriptor(const struct anyv_socket *socket, const struct anyv_io *io)
 {
+	if (io->fd < 0)
+		return 0;
 	if (socket->substituted)
 		return -EBADF;
 	return socket->replaced && anyv_fd_find(io->fd) != socket ? -EINTR : 0;
@@ -106,7 +108,7 @@ static int await(struct anyv_socket *socket, struct anyv_io *io, bool *looked)
 		return block(socket, io, 0, true, NULL);
 	*looked = true;
 	anyv_sockets_serve(false);
-	return socket->substituted ? -EBADF : 0;
+	return socket->substituted && io->fd >= 0 ? -EBADF : 0;
 }
 
 int anyv_fd_socket(anyv_socket_maker *make, int family, int type, int protocol)

@@ -32,7 +32,7 @@ struct anyv_io {
 	const struct iovec *piece;
 	size_t offset;
 	uint64_t timeout, deadline;
-	int fd;
+	int fd; /* or -1, if the call outlasts the socket's descriptors */
 	bool waited;
 	bool may_queue; /* the caller can wait for more than a congestion window */
 	bool copies;	/* the protocol has chosen not to lend these buffers */

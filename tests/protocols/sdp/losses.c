@@ -46,7 +46,7 @@ static void read_after_a_stop(int told, bool is_reset)
 	exit(0);
 }
 
-static void fill_the_window(int go, bool dies)
+static void fill_the_window(int go, bool dies, bool is_shared)
 {
 	static char block[10000];
 	int fd = dial();
@@ -55,6 +55,8 @@ static void fill_the_window(int go, bool dies)
 		put(fd, 0, 100000);
 		expect(fd, 0, 1);
 	}
+	if (is_shared)
+		fork_briefly();
 	CHECK(read(go, block, 1) == 1);
 	for (ssize_t sent = 0; sent >= 0; sent = send(fd, block, sizeof(block), MSG_DONTWAIT)) {
 		shared->accepted += (size_t)sent;
@@ -66,7 +68,7 @@ static void fill_the_window(int go, bool dies)
 	exit(0);
 }
 
-static void outlive_the_writer(bool dies)
+static void outlive_the_writer(bool dies, bool is_shared)
 {
 	int told[2], status;
 	pid_t reader, writer;
@@ -76,7 +78,7 @@ static void outlive_the_writer(bool dies)
 		read_after_a_stop(told[1], dies);
 	CHECK(read(told[0], &status, 1) == 1);
 	if (!(writer = fork()))
-		fill_the_window(told[0], dies);
+		fill_the_window(told[0], dies, is_shared);
 	CHECK(waitpid(reader, NULL, WUNTRACED) == reader && write(told[1], "", 1) == 1);
 	CHECK(waitpid(writer, &status, 0) == writer && !kill(reader, SIGCONT));
 	await_child(reader);
@@ -85,12 +87,17 @@ static void outlive_the_writer(bool dies)
 
 static void a_killed_writer_loses_nothing(void)
 {
-	outlive_the_writer(true);
+	outlive_the_writer(true, false);
+}
+
+static void a_killed_relay_loses_none_of_its_own(void)
+{
+	outlive_the_writer(true, true);
 }
 
 static void exit_needs_nothing_of_a_stopped_reader(void)
 {
-	outlive_the_writer(false);
+	outlive_the_writer(false, false);
 }
 
 static void closing_unknown_descriptors_does_no_harm(void)
@@ -218,8 +225,14 @@ static void a_relay_rests_while_its_peer_is_stopped(void)
 		put(fd, 0, 100000);
 	CHECK(waitpid(peer, NULL, WUNTRACED) == peer);
 	share(fd);
-	for (; poll(&(struct pollfd){ fd, POLLOUT, 0 }, 1, 30); shared->accepted += 10000)
-		put(fd, shared->accepted, 10000);
+	while (poll(&(struct pollfd){ fd, POLLOUT, 0 }, 1, 30)) {
+		char bytes[10000];
+		ssize_t sent;
+
+		fill(bytes, shared->accepted, sizeof(bytes));
+		sent = send(fd, bytes, sizeof(bytes), MSG_DONTWAIT);
+		shared->accepted += sent < 0 ? 0 : (size_t)sent;
+	}
 	CHECK(!close(open_socket(NATIVE)) && !kill(peer, SIGCONT));
 	expect(fd, 0, 100000);
 	await_child(peer);
@@ -311,6 +324,7 @@ int main(void)
 		void (*run)(void);
 	} cases[] = {
 		NAMED(a_killed_writer_loses_nothing),
+		NAMED(a_killed_relay_loses_none_of_its_own),
 		NAMED(exit_needs_nothing_of_a_stopped_reader),
 		NAMED(closing_unknown_descriptors_does_no_harm),
 		NAMED(dup2_and_a_signal_end_a_read),

@@ -2,7 +2,6 @@
 
 #include "pairs.h"
 
-#include <dlfcn.h>
 #include <signal.h>
 #include <sys/wait.h>
 
@@ -10,7 +9,7 @@ long (*raw_call)(long number, ...);
 
 __attribute__((constructor)) static void find_raw_call(void)
 {
-	raw_call = dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall");
+	raw_call = find_in_libc("syscall");
 }
 
 union rights {

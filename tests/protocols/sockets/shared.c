@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
 
@@ -185,6 +186,71 @@ static void a_closed_writer_holds_up_no_other(enum kind kind)
 	CHECK(errno == ECONNRESET || errno == EPIPE);
 }
 
+static void close_cuts_no_write_short(enum kind kind)
+{
+	pthread_t writer;
+	int ends[2];
+
+	open_pair(kind, ends);
+	fork_briefly();
+	fill(written, 0, sizeof(written));
+	OK(pthread_create(&writer, NULL, write_in_one_call, &ends[0]));
+	await_events(ends[1], POLLIN);
+	usleep(100000); /* until it has blocked */
+	OK(close(ends[0]));
+	read_in_one_call(&ends[1]);
+	CHECK(!pthread_join(writer, NULL) && !memcmp(received, written, sizeof(written)));
+	expect_end(ends[1]);
+}
+
+/* Each writer's bytes count up, and their top bit tells whose they are. */
+static void write_on_edges(int fd, int top_bit)
+{
+	struct epoll_event event = { .events = EPOLLOUT | EPOLLET };
+	int epoll = epoll_create1(0);
+
+	for (size_t i = 0; i < sizeof(written); i++)
+		written[i] = (char)(top_bit | (int)(i % 127));
+	OK(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event));
+	for (size_t done = 0, size = 1; done < sizeof(written) / 2; size = size * 7 % 99991) {
+		size_t wanted =
+			size < sizeof(written) / 2 - done ? size : sizeof(written) / 2 - done;
+		ssize_t sent = send(fd, written + done, wanted, MSG_DONTWAIT);
+
+		CHECK(sent > 0 || errno == EAGAIN);
+		done += sent < 0 ? 0 : (size_t)sent;
+		if (sent < (ssize_t)wanted)
+			CHECK_EQ(epoll_wait(epoll, &event, 1, PATIENCE_MS), 1);
+	}
+}
+
+static void read_two_writers_slowly(int fd)
+{
+	size_t counts[2] = { 0 };
+
+	OK(setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){ SOME }, sizeof(int)));
+	for (ssize_t got; (got = read(fd, received, 4 * SOME)); usleep(500)) {
+		CHECK_GE(got, 1);
+		for (ssize_t i = 0; i < got; i++)
+			CHECK_EQ(received[i] & 127, counts[received[i] >> 7 & 1]++ % 127);
+	}
+	CHECK(counts[0] == sizeof(written) / 2 && counts[1] == counts[0]);
+}
+
+static void two_processes_fill_a_socket(enum kind kind)
+{
+	pid_t reader, other;
+	int fd = with_client(kind, read_two_writers_slowly, &reader);
+
+	other = fork();
+	write_on_edges(fd, other ? 0 : 128);
+	if (!other)
+		exit(0);
+	await_child(other);
+	OK(close(fd));
+	await_child(reader);
+}
+
 static void *read_for_ever(void *fd)
 {
 	(void)!read(*(int *)fd, &(char){ 0 }, 1);
@@ -336,6 +402,8 @@ const struct test_case shared_cases[] = {
 	CASE(addresses_are_ignored_after_a_fork),
 	CASE(waiting_for_all_keeps_a_reset),
 	CASE(a_closed_writer_holds_up_no_other),
+	CASE(close_cuts_no_write_short),
+	CASE(two_processes_fill_a_socket),
 	CASE(exit_waits_for_no_reader),
 	CASE(exec_closes_as_close_does),
 	CASE(exec_stops_other_writers),
