@@ -36,6 +36,17 @@ foreach(part abi/verbs ulp abi/rdmacm preload cli)
 	add_subdirectory(${part})
 endforeach()
 
+# The sanitizers are to see every block of ours.
+if(NOT ANYV_SANITIZE AND NOT ANYV_FUZZ)
+	add_library(anyv_allocation OBJECT abi/allocation.c)
+	set_target_properties(anyv_allocation PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+	target_link_options(anyv_allocation INTERFACE
+		LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=free)
+	foreach(library anyv_verbs anyv_rdmacm anyverbs-sockets)
+		target_link_libraries(${library} PRIVATE anyv_allocation)
+	endforeach()
+endif()
+
 # Many tests take all of these, and each would optimise them anew as it links.
 if(ANYV_TESTS AND CMAKE_INTERPROCEDURAL_OPTIMIZATION AND CMAKE_C_COMPILER_ID STREQUAL GNU)
 	set_property(TARGET anyv_core anyv_ulp anyv_socket anyv_stream anyv_sdp

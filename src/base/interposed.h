@@ -60,7 +60,16 @@ extern struct anyv_loads {
 
 /* Of the sockets library, if that is loaded. It needs its connections, so it precedes will_exit. */
 void anyverbs_finish_sockets(void);
-/* Of the same, which stands between our free() and the program's allocator. */
-void *anyverbs_programs_free(void);
-/* Of the same. A socket call may wait for the calling thread, which takes no signal. */
-void anyverbs_note_library_thread(void);
+
+/* Of the same; see preload/sockets/heap.h. */
+extern const struct anyv_socket_heap {
+	bool (*is_wanted)(void); /* by the calling thread, now */
+	bool (*has)(const void *block);
+	void *(*take)(size_t alignment, size_t size, bool zeroes);
+	void *(*resize)(void *block, size_t size);
+	void (*give)(void *block);
+	/* A socket call may wait for the calling thread, which takes no signal. */
+	void (*note_library_thread)(void);
+	/* The free() that its interposer passes other blocks to. */
+	void *(*next_free)(void);
+} anyverbs_socket_heap;

@@ -224,14 +224,14 @@ static void serve_once(void)
 	}
 }
 
-#pragma weak anyverbs_note_library_thread
+#pragma weak anyverbs_socket_heap
 
 static void *run_thread(void *unused)
 {
 	int error;
 
-	if (anyverbs_note_library_thread)
-		anyverbs_note_library_thread();
+	if (&anyverbs_socket_heap)
+		anyverbs_socket_heap.note_library_thread();
 	pthread_setname_np(pthread_self(), "anyverbs");
 	/* The starter holds the lock on this thread's behalf. */
 	lock_depth++;

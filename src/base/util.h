@@ -33,6 +33,11 @@ static inline uint64_t anyv_align_up(uint64_t value, uint64_t unit)
 	return (value + unit - 1) & ~(unit - 1);
 }
 
+static inline size_t anyv_saturated_product(size_t count, size_t size)
+{
+	return __builtin_mul_overflow(count, size, &size) ? SIZE_MAX : size;
+}
+
 static inline uint32_t anyv_power_of_two_above(uint32_t at_least)
 {
 	return at_least <= 1 ? 1 : 1U << (32 - __builtin_clz(at_least - 1));

@@ -68,7 +68,7 @@ static unsigned bucket_of(unsigned class, uint64_t granule)
 	return (unsigned)(granule + class * 0x9e37U) % BUCKETS;
 }
 
-#pragma weak anyverbs_programs_free
+#pragma weak anyverbs_socket_heap
 
 static void *object_of(void *function)
 {
@@ -80,10 +80,10 @@ static void *object_of(void *function)
 /* glibc's and the sanitizers' pass no interposer. */
 void anyv_memory_identify_allocator(void)
 {
-	void *allocator = object_of((void *)malloc);
+	void *allocator = object_of(dlsym(RTLD_DEFAULT, "malloc")); /* ours is wrapped */
 
-	if (anyverbs_programs_free && allocator == object_of((void *)anyverbs_programs_free))
-		allocator = object_of(anyverbs_programs_free());
+	if (&anyverbs_socket_heap && allocator == object_of((void *)anyverbs_socket_heap.next_free))
+		allocator = object_of(anyverbs_socket_heap.next_free());
 	anyv_devices()->allocator_calls_libc = !__sanitizer_get_allocated_size && allocator &&
 					       allocator != object_of((void *)gnu_get_libc_version);
 }

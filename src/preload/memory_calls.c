@@ -407,11 +407,12 @@ DECLARE_NEXT(free)
  * allocators unmap through the functions above. */
 static bool is_glibc;
 
-#pragma weak anyverbs_programs_free
+#pragma weak anyverbs_socket_heap
 
 __attribute__((constructor)) static void identify_allocator(void)
 {
-	void *programs = anyverbs_programs_free ? anyverbs_programs_free() : (void *)NEXT(free);
+	void *programs =
+		&anyverbs_socket_heap ? anyverbs_socket_heap.next_free() : (void *)NEXT(free);
 	Dl_info allocator, libc;
 
 	is_glibc = dladdr(programs, &allocator) && dladdr((void *)gnu_get_libc_version, &libc) &&
@@ -423,25 +424,12 @@ __attribute__((no_sanitize_address)) static bool has_own_mapping(const void *blo
 	return ((const size_t *)block)[-1] & 2;
 }
 
-/* dlsym() may itself free an old error message, which is then lost. */
-static bool has_next_free(void)
-{
-	static _Thread_local __attribute__((tls_model("initial-exec"))) volatile bool is_looking;
-
-	if (!atomic_load_explicit(&next_free, memory_order_relaxed) && !is_looking) {
-		is_looking = true;
-		(void)NEXT(free);
-		is_looking = false;
-	}
-	return atomic_load_explicit(&next_free, memory_order_relaxed);
-}
-
 static inline void release(void *block, const char *call)
 {
 	uintptr_t before = heap_end();
 	struct change change = { 0 };
 
-	if (!has_next_free())
+	if (!HAS_NEXT(free))
 		return;
 	if (block && device() && is_glibc)
 		change = begin((uintptr_t)block, malloc_usable_size(block),

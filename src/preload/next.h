@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 
 /* The version of libc's oldest symbols. */
 #ifdef __x86_64__
@@ -24,6 +25,21 @@ static inline function find_next(_Atomic function *cache, const char *name)
 	return next;
 }
 
+/* For the allocator's functions, which are called before any constructor. dlsym() may call them
+ * too, and copes with a failure. */
+static inline bool has_next(_Atomic function *cache, const char *name)
+{
+	static _Thread_local __attribute__((tls_model("initial-exec"))) volatile bool is_looking;
+
+	if (!atomic_load_explicit(cache, memory_order_relaxed) && !is_looking) {
+		is_looking = true;
+		find_next(cache, name);
+		is_looking = false;
+	}
+	return atomic_load_explicit(cache, memory_order_relaxed);
+}
+
+#define HAS_NEXT(name) has_next(&next_##name, #name)
 #define NEXT(name) ((__typeof__(name) *)find_next(&next_##name, #name))
 
 /* Looked up at load, since dlsym is unsafe in a signal handler and clears dlerror(); and on demand,

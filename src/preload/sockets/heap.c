@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+void __lsan_register_root_region(const void *start, size_t length) __attribute__((weak));
+
 enum { ORDERS = 40, FIRST_EXTENT = 256 << 10, STAGGER = 2048 };
 
 /* Large slots that are free keep this much in pages, since faulting them in again is slow. */
@@ -54,6 +56,9 @@ static char *carve(size_t size)
 
 		if (pages == MAP_FAILED)
 			return NULL;
+		/* A leak checker must see what the blocks point to. */
+		if (__lsan_register_root_region)
+			__lsan_register_root_region(pages, length);
 		extent = &heap.extents[count];
 		*extent = (struct heap_extent){ pages, length, start = 0 };
 		anyv_release(&heap.extent_count, count + 1);
@@ -123,6 +128,20 @@ void anyv_heap_give(void *block)
 	do
 		slot->next = first;
 	while (!atomic_compare_exchange_weak(list, &first, slot));
+}
+
+void *anyv_heap_resize(void *block, size_t size)
+{
+	void *moved;
+
+	if (block && size <= anyv_heap_usable(block))
+		return block;
+	moved = anyv_heap_take(0, size, false);
+	if (moved && block) {
+		memcpy(moved, block, anyv_heap_usable(block));
+		anyv_heap_give(block);
+	}
+	return moved;
 }
 
 bool anyv_heap_has(const void *block)

@@ -2,6 +2,7 @@
 
 #include "base/timer.h"
 #include "observe/log.h"
+#include "preload/sockets/heap.h"
 #include "preload/tcp/handshake.h"
 #include "preload/tcp/kernel.h"
 #include "preload/tcp/thread.h"
@@ -150,14 +151,23 @@ static bool send_socket(struct anyv_tcp_move *move, int fd)
 	return !error;
 }
 
-/* Starting a thread is not safe in a signal handler. Handlers write, and have a signal blocked. */
+/* Starting a thread is not safe in a signal handler. Handlers write, and have a signal blocked.
+ * Where the start would use the program's allocator, any handler that could be running counts. */
 static bool may_be_in_handler(bool sends)
 {
 	uint64_t blocked = 0;
 
-	if (sends)
-		ANYV_KERNEL(rt_sigprocmask, SIG_BLOCK, 0, (long)&blocked, sizeof(blocked));
-	return blocked;
+	ANYV_KERNEL(rt_sigprocmask, SIG_BLOCK, 0, (long)&blocked, sizeof(blocked));
+	for (int number = 1; number < NSIG && !anyv_heap_serves_libc; number++) {
+		struct sigaction action;
+		bool is_fault = number == SIGSEGV || number == SIGBUS || number == SIGFPE;
+
+		if (!sigaction(number, NULL, &action) && action.sa_handler != SIG_DFL &&
+		    action.sa_handler != SIG_IGN &&
+		    (blocked >> (number - 1) & 1 || (action.sa_flags & SA_NODEFER && !is_fault)))
+			return true;
+	}
+	return sends && blocked;
 }
 
 static void offer(struct anyv_tcp_file *file, bool sends)

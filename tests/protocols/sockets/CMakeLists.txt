@@ -35,8 +35,13 @@ if(NOT ANYV_SANITIZE)
 	target_compile_definitions(socket_uncounted_pairs PRIVATE malloc=__libc_malloc free=__libc_free)
 	add_executable(socket_in_malloc in_malloc.c)
 	target_link_libraries(socket_in_malloc socket_uncounted_pairs socket_allocator)
-	add_test(NAME sockets.in_malloc COMMAND ${harness}/isolated
-		$<TARGET_FILE:anyverbs> run --private --sockets -- $<TARGET_FILE:socket_in_malloc>)
+	add_executable(socket_in_own_malloc in_malloc.c allocator.c)
+	target_compile_definitions(socket_in_own_malloc PRIVATE COMES_FIRST)
+	target_link_libraries(socket_in_own_malloc socket_uncounted_pairs)
+	foreach(name in_malloc in_own_malloc)
+		add_test(NAME sockets.${name} COMMAND ${harness}/isolated
+			$<TARGET_FILE:anyverbs> run --private --sockets -- $<TARGET_FILE:socket_${name}>)
+	endforeach()
 
 	# Programs whose allocator could not take our blocks back, or would not look into them.
 	add_executable(socket_with_allocator abrupt.c allocator.c)

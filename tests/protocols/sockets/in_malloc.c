@@ -1,11 +1,16 @@
 /* A signal handler that has interrupted malloc() makes socket calls. Neither they nor the threads
- * that they may wait for can then use the program's allocator. */
+ * that they may wait for can then use the program's allocator. With -DCOMES_FIRST that is in the
+ * executable, and a socket of each kind is made beforehand. */
 #include "allocator.h"
 #include "pairs.h"
 
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
+
+#ifndef COMES_FIRST
+#define COMES_FIRST 0
+#endif
 
 enum { MANY = 300, BULK = 1 << 20 };
 
@@ -29,11 +34,28 @@ static void wait_in_every_way(int fd)
 	OK(close(epoll));
 }
 
-static void use_stream(enum kind kind)
-{
-	int ends[2], copy;
+static int ends[2];
+static struct sockaddr_in address;
 
-	open_sdp_pair(kind, ends);
+static void open_sdp(void)
+{
+	open_sdp_pair(NATIVE, ends);
+}
+
+static void open_tcp(void)
+{
+	open_sdp_pair(MOVED, ends);
+}
+
+static void open_unused_tcp(void)
+{
+	open_pair(MOVED, ends);
+}
+
+static void use_stream(void)
+{
+	int copy;
+
 	for (int round = 0; round < 4; round++) {
 		ssize_t sent = send(ends[0], bytes, BULK, MSG_DONTWAIT);
 
@@ -49,31 +71,40 @@ static void use_stream(enum kind kind)
 	OK(close(copy) || close(ends[0]) || close(ends[1]));
 }
 
-static void use_sdp(void)
+/* Enough to make it move, for which a thread must start. */
+static void use_busily(void)
 {
-	use_stream(NATIVE);
+	for (int i = 0; i < 100; i++) {
+		put(ends[i % 2], 0, 1);
+		expect(ends[!(i % 2)], 0, 1);
+	}
+	use_stream();
 }
 
-static void use_tcp(void)
+static void open_rds(void)
 {
-	use_stream(MOVED);
+	address = (struct sockaddr_in){ .sin_family = AF_INET,
+					.sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
+	ends[0] = socket(AF_RDS, SOCK_SEQPACKET, 0);
+	OK(bind(ends[0], &address, sizeof(address)));
+	OK(getsockname(ends[0], &address, &(socklen_t){ sizeof(address) }));
 }
 
 static void use_rds(void)
 {
-	struct sockaddr_in address = { .sin_family = AF_INET,
-				       .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
-	int fd = socket(AF_RDS, SOCK_SEQPACKET, 0);
-
-	OK(bind(fd, &address, sizeof(address)));
-	OK(getsockname(fd, &address, &(socklen_t){ sizeof(address) }));
-	CHECK_EQ(sendto(fd, bytes, SOME, 0, &address, sizeof(address)), SOME);
-	wait_in_every_way(fd);
-	CHECK_EQ(recv(fd, bytes, BULK, 0), SOME);
-	OK(close(fd));
+	CHECK_EQ(sendto(ends[0], bytes, SOME, 0, &address, sizeof(address)), SOME);
+	wait_in_every_way(ends[0]);
+	CHECK_EQ(recv(ends[0], bytes, BULK, 0), SOME);
+	OK(close(ends[0]));
 }
 
-static void (*use)(void);
+static const struct use {
+	void (*open)(void), (*run)(void);
+} uses[] = { { open_sdp, use_stream },
+	     { open_rds, use_rds },
+	     { open_unused_tcp, use_busily },
+	     { open_tcp, use_stream } },
+  *use;
 static volatile sig_atomic_t has_run;
 
 static void on_signal(int number)
@@ -81,21 +112,22 @@ static void on_signal(int number)
 	long before = allocator_calls;
 
 	(void)number;
-	use();
+	use->open();
+	use->run();
 	CHECK_EQ(allocator_calls, before);
 	has_run = true;
 }
 
 int main(void)
 {
-	void (*const uses[])(void) = { use_sdp, use_rds, use_tcp };
-
 	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = on_signal }, NULL));
 	for (size_t i = 0; i < sizeof(uses) / sizeof(uses[0]); i++) {
 		void *volatile block;
 
 		note("use %zu", i);
-		use = uses[i];
+		use = &uses[i];
+		if (COMES_FIRST)
+			use->open();
 		has_run = false;
 		allocator_signal = SIGUSR1;
 		block = malloc(1);
