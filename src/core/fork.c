@@ -12,11 +12,45 @@
 #include "link/state.h"
 #include "observe/rules.h"
 
+#include <stdio.h>
+#include <sys/mman.h>
 #include <unistd.h>
+#include <valgrind/memcheck.h>
+
+static bool list_mapping(const struct anyv_mapping *mapping, void *list)
+{
+	return fwrite(mapping, sizeof(*mapping), 1, list);
+}
+
+/* Valgrind does not know MADV_DONTFORK, and a child's leak check would fault on every word of such
+ * a mapping, for hours. So the child unmaps what it has not inherited. */
+static void list_mappings(struct anyv_mapping_list *all)
+{
+	FILE *list = RUNNING_ON_VALGRIND ? open_memstream(&all->bytes, &all->length) : NULL;
+
+	if (!list)
+		return;
+	anyv_maps_each(0, UINTPTR_MAX, list_mapping, list);
+	(void)fclose(list);
+}
+
+static void drop_mappings(struct anyv_mapping_list *all, bool in_child)
+{
+	const struct anyv_mapping *mappings = (void *)all->bytes;
+
+	for (size_t i = 0; in_child && i < all->length / sizeof(*mappings); i++)
+		if (mappings[i].protection & PROT_WRITE &&
+		    mincore(anyv_pointer(mappings[i].start), 1, &(unsigned char){ 0 }) &&
+		    errno == ENOMEM)
+			munmap(anyv_pointer(mappings[i].start), anyv_mapping_length(&mappings[i]));
+	free(all->bytes);
+	*all = (struct anyv_mapping_list){ 0 };
+}
 
 static void before_fork(void)
 {
 	anyv_loop_lock();
+	list_mappings(&anyv_devices()->before_fork);
 	anyv_pages_before_fork();
 	anyv_events_lock_all();
 	anyv_lock(&anyv_process.base->timers.lock);
@@ -32,6 +66,7 @@ static void unlock_all(void)
 static void after_fork_in_parent(void)
 {
 	anyv_pages_after_fork(false);
+	drop_mappings(&anyv_devices()->before_fork, false);
 	unlock_all();
 }
 
@@ -80,6 +115,7 @@ static void forget_link(struct anyv_link_state *link)
 static void after_fork_in_child(void)
 {
 	anyv_pages_after_fork(true);
+	drop_mappings(&anyv_devices()->before_fork, true);
 	forget_base(anyv_process.base);
 	anyv_rules_count_afresh();
 	memset(&anyv_process.observe->own, 0, sizeof(anyv_process.observe->own));

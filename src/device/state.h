@@ -126,6 +126,11 @@ struct anyv_device_state {
 		bool incomplete;
 	} forking;
 
+	struct anyv_mapping_list {
+		char *bytes;
+		size_t length;
+	} before_fork; /* under Valgrind */
+
 	struct anyv_device devices[ANYV_MAX_DEVICES];
 };
 

@@ -10,6 +10,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define SIZE 100000
 #define PORT "7471"
@@ -67,6 +69,17 @@ static void transfer(struct rdma_cm_id *id, struct memory *memory, struct ibv_mr
 	complete(id, rdma_get_recv_comp);
 }
 
+/* A leak check must come to an end in a child too, which has not inherited the queues. */
+static void fork_briefly(void)
+{
+	pid_t child = fork();
+	int status;
+
+	if (!child)
+		_exit(0);
+	CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status));
+}
+
 int main(int argc, char **argv)
 {
 	struct rdma_cm_id *id, *listener = NULL;
@@ -100,6 +113,7 @@ int main(int argc, char **argv)
 	    memcmp(memory->written, memory->source, SIZE) != 0 ||
 	    memcmp(memory->read, memory->source, SIZE) != 0)
 		errx(1, "wrong data");
+	fork_briefly();
 	puts("verified");
 
 	CHECK_NOT(rdma_disconnect(id));

@@ -31,7 +31,7 @@ asan() {
 }
 
 valgrind() {
-	exchange valgrind -q --error-exitcode=9 --leak-check=full exchange
+	exchange valgrind -q --error-exitcode=9 --leak-check=full --child-silent-after-fork=yes exchange
 	reject server '^(==|--)[0-9]+(==|--) '
 	reject client '^(==|--)[0-9]+(==|--) '
 }
