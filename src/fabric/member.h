@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 /* Covers every layout that members share: the table, arenas, rings and control messages. */
-#define ANYV_FABRIC_VERSION 7
+#define ANYV_FABRIC_VERSION 8
 
 /* The first and last slots stay empty, which keeps QP numbers 0, 1 and 0xffffff free. */
 #define ANYV_SLOT_BITS 9

@@ -26,7 +26,7 @@ static bool may_queue(const struct anyv_qp *qp, const struct anyv_send *send,
 	const struct anyv_ways *ways = &anyv_local()->ways;
 
 	return (producer->is_served || (ways->always_queues && !producer->distrust)) &&
-	       send->length <= ways->longest_queued && qp->verbs.qp_type == IBV_QPT_RC &&
+	       remote->length <= ways->longest_queued && qp->verbs.qp_type == IBV_QPT_RC &&
 	       !remote->guarded && !((send->flags & IBV_SEND_FENCE) && qp->sq.queued) &&
 	       !(qp->send_cq->channel && anyv_cq_is_armed(qp->send_cq)) &&
 	       !anyv_producer_would_overtake(producer, ~(1U << producer->shard), remote);
@@ -37,7 +37,7 @@ bool anyv_queue_request(struct anyv_qp *qp, struct anyv_send *send, const struct
 {
 	const struct anyv_target *target = &anyv_direct_of(qp)->target;
 	struct anyv_producer *producer = target->producer;
-	uint32_t length = (uint32_t)send->length, queued = qp->sq.queued;
+	uint32_t length = remote->length, queued = qp->sq.queued;
 	uint32_t lines = length > sizeof(producer->ring->entries->rma.payload)
 				 ? anyv_lines_for(false, length)
 				 : 0;
@@ -52,7 +52,7 @@ bool anyv_queue_request(struct anyv_qp *qp, struct anyv_send *send, const struct
 	send->first_psn =
 		queued ? queued_at(qp, queued - 1)->first_psn + queued_at(qp, queued - 1)->packets
 		       : qp->transport->requester.next_psn;
-	send->packets = anyv_packet_count(length, qp->attr.path_mtu);
+	send->packets = anyv_packet_count(send->length, qp->attr.path_mtu);
 	send->entry = producer->produced;
 	entry = anyv_producer_begin(producer, ANYV_ENTRY_RMA,
 				    (send->flags & IBV_SEND_SOLICITED ? ANYV_ENTRY_SOLICITED : 0U) |
@@ -68,7 +68,8 @@ bool anyv_queue_request(struct anyv_qp *qp, struct anyv_send *send, const struct
 	entry->rma.psn = send->first_psn;
 	entry->rma.rkey = send->remote.rkey;
 	entry->rma.length = length;
-	entry->rma.address = send->remote.address;
+	entry->rma.packets = send->packets;
+	entry->rma.address = send->remote.address + (send->length - length);
 	entry->rma.immediate = send->immediate;
 	if ((anyv_send_traits(send) & ANYV_ATOMIC) &&
 	    (anyv_send_traits(send) & ANYV_FILLS_BUFFER)) {
@@ -146,6 +147,9 @@ static void withdraw(struct anyv_qp *qp)
 		if (!atomic_compare_exchange_strong(&entry->rma.state, &state, ANYV_RMA_RETURNED) &&
 		    state != ANYV_RMA_RETURNED)
 			return;
+		/* Only the oldest can have been copied in part. */
+		anyv_direct_of(qp)->copied =
+			(uint32_t)queued_at(qp, qp->sq.queued - 1)->length - entry->rma.length;
 		unpin(qp, entry);
 	}
 }
@@ -330,7 +334,6 @@ void anyv_queue_serve(const struct anyv_consumer *consumer, struct anyv_entry *e
 		return;
 	}
 	anyv_release(&qp->shared->expected,
-		     anyv_psn_word(rma->epoch,
-				   rma->psn + anyv_packet_count(rma->length, qp->attr.path_mtu)));
+		     anyv_psn_word(rma->epoch, rma->psn + rma->packets));
 	anyv_release(&rma->state, ANYV_RMA_DONE);
 }

@@ -67,6 +67,7 @@ struct anyv_rma_entry {
 	uint32_t qpn, epoch, psn, rkey, length;
 	uint64_t address;
 	__be32 immediate;
+	uint32_t packets; /* of the whole request, of which this may be the end */
 	union {
 		char payload[16];
 		uint64_t operands[2]; /* an atomic's result replaces the first */

@@ -177,10 +177,13 @@ static ANYV_OUT_OF_LINE ANYV_FLATTEN enum anyv_step move(struct anyv_qp *qp, str
 		mapped = send->length ? anyv_copy_reach(producer, remote.at, !(traits & ANYV_READS))
 				      : NULL;
 		direct->mapping_shift = mapped ? (uintptr_t)mapped - send->remote.address : 0;
-		if (!mapped && !direct->held && !direct->copied &&
-		    (send->length || qp->sq.queued) &&
-		    anyv_queue_request(qp, send, &local, remote.at))
+		/* So may the last word of a long WRITE, which follows the rest. */
+		if (!mapped && !direct->held && (send->length || qp->sq.queued) &&
+		    (!direct->copied || send->opcode == IBV_WR_RDMA_WRITE) &&
+		    anyv_queue_request(qp, send, &local, remote.at)) {
+			direct->copied = 0;
 			return ANYV_STEP_QUEUED;
+		}
 	}
 	if (anyv_unlikely(qp->sq.queued))
 		return ANYV_STEP_WAIT;
