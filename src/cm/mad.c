@@ -128,16 +128,18 @@ static const struct layout {
 	[ANYV_CM_SIDR_REP] = { sidr_rep_fields, ANYV_COUNT(sidr_rep_fields), 136 },
 };
 
+/* No field spans more than eight bytes. */
 static void read_fields(const uint8_t *bytes, const struct field *fields, size_t count,
 			struct anyv_cm_message *message)
 {
 	for (const struct field *field = fields; field < fields + count; field++) {
 		uint64_t *member = (void *)((char *)message + field->member);
-		uint64_t value = 0;
+		unsigned end = field->first_bit + field->width;
+		uint64_t value = bytes[field->first_bit / 8] & 0xffU >> field->first_bit % 8;
 
-		for (unsigned bit = field->first_bit; bit < field->first_bit + field->width; bit++)
-			value = value << 1 | ((bytes[bit / 8] >> (7 - bit % 8)) & 1);
-		*member |= value << field->shift;
+		for (unsigned i = field->first_bit / 8U + 1; i * 8 < end; i++)
+			value = value << 8 | bytes[i];
+		*member |= value >> -end % 8 << field->shift;
 	}
 }
 
@@ -146,11 +148,12 @@ static void write_fields(const struct anyv_cm_message *message, const struct fie
 {
 	for (const struct field *field = fields; field < fields + count; field++) {
 		const uint64_t *member = (const void *)((const char *)message + field->member);
-		uint64_t value = *member >> field->shift;
+		unsigned end = field->first_bit + field->width;
+		uint64_t value = (*member >> field->shift & UINT64_MAX >> (64 - field->width))
+				 << -end % 8;
 
-		for (unsigned bit = field->first_bit + field->width; bit-- > field->first_bit;
-		     value >>= 1)
-			bytes[bit / 8] |= (uint8_t)((value & 1) << (7 - bit % 8));
+		for (unsigned i = (end + 7) / 8; i-- > field->first_bit / 8U; value >>= 8)
+			bytes[i] |= (uint8_t)value;
 	}
 }
 

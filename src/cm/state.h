@@ -6,7 +6,7 @@
 #include "base/process.h"
 
 #define ANYV_CHANNEL_BUCKETS 61
-#define ANYV_CONNECTION_BUCKET_BITS 9
+#define ANYV_CONNECTION_BUCKET_BITS 11
 
 enum anyv_connection_key { ANYV_BY_LOCAL_ID, ANYV_BY_REMOTE_ID, ANYV_BY_REMOTE_QP, ANYV_KEYS };
 

@@ -151,11 +151,14 @@ static bool call_may_unmap(const uint8_t *code, const uint8_t *call, const uint8
 
 bool anyv_code_may_unmap(const uint8_t *code, size_t length)
 {
+	const size_t before = sizeof(system_call) - 1;
 	const uint8_t *end = code + length;
 
-	for (const uint8_t *at = code;
-	     (at = memmem(at, (size_t)(end - at), system_call, sizeof(system_call))); at++)
-		if ((at - code) % ALIGNMENT == 0 && call_may_unmap(code, at, end))
+	/* Its last byte is the rarest, and memmem() is several times slower. */
+	for (const uint8_t *at = code + ANYV_MIN(before, length);
+	     (at = memchr(at, system_call[before], (size_t)(end - at))); at++)
+		if (!memcmp(at - before, system_call, before) &&
+		    (at - before - code) % ALIGNMENT == 0 && call_may_unmap(code, at - before, end))
 			return true;
 	return false;
 }
