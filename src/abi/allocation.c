@@ -25,6 +25,7 @@ WRAP(void *, malloc, (size_t size))
 	return is_apart(NULL) ? heap->take(0, size, false) : __real_malloc(size);
 }
 
+/* We ask for a cache line at most. */
 WRAP(void *, aligned_alloc, (size_t alignment, size_t size))
 {
 	return is_apart(NULL) ? heap->take(alignment, size, false)

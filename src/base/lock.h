@@ -15,6 +15,7 @@ enum anyv_rank {
 	ANYV_RANK_SOCKETS = 1, /* several, by rising shard */
 	ANYV_RANK_BATCH,       /* ibv_wr_start to _complete, ibv_start_poll to _end_poll */
 	ANYV_RANK_DELAYED,
+	ANYV_RANK_CODE,
 	ANYV_RANK_LOOP,
 	ANYV_RANK_SHARD, /* several, by rising number */
 	ANYV_RANK_QP,

@@ -49,6 +49,7 @@ static void drop_mappings(struct anyv_mapping_list *all, bool in_child)
 
 static void before_fork(void)
 {
+	anyv_mutex_lock(&anyv_devices()->code_read.lock);
 	anyv_loop_lock();
 	list_mappings(&anyv_devices()->before_fork);
 	anyv_pages_before_fork();
@@ -61,6 +62,7 @@ static void unlock_all(void)
 	anyv_unlock(&anyv_process.base->timers.lock);
 	anyv_events_unlock_all();
 	anyv_loop_unlock();
+	anyv_mutex_unlock(&anyv_devices()->code_read.lock);
 }
 
 static void after_fork_in_parent(void)

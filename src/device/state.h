@@ -99,6 +99,8 @@ struct anyv_device_state {
 	pthread_key_t stack_key;
 	atomic_bool unmaps_unseen;
 	struct anyv_code_read {
+		/* For the last two. It also keeps fork() from copying the loader's lock, held. */
+		ANYV_MUTEX(ANYV_RANK_CODE) lock;
 		atomic_bool has_begun;
 		atomic_uint loads; /* one more than anyverbs_loads had, or 0 */
 		uint64_t objects, removals;

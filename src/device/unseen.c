@@ -7,6 +7,7 @@
 #include "observe/log.h"
 
 #include <link.h>
+#include <signal.h>
 #include <unistd.h>
 
 #pragma weak anyverbs_loads
@@ -38,7 +39,7 @@ static bool object_may_unmap(const struct dl_phdr_info *object)
 	return false;
 }
 
-/* New objects join the end of the list. The loader's lock is held, and guards the counts. */
+/* New objects join the end of the list. */
 static int read_object(struct dl_phdr_info *object, size_t size, void *position)
 {
 	struct anyv_code_read *read = &anyv_devices()->code_read;
@@ -55,6 +56,21 @@ static int read_object(struct dl_phdr_info *object, size_t size, void *position)
 	}
 	read->objects++;
 	return 0;
+}
+
+/* A handler that forked or registered meanwhile would wait for this thread. */
+static bool new_code_may_unmap(void)
+{
+	sigset_t all, saved;
+	bool may;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_BLOCK, &all, &saved);
+	anyv_mutex_lock(&anyv_devices()->code_read.lock);
+	may = dl_iterate_phdr(read_object, &(uint64_t){ 0 });
+	anyv_mutex_unlock(&anyv_devices()->code_read.lock);
+	pthread_sigmask(SIG_SETMASK, &saved, NULL);
+	return may;
 }
 
 /* For regions that were registered before it could be known. */
@@ -75,7 +91,7 @@ static void read_code(void)
 	if (anyv_load(&anyverbs_loads.bypass_interposers))
 		anyv_detail(
 			"the program can call libc past the preloaded library, so requests go as packets");
-	else if (!dl_iterate_phdr(read_object, &(uint64_t){ 0 }))
+	else if (!new_code_may_unmap())
 		return;
 	anyv_loop_lock();
 	anyv_store(&state->unmaps_unseen, true);

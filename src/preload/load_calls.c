@@ -47,8 +47,12 @@ void *dlsym(void *handle, const char *name)
 {
 	static __typeof__(dlsym) *_Atomic next;
 
-	if (!next)
-		next = dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
+	if (!next) {
+		/* That passes over other interposers, which have no version. */
+		__typeof__(dlsym) *libcs = dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
+
+		next = libcs(RTLD_NEXT, "dlsym");
+	}
 	if (handle != RTLD_DEFAULT && handle != RTLD_NEXT && takes_memory(name) &&
 	    next(handle, name))
 		count(next(handle, name) != next(RTLD_DEFAULT, name));

@@ -22,14 +22,6 @@ enum { FILE_CHUNK = 128 * 1024 };
 	SERVE_IF(true, ssize_t, anyv_relay_send(fd, message, flags)); \
 	TRANSFER(send, fd, message, flags, kernel_call)
 
-/* After a write that only the kernel can make. */
-static ssize_t relay_at_once(int fd, ssize_t written)
-{
-	if (written > 0)
-		anyv_relay_send(fd, VECTOR(NULL, 0), MSG_NOSIGNAL);
-	return written;
-}
-
 static bool waits_for_all_on_proxy(int fd, int flags)
 {
 	return flags & MSG_WAITALL && anyv_is_proxy(fd);
@@ -287,7 +279,7 @@ INTERPOSE(ssize_t, splice,
 {
 	anyv_hand_to_kernel(from);
 	anyv_hand_to_kernel(to);
-	return relay_at_once(to, NEXT(splice)(from, from_offset, to, to_offset, count, flags));
+	return anyv_relay_flush(to, NEXT(splice)(from, from_offset, to, to_offset, count, flags));
 }
 
 INTERPOSE(ssize_t, preadv2,
@@ -301,7 +293,9 @@ INTERPOSE(ssize_t, pwritev2,
 	  (int fd, const struct iovec *pieces, int count, off_t offset, int flags))
 {
 	anyv_hand_to_kernel(fd);
-	return relay_at_once(fd, NEXT(pwritev2)(fd, pieces, count, offset, flags));
+	SERVE_IF(offset == -1 && !(flags & ~RWF_NOWAIT), ssize_t,
+		 anyv_relay_send(fd, VECTOR(pieces, count), flags ? MSG_DONTWAIT : 0));
+	return anyv_relay_flush(fd, NEXT(pwritev2)(fd, pieces, count, offset, flags));
 }
 
 #define ASYNCHRONOUS(name) \

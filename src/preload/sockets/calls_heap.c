@@ -27,6 +27,15 @@ static bool is_apart(void)
 	return is_wanted() && anyv_heap_serves_libc;
 }
 
+/* The block may have outlived the socket call that took it. */
+static void *resize(void *block, size_t size)
+{
+	anyv_signals_hold();
+	block = anyv_heap_resize(block, size);
+	anyv_signals_release();
+	return block;
+}
+
 #define PASS_ON(name, ...) (HAS_NEXT(name) ? NEXT(name)(__VA_ARGS__) : NULL)
 
 INTERPOSE(void *, malloc, (size_t size))
@@ -60,7 +69,7 @@ INTERPOSE(void, free, (void *block))
 INTERPOSE(void *, realloc, (void *block, size_t size))
 {
 	null_blocks += !block;
-	return (block ? anyv_heap_has(block) : is_apart()) ? anyv_heap_resize(block, size)
+	return (block ? anyv_heap_has(block) : is_apart()) ? resize(block, size)
 							   : PASS_ON(realloc, block, size);
 }
 
@@ -90,7 +99,7 @@ const struct anyv_socket_heap anyverbs_socket_heap = {
 	.is_wanted = is_wanted,
 	.has = anyv_heap_has,
 	.take = anyv_heap_take,
-	.resize = anyv_heap_resize,
+	.resize = resize,
 	.give = anyv_heap_give,
 	.note_library_thread = note_library_thread,
 	.next_free = find_next_free,

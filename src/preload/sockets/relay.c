@@ -212,7 +212,7 @@ static ssize_t send_after_backlog(struct anyv_socket *socket, struct anyv_io *io
 	pump_output(relay, buffers[socket->shard]);
 	if (relay->output_ended || relay->proxy_shut)
 		return -EPIPE;
-	result = relay->has_backlog ? -EAGAIN : socket->ops->send(socket, io);
+	result = relay->has_backlog && io->left ? -EAGAIN : socket->ops->send(socket, io);
 	if (result < 0 && result != -EAGAIN) {
 		relay->was_reset |= result != -EPIPE;
 		end_output(relay);
@@ -241,13 +241,15 @@ static void unblock(void *pointer)
 }
 
 /* Returns with its shard's lock, unless it is NULL. */
-static struct relay *lock_own(int fd, struct anyv_proxy_name *name)
+static struct relay *lock_own(int fd, struct anyv_proxy_name *name, bool is_cancellable)
 {
 	struct relay *relay;
 
 	if (!anyv_load(&connections) || anyv_caller.inside || !anyv_proxy_read_name(fd, name) ||
 	    !anyv_sockets_are_live())
 		return NULL;
+	if (is_cancellable)
+		pthread_testcancel();
 	anyv_sockets_lock_shards(1U << name->shard % ANYV_SOCKET_SHARDS);
 	relay = find_connection(name->inode);
 	if (!relay)
@@ -257,11 +259,27 @@ static struct relay *lock_own(int fd, struct anyv_proxy_name *name)
 
 bool anyv_relay_is_own(int fd)
 {
-	bool is_own = lock_own(fd, &(struct anyv_proxy_name){ 0 });
+	bool is_own = lock_own(fd, &(struct anyv_proxy_name){ 0 }, false);
 
 	if (is_own)
 		anyv_sockets_unlock();
 	return is_own;
+}
+
+ssize_t anyv_relay_flush(int fd, ssize_t written)
+{
+	struct relay *relay =
+		written > 0 ? lock_own(fd, &(struct anyv_proxy_name){ 0 }, false) : NULL;
+	struct anyv_socket *socket;
+
+	if (!relay)
+		return written;
+	socket = relay->socket;
+	socket->references++;
+	pump_output(relay, buffers[socket->shard]);
+	anyv_socket_await_delivery(socket, socket->posted);
+	anyv_fd_leave(socket);
+	return written;
 }
 
 /* Any process that has the proxy may have changed them. */
@@ -278,7 +296,7 @@ static void read_modes(struct anyv_socket *socket, int proxy)
 ANYV_HAS_CLEANUP ssize_t anyv_relay_send(int fd, const struct msghdr *message, int flags)
 {
 	struct own_write write;
-	struct relay *relay = message ? lock_own(fd, &write.name) : NULL;
+	struct relay *relay = message ? lock_own(fd, &write.name, true) : NULL;
 	struct anyv_socket *socket;
 	struct msghdr copy;
 	ssize_t result;
@@ -299,8 +317,6 @@ ANYV_HAS_CLEANUP ssize_t anyv_relay_send(int fd, const struct msghdr *message, i
 	read_modes(socket, fd);
 	_pthread_cleanup_push(&write.cleanup, unblock, &write);
 	result = anyv_socket_send_with(socket, &write.io, send_after_backlog);
-	if (!result) /* an empty write has sent the backlog */
-		anyv_socket_await_delivery(socket, socket->posted);
 	relay = find_connection(write.name.inode);
 	if (relay && (write.io.left || !takes_bytes(relay)) && has_descriptor(&write))
 		pad(relay, fd);

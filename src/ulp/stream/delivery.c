@@ -44,6 +44,7 @@ bool anyv_sock_has_room(const struct anyv_sock *sock)
 void anyv_sock_posted(struct anyv_sock *sock, size_t length)
 {
 	sock->socket.posted++;
+	sock->is_probed = !length;
 	sock->burst += (unsigned)(length / PACKET) + 1;
 	reap(sock);
 	if (!sock->burst)
@@ -76,7 +77,16 @@ static void on_room(struct anyv_request *request, const struct ibv_wc *wc)
 	if (wc->status != IBV_WC_SUCCESS)
 		anyv_conn_close(&sock->conn, -ECONNRESET);
 	sock->awaits_room = false;
+	if (sock->room_is_counted)
+		anyv_sock_delivered(sock);
+	sock->room_is_counted = false;
 	announce(sock);
+}
+
+/* A probe is good for the next write, however late the program comes back for that. */
+static bool is_quiet(const struct anyv_sock *sock)
+{
+	return !sock->is_probed && anyv_now() - sock->answered_at > QUIET;
 }
 
 size_t anyv_sock_allowance(struct anyv_sock *sock, const struct anyv_io *io)
@@ -84,7 +94,7 @@ size_t anyv_sock_allowance(struct anyv_sock *sock, const struct anyv_io *io)
 	if (sock->awaits_room || sock->socket.is_silent)
 		return 0;
 	if (sock->distance == ANYV_SOCK_UNKNOWN ||
-	    (sock->distance == ANYV_SOCK_FAR && anyv_now() - sock->answered_at > QUIET)) {
+	    (sock->distance == ANYV_SOCK_FAR && is_quiet(sock))) {
 		sock->distance = ANYV_SOCK_FAR;
 		sock->socket.is_silent = true;
 		sock->sounding.done = on_sounded;
@@ -106,5 +116,10 @@ size_t anyv_sock_allowance(struct anyv_sock *sock, const struct anyv_io *io)
 	if (!sock->awaits_room)
 		return SIZE_MAX;
 	sock->distance = ANYV_SOCK_UNKNOWN; /* its requests may have turned into packets */
+	/* Or it was a remote peer that answered quickly, and this is as good as a probe. */
+	if (!sock->socket.is_local) {
+		sock->socket.posted++;
+		sock->room_is_counted = sock->socket.is_silent = true;
+	}
 	return 0;
 }

@@ -66,7 +66,7 @@ struct anyv_sock {
 	enum { ANYV_SOCK_UNKNOWN, ANYV_SOCK_NEAR, ANYV_SOCK_FAR } distance;
 	unsigned burst; /* packets posted since all were delivered */
 	uint64_t answered_at;
-	bool awaits_room, is_reaping;
+	bool is_probed, awaits_room, room_is_counted, is_reaping;
 	struct anyv_request sounding, room;
 };
 

@@ -229,9 +229,44 @@ static void create_during_exit(void)
 	exit(EXIT_FAILURE);
 }
 
+static atomic_bool delays_reading;
+
+/* The library calls it for each object whose code it reads, with the loader's lock. */
+__attribute__((visibility("default"))) char *basename(const char *filename)
+{
+	const char *slash = strrchr(filename, '/');
+
+	if (atomic_exchange(&delays_reading, false)) {
+		step = 1;
+		sleep_ms(2 * SETTLE_MS);
+	}
+	return (char *)(slash ? slash + 1 : filename);
+}
+
+static void *register_first(void *unused)
+{
+	delays_reading = true;
+	OK(ibv_dereg_mr(ibv_reg_mr(side.pd, map_pages(SIZE), SIZE, 0)));
+	return unused;
+}
+
+static void fork_during_registration(void)
+{
+	pthread_t thread;
+	pid_t child;
+
+	OK(pthread_create(&thread, NULL, register_first, NULL));
+	WAIT_UNTIL(step == 1);
+	if (!(child = fork()))
+		_exit(!dlopen(PLUGIN, RTLD_NOW));
+	await_child(child);
+	OK(pthread_join(thread, NULL));
+}
+
 CASES({ "untimely.discard_in_child", SOLO, discard_in_child, 0 },
       { "untimely.unmap_in_raw_child", SOLO, unmap_in_raw_child, 0 },
       { "untimely.discard_by_allocator", SOLO, discard_by_allocator, 0 },
       { "untimely.register_during_dlclose", SOLO, register_during_dlclose, 0 },
+      { "untimely.fork_during_registration", SOLO, fork_during_registration, 0 },
       { "untimely.create_during_exit", SOLO, create_during_exit, 0 },
       { "unseen.neighbour_goes", SOLO, neighbour_goes_during_registration, 0 })

@@ -7,6 +7,7 @@
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 
 /* More than any buffer holds. */
 static char written[12 << 20], received[sizeof(written)];
@@ -201,6 +202,29 @@ static void close_cuts_no_write_short(enum kind kind)
 	read_in_one_call(&ends[1]);
 	CHECK(!pthread_join(writer, NULL) && !memcmp(received, written, sizeof(written)));
 	expect_end(ends[1]);
+}
+
+static void *write_when_cancelled(void *fd)
+{
+	OK(pthread_cancel(pthread_self()));
+	(void)!write(*(int *)fd, "", 1);
+	return NULL;
+}
+
+static void a_shared_socket_keeps_the_rules_of_its_calls(enum kind kind)
+{
+	struct iovec piece = { written, SOME };
+	void *result;
+	int ends[2];
+
+	open_pair(kind, ends);
+	fork_briefly();
+	OK(pthread_join(start_cancellable(write_when_cancelled, &ends[0]), &result));
+	CHECK(result == PTHREAD_CANCELED);
+	FAILS(recv(ends[1], received, 1, MSG_DONTWAIT), EAGAIN);
+	while (pwritev2(ends[0], &piece, 1, -1, RWF_NOWAIT) > 0)
+		continue;
+	CHECK_EQ(errno, EAGAIN);
 }
 
 /* Each writer's bytes count up, and their top bit tells whose they are. */
@@ -403,6 +427,7 @@ const struct test_case shared_cases[] = {
 	CASE(waiting_for_all_keeps_a_reset),
 	CASE(a_closed_writer_holds_up_no_other),
 	CASE(close_cuts_no_write_short),
+	CASE(a_shared_socket_keeps_the_rules_of_its_calls),
 	CASE(two_processes_fill_a_socket),
 	CASE(exit_waits_for_no_reader),
 	CASE(exec_closes_as_close_does),

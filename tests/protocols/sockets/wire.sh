@@ -43,8 +43,18 @@ run_client "${left[@]}" sh -c '"$@"; [ $? = 137 ]' - "${perl[@]}" \
 	-e 'connect(S, AT) or die; syswrite(S, "x" x 60000) == 60000 and kill KILL => $$'
 wait "$server" || fail_with_output "bytes were lost with a killed writer"
 
-# And what a non-blocking one has, though the network has begun to lose everything. Each end keeps
-# a byte in a file for each that it has passed.
+# A writer that is slow to use its chance gets through to a peer that is slow to answer.
+# shellcheck disable=SC2016
+start_server "${right[@]}" "${perl[@]}" -e 'bind(S, AT) && listen(S, 1) && accept(C, S) or die;' \
+	-e 'sysread(C, $byte, 1) or die for 1..3'
+# shellcheck disable=SC2016
+ANYVERBS_FAULT=packet=delay,by=60ms run_client "${left[@]}" "${perl[@]}" -e 'connect(S, AT) or die;' \
+	-e 'vec($set, fileno(S), 1) = 1; for (1..6) { select(undef, $ready = $set, undef, undef);' \
+	-e 'select(undef, undef, undef, 0.03); exit if ($sent += send(S, "x", MSG_DONTWAIT)) == 3 } die'
+wait "$server" || fail_with_output "a slow writer's bytes were lost"
+
+# A non-blocking write loses nothing either, though the network has begun to lose everything. Each
+# end keeps a byte in a file for each that it has passed.
 # shellcheck disable=SC2016
 start_server "${right[@]}" "${perl[@]}" -e 'bind(S, AT) && listen(S, 1) && accept(C, S) or die;' \
 	-e 'open(F, ">", shift) or die; syswrite(F, $_) while sysread(C, $_, 65536); sleep 60' "$scratch/read"
