@@ -333,7 +333,6 @@ void anyv_queue_serve(const struct anyv_consumer *consumer, struct anyv_entry *e
 		anyv_release(&rma->state, ANYV_RMA_RETURNED);
 		return;
 	}
-	anyv_release(&qp->shared->expected,
-		     anyv_psn_word(rma->epoch, rma->psn + rma->packets));
+	anyv_release(&qp->shared->expected, anyv_psn_word(rma->epoch, rma->psn + rma->packets));
 	anyv_release(&rma->state, ANYV_RMA_DONE);
 }
