@@ -49,7 +49,8 @@ static void drop_mappings(struct anyv_mapping_list *all, bool in_child)
 
 static void before_fork(void)
 {
-	anyv_mutex_lock(&anyv_devices()->code_read.lock);
+	if (!anyv_loop_held()) /* or a signal handler forks, and it is too late for this lock */
+		anyv_mutex_lock(&anyv_devices()->code_read.lock);
 	anyv_loop_lock();
 	list_mappings(&anyv_devices()->before_fork);
 	anyv_pages_before_fork();
@@ -62,7 +63,8 @@ static void unlock_all(void)
 	anyv_unlock(&anyv_process.base->timers.lock);
 	anyv_events_unlock_all();
 	anyv_loop_unlock();
-	anyv_mutex_unlock(&anyv_devices()->code_read.lock);
+	if (!anyv_loop_held())
+		anyv_mutex_unlock(&anyv_devices()->code_read.lock);
 }
 
 static void after_fork_in_parent(void)

@@ -279,7 +279,8 @@ INTERPOSE(ssize_t, splice,
 {
 	anyv_hand_to_kernel(from);
 	anyv_hand_to_kernel(to);
-	return anyv_relay_flush(to, NEXT(splice)(from, from_offset, to, to_offset, count, flags));
+	return anyv_relay_finish_write(
+		to, NEXT(splice)(from, from_offset, to, to_offset, count, flags));
 }
 
 INTERPOSE(ssize_t, preadv2,
@@ -295,7 +296,7 @@ INTERPOSE(ssize_t, pwritev2,
 	anyv_hand_to_kernel(fd);
 	SERVE_IF(offset == -1 && !(flags & ~RWF_NOWAIT), ssize_t,
 		 anyv_relay_send(fd, VECTOR(pieces, count), flags ? MSG_DONTWAIT : 0));
-	return anyv_relay_flush(fd, NEXT(pwritev2)(fd, pieces, count, offset, flags));
+	return anyv_relay_finish_write(fd, NEXT(pwritev2)(fd, pieces, count, offset, flags));
 }
 
 #define ASYNCHRONOUS(name) \

@@ -266,7 +266,7 @@ bool anyv_relay_is_own(int fd)
 	return is_own;
 }
 
-ssize_t anyv_relay_flush(int fd, ssize_t written)
+ssize_t anyv_relay_finish_write(int fd, ssize_t written)
 {
 	struct relay *relay =
 		written > 0 ? lock_own(fd, &(struct anyv_proxy_name){ 0 }, false) : NULL;

@@ -18,4 +18,4 @@ void anyv_relay_close_proxies(void);
 ssize_t anyv_relay_send(int fd, const struct msghdr *message, int flags);
 bool anyv_relay_is_own(int fd);
 /* After a write that only the kernel can make: relays what can leave at once. Returns `written`. */
-ssize_t anyv_relay_flush(int fd, ssize_t written);
+ssize_t anyv_relay_finish_write(int fd, ssize_t written);

@@ -160,11 +160,12 @@ static bool may_be_in_handler(bool sends)
 	ANYV_KERNEL(rt_sigprocmask, SIG_BLOCK, 0, (long)&blocked, sizeof(blocked));
 	for (int number = 1; number < NSIG && !anyv_heap_serves_libc; number++) {
 		struct sigaction action;
-		bool is_fault = number == SIGSEGV || number == SIGBUS || number == SIGFPE;
+		bool is_crash = number == SIGSEGV || number == SIGBUS || number == SIGFPE ||
+				number == SIGILL || number == SIGABRT;
 
 		if (!sigaction(number, NULL, &action) && action.sa_handler != SIG_DFL &&
 		    action.sa_handler != SIG_IGN &&
-		    (blocked >> (number - 1) & 1 || (action.sa_flags & SA_NODEFER && !is_fault)))
+		    (blocked >> (number - 1) & 1 || (action.sa_flags & SA_NODEFER && !is_crash)))
 			return true;
 	}
 	return sends && blocked;

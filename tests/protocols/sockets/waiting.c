@@ -102,6 +102,9 @@ static void input_comes_before_a_pending_signal(enum kind kind)
 	int epoll = epoll_create1(0);
 
 	open_pair(kind, ends);
+	/* Under ASan no first move begins while a handler's signal is blocked. */
+	if (kind != KERNEL)
+		wait_for_sdp(ends);
 	sigemptyset(&none);
 	sigemptyset(&alarm_only);
 	sigaddset(&alarm_only, SIGALRM);
