@@ -215,3 +215,10 @@ size_t riowrite(int socket, const void *buf, size_t count, off_t offset, int fla
 {
 	return (size_t)anyv_fd_result(anyv_rs_iowrite(socket, buf, count, offset, flags));
 }
+
+/* librspreload.so opens a descriptor for each rsocket first, and its select() fails unless ours has
+ * the higher number. But the library thread may have held a few lower ones at that moment. */
+__attribute__((constructor)) static void keep_numbers_high(void)
+{
+	anyv_fd_margin = 8;
+}

@@ -45,6 +45,9 @@ int anyv_fd_epoll_ctl(int epoll, int operation, int fd, struct epoll_event *even
 int anyv_fd_epoll_wait(int epoll, struct epoll_event *events, int most, int64_t timeout_ns,
 		       const sigset_t *mask);
 
+/* New sockets take numbers this far above the lowest that is free, if they can. */
+extern int anyv_fd_margin;
+
 /* For a call that only one protocol has. Takes its lock and holds the socket until leave. */
 int anyv_fd_enter(int fd, struct anyv_socket **socket);
 void anyv_fd_leave(struct anyv_socket *socket);

@@ -100,10 +100,26 @@ int anyv_fd_install(int fd, struct anyv_socket *socket)
 	return 0;
 }
 
+int anyv_fd_margin;
+
+static int move_up(int fd, int flags)
+{
+	int higher = fd >= 0 && anyv_fd_margin
+			     ? fcntl(fd, flags & SOCK_CLOEXEC ? F_DUPFD_CLOEXEC : F_DUPFD,
+				     fd + anyv_fd_margin)
+			     : -1;
+
+	if (higher < 0)
+		return fd;
+	close(fd);
+	return higher;
+}
+
 int anyv_fd_open(struct anyv_socket *opened, int flags)
 {
 	/* It looks like a socket to fstat(), and refuses any I/O that goes past us. */
-	int fd = socket(AF_UNIX, SOCK_STREAM | (flags & (SOCK_NONBLOCK | SOCK_CLOEXEC)), 0);
+	int fd = move_up(socket(AF_UNIX, SOCK_STREAM | (flags & (SOCK_NONBLOCK | SOCK_CLOEXEC)), 0),
+			 flags);
 	int error = fd < 0 ? -errno : anyv_fd_install(fd, opened);
 
 	opened->nonblocking = flags & SOCK_NONBLOCK;

@@ -440,6 +440,17 @@ static void a_close_has_delivered_everything(void)
 	close_pair((struct pair){ fd, listener });
 }
 
+/* The first stands for one of the library thread's, and the second for librspreload.so's. */
+static void a_number_is_above_one_just_opened(void)
+{
+	int brief = dup(STDERR_FILENO), opened = dup(STDERR_FILENO), fd;
+
+	OK(close(brief));
+	fd = rsocket(AF_INET, SOCK_STREAM, 0);
+	CHECK_GE(fd, opened + 1);
+	OK(rclose(fd) || close(opened));
+}
+
 static void *read_for_ever(void *fd)
 {
 	rrecv(*(int *)fd, &(char){ 0 }, 1, 0);
@@ -537,6 +548,7 @@ int main(void)
 		TEST(waiting_mixes_both_kinds_of_descriptor),
 		TEST(a_child_connects_and_exits_without_closing),
 		TEST(a_child_counts_from_zero),
+		TEST(a_number_is_above_one_just_opened),
 		TEST(a_close_has_delivered_everything),
 		TEST(exit_delivers_from_a_socket_in_use),
 		TEST(a_closing_listener_refuses_or_resets),
