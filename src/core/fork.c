@@ -23,7 +23,7 @@ static bool list_mapping(const struct anyv_mapping *mapping, void *list)
 }
 
 /* Valgrind does not know MADV_DONTFORK, and a child's leak check would fault on every word of such
- * a mapping, for hours. So the child unmaps what it has not inherited. */
+ * a mapping. So the child unmaps what it has not inherited. */
 static void list_mappings(struct anyv_mapping_list *all)
 {
 	FILE *list = RUNNING_ON_VALGRIND ? open_memstream(&all->bytes, &all->length) : NULL;

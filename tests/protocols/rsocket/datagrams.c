@@ -112,16 +112,23 @@ static void shutting_down_ends_both_directions(void)
 	close_pair((struct pair){ client, server });
 }
 
+/* Returns the new server. */
+static int use_and_restart(int client, int server, struct sockaddr_in *address)
+{
+	for (size_t i = 0; i < 200; i++)
+		echo(client, server, address, i);
+	OK(rclose(server));
+	server = rsocket(AF_INET, SOCK_DGRAM, 0);
+	OK(rbind(server, (struct sockaddr *)address, sizeof(*address)));
+	return server;
+}
+
 static void a_restarted_peer_is_found_again(void)
 {
 	struct sockaddr_in address;
 	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
 
-	for (size_t i = 0; i < 200; i++)
-		echo(client, server, &address, i);
-	OK(rclose(server));
-	server = rsocket(AF_INET, SOCK_DGRAM, 0);
-	OK(rbind(server, (struct sockaddr *)&address, sizeof(address)));
+	server = use_and_restart(client, server, &address);
 	OK(rpoll(&(struct pollfd){ server, POLLIN, 0 }, 1, 1010));
 	echo(client, server, &address, 10);
 	close_pair((struct pair){ client, server });
@@ -132,11 +139,7 @@ static void a_steady_sender_finds_a_restarted_peer(void)
 	struct sockaddr_in address;
 	int server = bound(SOCK_DGRAM, &address), client = rsocket(AF_INET, SOCK_DGRAM, 0);
 
-	for (size_t i = 0; i < 200; i++)
-		echo(client, server, &address, i);
-	OK(rclose(server));
-	server = rsocket(AF_INET, SOCK_DGRAM, 0);
-	OK(rbind(server, (struct sockaddr *)&address, sizeof(address)));
+	server = use_and_restart(client, server, &address);
 	for (int ms = 0; !rpoll(&(struct pollfd){ server, POLLIN, 0 }, 1, 10); ms += 10) {
 		CHECK(ms < PATIENCE_MS);
 		send_to(client, "again", 5, &address);
